@@ -1,0 +1,130 @@
+"""The pipeline that every request goes through, and the base of every client."""
+
+import copy
+import enum
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, Self, TypeVar
+
+import attrs
+
+from .._transport.protocol import Authority, Request, Transport
+from .ids import check_workspace, path_segment
+from .jsonable import dump, jsonable
+from .replies import interpret
+from .retry import DEFAULT_RETRY, Retry, is_transient, retrying
+
+T = TypeVar("T")
+
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+
+
+class Unset(enum.Enum):
+    """The default of an option for which None has a meaning of its own."""
+
+    UNSET = enum.auto()
+
+    def __repr__(self) -> str:
+        return "UNSET"
+
+
+@attrs.frozen
+class Api:
+    """A transport, with the workspace, identity and retry policy to use on it."""
+
+    transport: Transport
+    workspace: str = attrs.field(converter=check_workspace)
+    authority: Authority | None = attrs.field()
+    retry: Retry
+
+    @authority.validator
+    def _check_authority(self, _field: object, value: object) -> None:
+        if value is not None and not isinstance(value, Authority):
+            raise ValueError(f"authority must be an Authority, not {type(value).__name__}")
+
+    @property
+    def user_id(self) -> str | None:
+        """The user that the server will see, if this side knows it."""
+        return self.authority.subject_id if self.authority else None
+
+    def request(
+        self,
+        method: str,
+        route: str,
+        *ids: str,
+        query: Mapping[str, object] | None = None,
+        body: Mapping[str, Any] | bytes | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> Request:
+        """Return a request for `route` with `ids` in its placeholders.
+
+        The workspace goes in the query, unless the route has it in the path.
+        """
+        values = iter(ids)
+        path = _PLACEHOLDER.sub(lambda match: path_segment(match[1], next(values)), route)
+        pairs = [] if route.startswith("/v1/workspaces") else [("workspace_id", self.workspace)]
+        for name, value in (query or {}).items():
+            if value is not None:
+                pairs.append((name, str(value).lower() if type(value) is bool else str(value)))
+        headers = {"accept": "application/json", **(headers or {})}
+        if body is not None:
+            headers["content-type"] = "application/json"
+            body = body if isinstance(body, bytes) else dump(jsonable(body, f"{method} {route}"))
+        return Request(
+            method,
+            path,
+            query=tuple(pairs),
+            headers=headers,
+            body=body or b"",
+            authority=self.authority,
+            route=route,
+        )
+
+    async def once(self, request: Request, parse: Callable[[Any], T]) -> T:
+        """Send a request a single time, and return `parse` of the reply's JSON."""
+        return interpret(request, await self.transport.send(request), parse)
+
+    async def call(
+        self,
+        request: Request,
+        parse: Callable[[Any], T],
+        when: Callable[[BaseException], bool] = is_transient,
+    ) -> T:
+        """Like `once`, with retries. Only for requests that do no harm when repeated."""
+        label = f"{request.method} {request.path}"
+        return await retrying(self.retry, label, lambda: self.once(request, parse), when)
+
+
+def ignore(_reply: object) -> None:
+    """The parser for a reply whose body does not matter."""
+
+
+class Client:
+    """Borrows a transport, and does no I/O until a method is awaited."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        *,
+        workspace: str,
+        authority: Authority | None = None,
+        retry: Retry = DEFAULT_RETRY,
+    ) -> None:
+        if not callable(getattr(transport, "send", None)):
+            raise ValueError("transport must have a send method; pass HttpTransport(url)")
+        self._api = Api(transport, workspace, authority, retry)
+
+    def using(
+        self, *, workspace: str | None = None, authority: Authority | Unset | None = Unset.UNSET
+    ) -> Self:
+        """Return a cheap copy for another workspace or user. `authority=None` drops the user."""
+        clone = copy.copy(self)
+        clone._api = attrs.evolve(
+            self._api,
+            workspace=self._api.workspace if workspace is None else workspace,
+            authority=self._api.authority if isinstance(authority, Unset) else authority,
+        )
+        return clone
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(workspace={self._api.workspace!r})"

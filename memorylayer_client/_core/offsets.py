@@ -1,0 +1,63 @@
+"""Offset paging over a newest-first list that changes while it is read."""
+
+from collections.abc import Awaitable, Callable
+from datetime import datetime
+from typing import TypeVar
+
+import attrs
+
+from .paging import Page, Pager, check_count, read_token, write_token
+
+T = TypeVar("T")
+
+
+@attrs.frozen
+class _Cursor:
+    offset: int = 0
+    last_key: str | None = None
+    last_time: datetime | None = None
+    newest: datetime | None = None  # The top of the list when this pass began.
+    since: datetime | None = None  # On a catch-up pass, the top when the pass before it began.
+
+
+def offset_pager(
+    fetch: Callable[[int, int], Awaitable[list[T]]],
+    *,
+    key: Callable[[T], str],
+    time: Callable[[T], datetime],
+    label: str,
+    page_size: int,
+    server_limit: int,
+    max_items: int | None,
+) -> Pager[T]:
+    """Return a pager over `fetch(offset, limit)` that misses nothing when items move.
+
+    A deletion shifts the rest up, so each page overlaps the one before and steps back if it finds
+    a gap. An update moves an item to the top, so a last pass picks up whatever arrived there.
+    """
+    check_count("page_size", page_size, server_limit)
+
+    async def fetch_page(token: str | None) -> Page[T]:
+        at = _Cursor() if token is None else read_token(token, _Cursor)
+        size = page_size if at.since is None else server_limit
+        limit = min(size + bool(at.offset), server_limit)
+        offset = max(at.offset - 1, 0)
+        found = await fetch(offset, limit)
+        while offset and at.last_time and (not found or time(found[0]) < at.last_time):
+            offset = max(offset - limit + 1, 0)
+            found = await fetch(offset, limit)
+        recent = [item for item in found if at.since is None or time(item) > at.since]
+        items = tuple(
+            item
+            for item in recent
+            if at.last_time is None or (time(item) <= at.last_time and key(item) != at.last_key)
+        )
+        newest = at.newest or (time(found[0]) if found else None)
+        if len(recent) >= limit:
+            at = attrs.evolve(at, offset=offset + len(found), newest=newest)
+            if items:
+                at = attrs.evolve(at, last_key=key(items[-1]), last_time=time(items[-1]))
+            return Page(items, write_token(at))
+        return Page(items, write_token(_Cursor(since=newest)) if at.offset else None)
+
+    return Pager(fetch_page, key=key, label=label, max_items=max_items)

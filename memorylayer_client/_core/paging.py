@@ -1,0 +1,118 @@
+"""Listings that take more than one request."""
+
+import json
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from datetime import datetime
+from typing import Any, Generic, TypeVar
+
+import attrs
+
+from .._errors import PageLimitError
+from .converter import structure
+
+T = TypeVar("T")
+
+DEFAULT_MAX_ITEMS = 100_000
+# A filtered listing may have many empty pages, but not endlessly many.
+_MAX_FRUITLESS_PAGES = 1000
+
+
+@attrs.frozen
+class Page(Generic[T]):
+    """Part of a listing. It may be empty and still have a `next_token`."""
+
+    items: tuple[T, ...]
+    next_token: str | None
+
+
+class Pager(Generic[T]):
+    """A listing, fetched as it is used. Clients make these.
+
+    Iterating gives each item once. It raises `PageLimitError` instead of going past the bound or
+    following a token for the second time.
+    """
+
+    def __init__(
+        self,
+        fetch: Callable[[str | None], Awaitable[Page[T]]],
+        *,
+        key: Callable[[T], Hashable],
+        label: str,
+        max_items: int | None,
+    ) -> None:
+        if max_items is not None:
+            check_count("max_items", max_items)
+        self._fetch = fetch
+        self._key = key
+        self._label = label
+        self._max_items = max_items
+
+    async def page(self, token: str | None = None) -> Page[T]:
+        """Return the first page, or the one that an earlier page's `next_token` names."""
+        return await self._fetch(token)
+
+    async def collect(self) -> list[T]:
+        """Return every item."""
+        return [item async for item in self]
+
+    def __aiter__(self) -> AsyncIterator[T]:
+        return _Walk(self)
+
+
+class _Walk(AsyncIterator[T]):
+    # A class, because trio warns about an async generator that a loop breaks out of.
+    def __init__(self, pager: Pager[T]) -> None:
+        self._pager = pager
+        self._ready: deque[T] = deque()
+        self._keys: set[Hashable] = set()
+        self._tokens: set[str | None] = set()
+        self._token: str | None = None
+        self._fruitless = 0
+
+    async def __anext__(self) -> T:
+        pager = self._pager
+        while True:
+            while self._ready:
+                item = self._ready.popleft()
+                if pager._key(item) not in self._keys:
+                    self._keys.add(pager._key(item))
+                    self._fruitless = 0
+                    check_bound(pager._label, len(self._keys), pager._max_items)
+                    return item
+            if self._tokens and self._token is None:
+                raise StopAsyncIteration
+            if self._token in self._tokens:
+                raise PageLimitError(f"{pager._label}: the server repeated a page token")
+            if self._fruitless >= _MAX_FRUITLESS_PAGES:
+                raise PageLimitError(
+                    f"{pager._label}: {self._fruitless} pages in a row held nothing new"
+                )
+            page = await pager.page(self._token)
+            self._tokens.add(self._token)
+            self._token = page.next_token
+            self._fruitless += 1
+            self._ready.extend(page.items)
+
+
+def check_bound(label: str, count: int, max_items: int | None) -> None:
+    if max_items is not None and count > max_items:
+        raise PageLimitError(f"{label}: there are more than {max_items}; raise max_items")
+
+
+def check_count(name: str, value: int, most: int | None = None) -> int:
+    if type(value) is not int or value < 1 or (most is not None and value > most):
+        allowed = "at least 1" if most is None else f"from 1 to {most}"
+        raise ValueError(f"{name} must be a whole number {allowed}, not {value!r}")
+    return value
+
+
+def write_token(cursor: Any) -> str:
+    return json.dumps(attrs.asdict(cursor), default=datetime.isoformat, separators=(",", ":"))
+
+
+def read_token(token: str, kind: type[T]) -> T:
+    try:
+        return structure(json.loads(token), kind)
+    except ValueError:
+        raise ValueError("the page token did not come from this listing") from None

@@ -1,0 +1,146 @@
+"""Every error that the package raises, apart from `ValueError` for a bad argument.
+
+MemoryLayerError
+    TransportError
+        ReplyTooLargeError
+    DecodeError
+        UnreadableMessageError
+    PageLimitError
+    BindingError
+    APIError
+        InvalidRequestError
+            StaleObservationError
+        AuthenticationError
+        PermissionDeniedError
+        NotFoundError
+        UnknownRouteError
+        ConflictError
+            PreconditionFailedError
+        PayloadTooLargeError
+        RateLimitError
+        ServerError
+"""
+
+from typing import Any
+
+
+class MemoryLayerError(Exception):
+    """The root of the tree."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The default calls __init__ with `args`, which would fail on the way out of a process pool.
+        return type(self).__new__, (type(self), *self.args), self.__dict__
+
+
+class TransportError(MemoryLayerError):
+    """No reply arrived.
+
+    `maybe_delivered` is false only when the server certainly did not run the request.
+    `permanent` is true when sending it again cannot help.
+    """
+
+    def __init__(
+        self, message: str, *, maybe_delivered: bool = True, permanent: bool = False
+    ) -> None:
+        super().__init__(message)
+        self.maybe_delivered = maybe_delivered
+        self.permanent = permanent
+
+
+class ReplyTooLargeError(TransportError):
+    """The reply was larger than the transport accepts."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(
+            f"the reply is larger than {limit} bytes; raise max_reply_bytes", permanent=True
+        )
+
+
+class DecodeError(MemoryLayerError):
+    """A reply or a stored value does not have the expected form.
+
+    `status` is the reply's, where one reply is at fault.
+    """
+
+    def __init__(self, message: str, *, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class UnreadableMessageError(DecodeError):
+    """One row of a thread cannot be decoded. `position` counts the thread's rows from 0."""
+
+    def __init__(self, message: str, *, thread_id: str, position: int) -> None:
+        super().__init__(message)
+        self.thread_id = thread_id
+        self.position = position
+
+
+class PageLimitError(MemoryLayerError):
+    """A listing passed its bound with data left, or the server repeated a page token."""
+
+
+class BindingError(MemoryLayerError):
+    """An execution binding was refused. `check` names the test that it failed."""
+
+    def __init__(self, message: str, *, check: str) -> None:
+        super().__init__(f"binding refused ({check}): {message}")
+        self.check = check
+
+
+class APIError(MemoryLayerError):
+    """The request was refused. `retry_after` is the delay asked for, in seconds, if any."""
+
+    def __init__(
+        self, status: int, detail: str, method: str, path: str, *, retry_after: float | None = None
+    ) -> None:
+        super().__init__(f"{method} {path} answered {status}: {detail}")
+        self.status = status
+        self.detail = detail
+        self.method = method
+        self.path = path
+        self.retry_after = retry_after
+
+
+class InvalidRequestError(APIError):
+    """400, 422 or 428: the server does not accept the input."""
+
+
+class StaleObservationError(InvalidRequestError):
+    """This observer has already published the same sequence, or a later one."""
+
+
+class AuthenticationError(APIError):
+    """401: the credentials are missing or wrong, or the call needs a user."""
+
+
+class PermissionDeniedError(APIError):
+    """403: the caller may not do this."""
+
+
+class NotFoundError(APIError):
+    """404: the resource does not exist."""
+
+
+class UnknownRouteError(APIError):
+    """404 for the route itself: the base URL is wrong, or the server is older than 0.2."""
+
+
+class ConflictError(APIError):
+    """409: the key is taken, or the resource is not in the state that the write expects."""
+
+
+class PreconditionFailedError(ConflictError):
+    """412: the resource has changed since its ETag was read."""
+
+
+class PayloadTooLargeError(APIError):
+    """413: a proxy refuses a body of this size."""
+
+
+class RateLimitError(APIError):
+    """429: too many requests."""
+
+
+class ServerError(APIError):
+    """5xx: the server or a proxy failed, perhaps after doing the work."""

@@ -1,0 +1,69 @@
+"""The headers that say who is calling, kept out of every message."""
+
+import re
+from collections.abc import Awaitable, Callable, Mapping
+
+import attrs
+
+from .._errors import TransportError
+from .protocol import Response
+
+ApiKey = str | Callable[[], Awaitable[str]] | None
+
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_SHORTEST_SECRET = 8
+
+
+def checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    """Return the headers with lower-case names, refusing any that HTTP cannot carry.
+
+    The HTTP library would refuse them too, but it quotes the value when it does.
+    """
+    for name, value in headers.items():
+        if not _HEADER_NAME.fullmatch(name):
+            raise ValueError("a header name holds a character that HTTP does not allow")
+        if not (isinstance(value, str) and value.isascii() and value.isprintable()):
+            raise ValueError(f"the {name} header must be printable ASCII text")
+    return {name.lower(): value.strip() for name, value in headers.items()}
+
+
+def _bearer(key: str) -> dict[str, str]:
+    # A key read from a file often ends in a newline.
+    key = key.strip()
+    return checked_headers({"authorization": f"Bearer {key}"}) if key else {}
+
+
+class Credentials:
+    """A transport's fixed headers, and an API key that may rotate."""
+
+    def __init__(self, api_key: ApiKey, headers: Mapping[str, str] | None) -> None:
+        self._fixed = checked_headers(headers or {})
+        self._fetch_key = api_key if callable(api_key) else None
+        if isinstance(api_key, str):
+            self._fixed |= _bearer(api_key)
+        elif api_key is not None and self._fetch_key is None:
+            raise ValueError("api_key must be text, or an async function that returns text")
+
+    async def headers(self) -> dict[str, str]:
+        if self._fetch_key is None:
+            return self._fixed
+        try:
+            key = await self._fetch_key()
+        except Exception as error:
+            message = f"the api_key function raised {type(error).__name__}"
+            raise TransportError(message, maybe_delivered=False) from error
+        if not isinstance(key, str) or not key.strip():
+            raise ValueError("the api_key function must return text that is not empty")
+        return self._fixed | _bearer(key)
+
+
+def redacted(response: Response, sent: Mapping[str, str]) -> Response:
+    """Blank out credentials that an error page echoes, since errors quote such pages."""
+    if response.status < 300 and response.body.startswith(b"{"):
+        return response
+    body = response.body
+    for name, value in sent.items():
+        secret = value.rpartition(" ")[2]
+        if len(secret) >= _SHORTEST_SECRET and re.search("authoriz|key|token|secret|grant", name):
+            body = body.replace(secret.encode(), b"***")
+    return attrs.evolve(response, body=body)

@@ -1,0 +1,135 @@
+import pytest
+
+from memorylayer_client import ChatMessage, PageLimitError, ToolCallPart, ToolResultPart
+from tests.support import (
+    Via,
+    append_raw,
+    foreign_row,
+    gather,
+    ids,
+    numbered,
+    stored_ids,
+    strand_rows,
+)
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_an_unknown_thread_is_empty(store):
+    assert await store.load_history("nobody") == []
+    assert await store.messages("nobody").collect() == []
+
+
+async def test_the_window_is_the_newest_messages_oldest_first(new_store):
+    await new_store().save_history("t", numbered(12))
+    assert ids(await new_store(window=4).load_history("t")) == ["m9", "m10", "m11", "m12"]
+
+
+async def test_windows_and_pages_reach_past_the_servers_page_size(store):
+    sent = numbered(2300)
+    await store.save_history("t", sent)
+    for window in (999, 1000, 1001, 2299, 5000, None):
+        assert await store.load_history("t", window=window) == sent[-(window or 2300) :]
+    for page_size in (500, 1000):
+        assert await store.messages("t", page_size=page_size).collect() == sent
+
+
+@pytest.mark.parametrize("one_message_per_call", [False, True])
+async def test_no_window_has_a_result_without_its_call(store, one_message_per_call):
+    calls = [ToolCallPart(id=name, name="f") for name in "ab"]
+    groups = [[call] for call in calls] if one_message_per_call else [calls]
+    sent = [
+        ChatMessage.system("Be brief."),
+        ChatMessage.user("Go."),
+        *[ChatMessage.assistant(*group) for group in groups],
+        ChatMessage.tool("a", 1),
+        ChatMessage.tool("b", 2),
+        ChatMessage.assistant("Done."),
+    ]
+    await store.save_history("t", sent)
+    for window in range(1, len(sent) + 2):
+        whole_exchange = window >= len(sent) - 2
+        expected = sent[-window:] if whole_exchange else sent[-1:]
+        assert await store.load_history("t", window=window) == expected
+
+
+async def test_a_thread_that_really_opens_with_a_result_is_given_whole(store):
+    await store.save_history("t", [ChatMessage.tool("elsewhere", 1)])
+    [only] = await store.load_history("t")
+    assert isinstance(only.content[0], ToolResultPart)
+
+
+async def test_a_message_that_others_stored_twice_is_read_once(store, raw):
+    append_raw(raw, "t", *map(foreign_row, "abbcc"))
+    assert ids(await store.load_history("t", window=3)) == list("abc")
+    assert ids(await store.messages("t", page_size=1).collect()) == list("abc")
+
+
+@pytest.mark.parametrize(("stranded", "later"), [(10, 3), (10, 30), (1500, 3), (300, 200)])
+async def test_order_is_repaired_when_indexes_are_used_again(store, raw, stranded, later):
+    await store.save_history("t", numbered(5))
+    strand_rows(raw, "t", ids(numbered(stranded, "s")))
+    await store.append_messages("t", numbered(later, "n"))
+    expected = ids(numbered(5) + numbered(stranded, "s") + numbered(later, "n"))
+    assert ids(await store.load_history("t", window=None)) == expected
+    assert ids(await store.load_history("t", window=4)) == expected[-4:]
+    assert ids(await store.messages("t", page_size=100).collect()) == expected
+
+
+async def test_every_reader_agrees_after_eight_writers_overlap(new_store, store, raw):
+    async def write(name):
+        writer, messages = new_store(), numbered(40, name)
+        for start in range(0, 40, 2):
+            await writer.append_messages("t", messages[start : start + 2])
+
+    await gather(*map(write, "abcdefgh"))
+    expected = stored_ids(raw, "t")
+    assert len(set(expected)) == len(expected) == 320
+    assert [name for name in expected if name[0] == "c"] == ids(numbered(40, "c"))
+    assert ids(await store.load_history("t", window=None)) == expected
+    assert ids(await store.load_history("t", window=50)) == expected[-50:]
+    assert ids(await store.messages("t", page_size=7).collect()) == expected
+
+
+async def test_paging_gives_each_original_once_while_another_client_writes(new_store, store):
+    await store.save_history("t", numbered(23))
+    other, seen = new_store(), []
+    async for message in store.messages("t", page_size=5):
+        seen.append(message.id)
+        if len(seen) < 20:
+            await other.append_messages("t", [ChatMessage.user("more", id=f"x{len(seen)}")])
+            await other.remove_messages("t", [message.id])
+    assert seen == ids(numbered(23) + numbered(19, "x"))
+
+
+async def test_a_delete_between_two_pages_of_a_load_skips_nothing(transport, new_store, store):
+    await store.save_history("t", numbered(1100))
+
+    async def send(request):
+        response = await transport.send(request)
+        await store.remove_messages("t", ["m1", "m2"])
+        return response
+
+    assert ids(await new_store(Via(send)).load_history("t", window=None)) == ids(numbered(1100))
+
+
+async def test_single_pages_can_be_resumed_by_another_client(new_store, store):
+    await store.save_history("t", numbered(7))
+    first = await store.messages("t", page_size=5).page()
+    second = await new_store().messages("t", page_size=5).page(first.next_token)
+    assert (ids(first.items + second.items), second.next_token) == (ids(numbered(7)), None)
+    with pytest.raises(ValueError, match="token"):
+        await store.messages("t").page("nonsense")
+
+
+async def test_a_bound_is_an_error_only_when_data_is_left(store):
+    await store.save_history("t", numbered(6))
+    assert len(await store.messages("t", page_size=3, max_items=6).collect()) == 6
+    with pytest.raises(PageLimitError, match="more than 5"):
+        await store.messages("t", max_items=5).collect()
+
+
+@pytest.mark.parametrize("window", [0, -1, 1.5, True])
+async def test_a_window_must_be_a_positive_whole_number(new_store, window):
+    with pytest.raises(ValueError, match="window"):
+        new_store(window=window)

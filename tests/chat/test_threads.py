@@ -1,0 +1,140 @@
+import pytest
+
+from memorylayer_client import NotFoundError
+from memorylayer_client._chat.threads import derive_title
+from memorylayer_client.testing import FaultyTransport
+from tests.support import ONCE, Via, gather, get, ids, is_write, numbered
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_a_thread_can_be_made_renamed_archived_restored_and_deleted(store):
+    thread = await store.create_thread("Plans", metadata={"pinned": True})
+    assert (thread.title, thread.metadata, thread.archived) == ("Plans", {"pinned": True}, False)
+    assert await store.get_thread(thread.id) == thread
+    assert (await store.rename_thread(thread.id, "Trips")).title == "Trips"
+    assert (await store.archive_thread(thread.id)).archived
+    assert await store.list_threads().collect() == []
+    assert ids(await store.list_threads(include_archived=True).collect()) == [thread.id]
+    assert not (await store.restore_thread(thread.id)).archived
+    await store.delete_thread(thread.id)
+    await store.delete_thread(thread.id)
+    assert await store.get_thread(thread.id) is None
+    with pytest.raises(NotFoundError):
+        await store.rename_thread(thread.id, "Gone")
+
+
+async def test_sub_threads_belong_to_their_parent_and_go_with_it(store):
+    parent = await store.create_thread()
+    child = await store.create_thread(parent_id=parent.id)
+    assert await store.list_threads(parent_id=parent.id).collect() == [child]
+    assert ids(await store.list_threads().collect()) == ids(store.threads) == [parent.id]
+    await store.save_history(child.id, numbered(2))
+    await store.delete_thread(parent.id)
+    assert (await store.save_history(child.id, numbered(2))).appended == ("m1", "m2")
+    with pytest.raises(NotFoundError, match=parent.id):
+        await store.create_thread(parent_id=parent.id)
+
+
+@pytest.mark.parametrize("fault", ["drop", "lose_reply", "delay"])
+async def test_a_create_that_goes_unanswered_leaves_one_thread(transport, new_store, fault):
+    faulty = FaultyTransport(transport, script=[fault], when=is_write)
+    thread = await new_store(faulty).create_thread("Once")
+    await faulty.flush()
+    assert ids(await new_store().list_threads().collect()) == [thread.id]
+
+
+@pytest.mark.parametrize("name", ["a#b", "a?b", "50%", "%61", "日本", "a b", "a:b@c", " a", "a;b"])
+async def test_an_awkward_id_reaches_exactly_its_own_thread(store, name):
+    await store.save_history("a", numbered(1))
+    await store.save_history(name, numbered(2))
+    assert (await store.get_thread(name)).id == name
+    await store.delete_thread(name)
+    assert ids(await store.list_threads().collect()) == ["a"]
+    assert ids(await store.load_history("a")) == ["m1"]
+
+
+@pytest.mark.parametrize("name", ["a/b", "..", ".", "user", "", "a\n", "\ud83d", "x" * 2001, None])
+async def test_an_id_that_would_reach_something_else_is_refused(transport, new_store, name):
+    recorder = FaultyTransport(transport)
+    store = new_store(recorder)
+    for method in (store.load_history, store.delete_history, store.get_thread, store.delete_thread):
+        with pytest.raises(ValueError, match="thread id"):
+            await method(name)
+    assert recorder.requests == []
+
+
+async def test_listing_goes_past_the_servers_page(store):
+    made = [await store.create_thread() for _ in range(205)]
+    assert await store.list_threads().collect() == made[::-1]
+
+
+@pytest.mark.parametrize("change", ["add", "delete", "update"])
+async def test_listing_gives_each_thread_once_while_the_list_changes(new_store, store, change):
+    made = ids([await store.create_thread() for _ in range(23)])
+    other, seen = new_store(), []
+    async for thread in store.list_threads(page_size=5):
+        seen.append(thread.id)
+        if change == "add" and thread.id in made:
+            await other.create_thread()
+        elif change == "delete":
+            await other.delete_thread(thread.id)
+        elif change == "update" and len(seen) < 10:
+            await other.touch_thread(made[len(seen)])
+    assert sorted(name for name in seen if name in made) == sorted(made)
+
+
+async def test_touch_titles_an_untitled_thread_and_moves_any_to_the_top(store):
+    await store.save_history("saved", numbered(1))
+    blank, titled = await store.create_thread(), await store.create_thread("Mine")
+    assert (await store.touch_thread(titled.id, "Ignored")).title == "Mine"
+    assert (await store.touch_thread("saved", "Hello\n  there")).title == "Hello there"
+    assert (await store.touch_thread(blank.id, "  ")).title is None
+    assert ids(await store.list_threads().collect()) == [blank.id, "saved", titled.id]
+
+
+@pytest.mark.parametrize(
+    ("text", "title"),
+    [
+        ("x" * 60, "x" * 60),
+        ("word " * 20, "word " * 11 + "word…"),
+        ("日" * 70, "日" * 59 + "…"),
+        ("e\u0301" * 40, "e\u0301" * 29 + "…"),
+        ("x" * 57 + "👩\u200d💻 and more", "x" * 57 + "…"),
+    ],
+)
+def test_a_title_is_at_most_sixty_characters_and_splits_none(text, title):
+    assert derive_title(text) == title
+
+
+async def test_the_snapshot_follows_this_stores_own_changes(new_store, store):
+    old = await new_store().create_thread()
+    assert store.threads == ()
+    await store.refresh()
+    made = await store.create_thread()
+    await store.save_history("saved", numbered(1))
+    assert ids(store.threads) == ["saved", made.id, old.id]
+    await store.archive_thread(old.id)
+    await store.rename_thread(made.id, "Renamed")
+    assert [thread.title for thread in store.threads] == ["Renamed", "saved"]
+    await store.append_messages(old.id, numbered(2))
+    await store.delete_thread("saved")
+    assert list(store.threads) == await store.list_threads().collect()
+    assert store.using(workspace="elsewhere").threads == ()
+
+
+async def test_a_refresh_does_not_bring_back_a_thread_deleted_meanwhile(transport, new_store):
+    async def send(request):
+        response = await transport.send(request)
+        if request.path == "/v1/threads" and doomed:
+            await store.delete_thread(doomed.pop().id)
+        return response
+
+    doomed, store = [await new_store().create_thread()], new_store(Via(send))
+    await store.refresh()
+    assert store.threads == ()
+
+
+async def test_twelve_clients_can_ensure_one_workspace_at_once(new_store, raw, workspace):
+    await gather(*[new_store(retry=ONCE).ensure_workspace() for _ in range(12)])
+    assert get(raw, f"/v1/workspaces/{workspace}")["workspace"]["id"] == workspace

@@ -1,0 +1,124 @@
+import contextlib
+import copy
+import json
+import os
+
+import anyio
+import anyio.from_thread
+
+from memorylayer_client import ChatMessage, Response, Retry
+from memorylayer_client.local import LocalServer
+
+QUICK = Retry(attempts=20, initial_delay=0.002, max_delay=0.05)
+ONCE = Retry(attempts=1)
+# Set when the tests run on a Python that the server does not support.
+SERVER_PYTHON = os.environ.get("SERVER_PYTHON")
+
+
+def local_server(*args, **options):
+    return LocalServer(*args, **{"python": SERVER_PYTHON, "startup_timeout": 180, **options})
+
+
+@contextlib.contextmanager
+def running_server(**options):
+    with (
+        anyio.from_thread.start_blocking_portal() as portal,
+        portal.wrap_async_context_manager(local_server(**options)) as server,
+    ):
+        yield server
+
+
+def numbered(count, prefix="m", text="text"):
+    return [ChatMessage.user(f"{text} {n}", id=f"{prefix}{n}") for n in range(1, count + 1)]
+
+
+def ids(items):
+    return [item.id for item in items]
+
+
+def is_append(request):
+    return request.method == "POST" and request.path.endswith("/messages")
+
+
+def is_write(request):
+    return request.method != "GET"
+
+
+def get(raw, path, **params):
+    reply = raw.get(path, params={**raw.params, **params})
+    reply.raise_for_status()
+    return reply.json()
+
+
+def stored_rows(raw, thread_id):
+    """The thread's rows in the order written, repeats included."""
+    rows = []
+    path = f"/v1/threads/{thread_id}/messages"
+    while page := get(raw, path, limit=1000, offset=len(rows))["messages"]:
+        rows += page
+    return sorted(rows, key=lambda row: (row["created_at"].rstrip("Z"), row["message_index"]))
+
+
+def stored_ids(raw, thread_id):
+    rows = stored_rows(raw, thread_id)
+    return [row["metadata"].get("scitrera", {}).get("message_id", row["id"]) for row in rows]
+
+
+def foreign_row(message_id, text="text"):
+    """A row as the spec's other writers make it: with no row id."""
+    content = [{"type": "text", "text": text}]
+    return {
+        "role": "user",
+        "content": content,
+        "metadata": {"scitrera": {"message_id": message_id}},
+    }
+
+
+def append_raw(raw, thread_id, *rows):
+    return raw.post(f"/v1/threads/{thread_id}/messages", json={"messages": list(rows)})
+
+
+def strand_rows(raw, thread_id, message_ids):
+    """Store rows without raising the count, so that later ones reuse their indexes."""
+    rows = [{**foreign_row(name), "id": f"{raw.params}{name}"} for name in message_ids]
+    assert append_raw(raw, thread_id, *rows, rows[0]).status_code == 500
+
+
+def reply(status, body, headers=None):
+    return Response(
+        status, headers or {}, body if type(body) is bytes else json.dumps(body).encode()
+    )
+
+
+class Scripted:
+    """Gives the replies, or raises the errors, in turn. The last one repeats."""
+
+    def __init__(self, *outcomes):
+        self.outcomes = list(outcomes)
+        self.requests = []
+
+    async def send(self, request):
+        self.requests.append(request)
+        outcome = self.outcomes[min(len(self.requests), len(self.outcomes)) - 1]
+        if isinstance(outcome, Exception):
+            raise copy.copy(outcome)
+        return outcome
+
+
+class Via:
+    """A transport made of a function."""
+
+    def __init__(self, send):
+        self.send = send
+
+
+async def gather(*coroutines):
+    results = [None] * len(coroutines)
+
+    async def run(position):
+        results[position] = await coroutines[position]
+
+    async with anyio.create_task_group() as tasks:
+        for position in range(len(coroutines)):
+            tasks.start_soon(run, position)
+    return results

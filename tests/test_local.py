@@ -1,0 +1,72 @@
+import os
+import socket
+import subprocess
+import sys
+import time
+import venv
+
+import httpx
+import pytest
+
+from memorylayer_client import HttpTransport, Store
+from memorylayer_client.local import LocalServerError
+from tests.support import SERVER_PYTHON, local_server, numbered
+
+pytestmark = pytest.mark.anyio
+
+
+def is_running(pid):
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+async def test_a_server_ignores_inherited_settings_and_stops_with_its_block(tmp_path, monkeypatch):
+    monkeypatch.setenv("MEMORYLAYER_STORAGE_BACKEND", "production")
+    monkeypatch.chdir(tmp_path)
+    async with local_server("data") as server, HttpTransport(server.url) as transport:
+        await Store(transport, workspace="w").save_history("t", numbered(1))
+        pid = server.pid
+    assert not is_running(pid)
+    assert (tmp_path / "data" / "memorylayer.db").exists()
+
+
+async def test_a_failed_start_shows_the_log_and_names_the_way_out(tmp_path):
+    venv.create(tmp_path)
+    with pytest.raises(LocalServerError, match=r"(?s)exited.*(\[server\]|Python 3.12)"):
+        await local_server(python=tmp_path / "bin" / "python").__aenter__()
+
+
+async def test_a_start_that_times_out_leaves_no_child(tmp_path):
+    hang = tmp_path / "hang"
+    hang.write_text("#!/bin/sh\necho pid $$\nexec sleep 100\n")
+    hang.chmod(0o700)
+    with pytest.raises(LocalServerError, match="not ready after 1 s") as caught:
+        await local_server(python=hang, startup_timeout=1).__aenter__()
+    assert not is_running(int(str(caught.value).split()[-1]))
+
+
+async def test_a_port_in_use_is_refused_rather_than_mistaken_for_the_server():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as taken,
+        pytest.raises(LocalServerError, match="in use"),
+    ):
+        await local_server(port=taken.getsockname()[1]).__aenter__()
+
+
+def test_the_command_serves_and_its_server_dies_with_it(tmp_path):
+    command = [sys.executable, "-m", "memorylayer_client.local", "--data-dir", tmp_path]
+    command += ["--python", SERVER_PYTHON or sys.executable]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            url = process.stdout.readline().strip().removeprefix("MEMORYLAYER_URL=")
+            assert httpx.get(f"{url}/v1/workspaces").status_code == 200
+        finally:
+            process.kill()
+    with pytest.raises(httpx.TransportError):
+        for _ in range(300):
+            httpx.get(f"{url}/v1/workspaces")
+            time.sleep(0.1)
