@@ -1,11 +1,13 @@
+import functools
 import uuid
 
+import attrs
 import httpx
 import pytest
 from hypothesis import settings
 
-from memorylayer_client import HttpTransport, Store
-from tests.support import QUICK, running_server
+from memorylayer_client import HttpTransport, Store, TransportError
+from tests.support import QUICK, Via, running_server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -34,13 +36,9 @@ async def transport(server, anyio_backend):
 
 
 @pytest.fixture
-def new_store(transport, workspace):
+def new_store(make):
     """Makes Stores that share nothing but the server."""
-
-    def make(via=None, **options):
-        return Store(via or transport, **{"workspace": workspace, "retry": QUICK, **options})
-
-    return make
+    return functools.partial(make, Store)
 
 
 @pytest.fixture
@@ -53,3 +51,28 @@ def raw(server, workspace):
     """Another client, which uses none of this package."""
     with httpx.Client(base_url=server.url, params={"workspace_id": workspace}, timeout=60) as other:
         yield other
+
+
+@pytest.fixture
+def make(transport, workspace):
+    """Makes a client of any class."""
+
+    def build(kind, via=None, **options):
+        return kind(via or transport, **{"workspace": workspace, "retry": QUICK, **options})
+
+    return build
+
+
+@pytest.fixture
+def forgetful(transport):
+    """Loses the first reply to every distinct write."""
+
+    async def send(request):
+        response = await transport.send(request)
+        if request.method != "GET" and (key := repr(attrs.astuple(request))) not in seen:
+            seen.add(key)
+            raise TransportError("the reply was lost")
+        return response
+
+    seen = set()
+    return Via(send)

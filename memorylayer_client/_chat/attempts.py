@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import attrs
 
 from .._core.retry import is_transient, never_ran
-from .._errors import MemoryLayerError, ServerError, TransportError
+from .._errors import InvalidRequestError, MemoryLayerError, ServerError, TransportError
 from .rows import Outgoing
 from .threads import is_missing_thread
 
@@ -43,8 +43,7 @@ class Attempts:
     thread_exists: bool = False
     # Finding out that an id is taken needs a few refusals in a row. They are not charged to the
     # retry policy, or a small one would lock a user out for good.
-    free_refusals: int = 4
-    _maybe_in_flight: bool = False
+    free_refusals: int = 6
     _refused_id: str = ""
     _refusals: int = 0
     _failure: BaseException | None = None
@@ -52,10 +51,8 @@ class Attempts:
     def note_failure(self, error: MemoryLayerError, first_id: str) -> None:
         self._failure = error
         self.in_doubt = not never_ran(error)
-        if not is_refusal(error):
-            self._maybe_in_flight |= self.in_doubt
-        elif self.thread_exists:
-            # Racing first appends to a thread are refused too, so those do not count.
+        # Racing first appends to a thread are refused too, so those do not count.
+        if is_refusal(error) and self.thread_exists:
             self._refusals = self._refusals + 1 if first_id == self._refused_id else 1
             self._refused_id = first_id
 
@@ -66,11 +63,13 @@ class Attempts:
     def worth_repeating(self, error: BaseException) -> bool:
         if isinstance(error, DroppedError):
             return len(self.batch) == 1
-        # A read that fails has had its own retries. An append finds its thread missing only if
-        # that was deleted or rolled back in mid-request.
-        return error is self._failure and (is_transient(error) or is_missing_thread(error))
+        if error is not self._failure:
+            return False  # A read has had its own retries.
+        # A rollback in mid-request can take the thread away, or garble the workspace's record.
+        garbled = isinstance(error, InvalidRequestError) and " for Workspace\n" in error.detail
+        return is_transient(error) or is_missing_thread(error) or garbled
 
     def stubborn_id(self) -> str | None:
         """The message whose row id seems to be taken."""
-        # Changing ids wrongly could double a request that is still on its way, so then ask twice.
-        return self._refused_id if self._refusals > self._maybe_in_flight else None
+        # A rollback fails an append in the same words, but seldom this often in a row.
+        return self._refused_id if self._refusals >= 3 else None

@@ -13,6 +13,7 @@ from .parts import Part, TextPart
 
 MAX_MESSAGE_BYTES = 32 * 1024 * 1024
 OWNED_ID_PREFIX = "mlo1_"
+_ID_PREFIX = "mlr1_"
 
 _ROLES = ("user", "assistant", "system", "tool")
 _NAMESPACE = "scitrera"
@@ -31,7 +32,7 @@ def row_id(workspace: str, thread_id: str, message_id: str, owner: Owner | None 
     a user, is for a thread whose ids another user's thread of the same name has taken.
     """
     if owner is None:
-        return "mlr1_" + digest(workspace, thread_id, message_id)
+        return _ID_PREFIX + digest(workspace, thread_id, message_id)
     return OWNED_ID_PREFIX + digest(workspace, thread_id, message_id, *owner)
 
 
@@ -48,6 +49,10 @@ class Row:
     message_id: str
     message: ChatMessage | None
     problem: str = ""
+
+    @property
+    def has_derived_id(self) -> bool:
+        return self.id.startswith((_ID_PREFIX, OWNED_ID_PREFIX))
 
     @property
     def order(self) -> tuple[datetime, int]:

@@ -131,8 +131,8 @@ class Table:
             paged = {**query, "offset": offset, "limit": limit}
             return self.api.request("GET", _ROUTE, self.thread_id, query=paged)
 
-        # A single row fails three times, with the server otherwise well, before it is blamed.
-        for _ in range(3 if limit == 1 else 1):
+        # A single row fails five times, with the server otherwise well, before it is blamed.
+        for _ in range(5 if limit == 1 else 1):
             try:
                 rows, count = await self.api.call(
                     request(offset), _parse_page, lambda e: is_transient(e) and not _is_bad_page(e)

@@ -10,19 +10,18 @@ import attrs
 
 from .._core.api import Api, ignore
 from .._core.converter import structure
+from .._core.identity import USER_HOME
 from .._core.ids import path_segment
 from .._core.offsets import offset_pager
 from .._core.paging import Pager
 from .._core.retry import is_transient, never_ran, retrying
+from .._core.revisions import CREATE_MARK, without_create_mark
 from .._errors import MemoryLayerError, NotFoundError
 
-_USER_HOME = "_user_chat"
 _MAX_PAGE = 200
 
 _ROUTE = "/v1/threads/{thread_id}"
 _TITLE_LENGTH = 60
-# The server has no keyed create, so a random mark in the metadata stands in for the key.
-_CREATE_MARK = "memorylayer_client_create_key"
 
 
 @attrs.frozen(kw_only=True)
@@ -51,7 +50,7 @@ def home(api: Api, ownership: str) -> Api:
     if ownership not in ("workspace", "user"):
         raise ValueError(f"ownership must be 'workspace' or 'user', not {ownership!r}")
     # To the server, ownership is only a label. It is this workspace that follows a user around.
-    return attrs.evolve(api, workspace=_USER_HOME) if ownership == "user" else api
+    return attrs.evolve(api, workspace=USER_HOME) if ownership == "user" else api
 
 
 def check_thread_id(thread_id: str) -> str:
@@ -84,7 +83,7 @@ def _continues(char: str) -> bool:
 
 
 def _thread(raw: dict[str, Any]) -> Thread:
-    metadata = {key: value for key, value in raw["metadata"].items() if key != _CREATE_MARK}
+    metadata = without_create_mark(raw["metadata"])
     renamed = {"parent_id": raw["parent_thread"], "archived": raw["hidden_at"] is not None}
     return structure(raw | renamed | {"metadata": metadata}, Thread)
 
@@ -148,9 +147,7 @@ def list_threads(
 
     def parse(reply: Any) -> list[Thread]:
         if marked is not None:
-            marked.update(
-                (raw["id"], raw["metadata"].get(_CREATE_MARK)) for raw in reply["threads"]
-            )
+            marked.update((raw["id"], raw["metadata"].get(CREATE_MARK)) for raw in reply["threads"])
         return [_thread(raw) for raw in reply["threads"]]
 
     async def fetch(offset: int, limit: int) -> list[Thread]:
@@ -175,8 +172,8 @@ async def create_thread(
     body = {
         "title": title,
         "parent_thread": parent_id,
-        "ownership": "user" if api.workspace == _USER_HOME else "workspace",
-        "metadata": {**(metadata or {}), _CREATE_MARK: mark},
+        "ownership": "user" if api.workspace == USER_HOME else "workspace",
+        "metadata": {**(metadata or {}), CREATE_MARK: mark},
     }
     request = api.request("POST", "/v1/threads", body=body)
     if parent_id is not None:

@@ -35,17 +35,17 @@ class Writer:
 
     async def withdraw(self, message_ids: list[str]) -> None:
         """Delete rows that this call stored, so that they can be stored again in their place."""
-        doomed = {self._row_id(name) for name in message_ids if name in self._ledger.held}
-        for message_id in message_ids:
-            self._ledger.held.pop(message_id, None)
+        doomed = self._ledger.held.keys() & message_ids
+        for message_id in doomed:
+            del self._ledger.held[message_id]
         # The rollback that made this necessary can undo a delete as well.
         for _ in range(_MAX_WITHDRAWALS if doomed else 0):
             await self._table.commit()
             found = await self._table.tail(len(message_ids) + _LOOK_BACK)
-            left = [row.id for row in reversed(found.rows) if row.id in doomed]
+            left = [row.id for row in found.rows if row.message_id in doomed and row.has_derived_id]
             if not left:
                 break
-            for stored_id in left:
+            for stored_id in reversed(left):
                 await self._table.delete(stored_id)
 
     async def _withdraw_after_hole(self, rows: list[Outgoing]) -> bool:
@@ -90,7 +90,9 @@ class Writer:
         if ledger.uses_owned_ids and ledger.owner is None:
             thread = await get_thread(self._table.api, self._table.thread_id)
             ledger.owner = (thread.tenant_id, thread.user_id) if thread else None
-        ids = {row.message.id: self._row_id(row.message.id) for row in rows}
+        owner = ledger.owner if ledger.uses_owned_ids else None
+        place = self._table.api.workspace, self._table.thread_id
+        ids = {row.message.id: row_id(*place, row.message.id, owner) for row in rows}
         try:
             self.receipt = await self._table.append(r.with_id(ids[r.message.id]) for r in rows)
         except MemoryLayerError as error:
@@ -155,7 +157,7 @@ class Writer:
         first: dict[str, Row] = {}
         for row in in_order(found.rows, found.count):
             is_first = first.setdefault(row.message_id, row) is row
-            if row.message_id not in ours or row.id != self._row_id(row.message_id):
+            if row.message_id not in ours or not row.has_derived_id:
                 continue
             if not is_first:
                 # Only the later copy goes, so two writers never both give way.
@@ -165,7 +167,3 @@ class Writer:
                 self.sent.add(row.message_id)  # Left by a batch that was refused further on.
         self._ledger.add(first.values())
         self._ledger.next_index = found.count
-
-    def _row_id(self, message_id: str) -> str:
-        owner = self._ledger.owner if self._ledger.uses_owned_ids else None
-        return row_id(self._table.api.workspace, self._table.thread_id, message_id, owner)

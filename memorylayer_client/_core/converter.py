@@ -3,10 +3,12 @@
 import functools
 from collections.abc import Callable
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_origin
 
 if TYPE_CHECKING:
     import cattrs
+
+from .._errors import DecodeError
 
 T = TypeVar("T")
 
@@ -21,6 +23,10 @@ def _exactly(*kinds: type) -> Callable[[object, object], Any]:
     return check
 
 
+def _is_literal(kind: object) -> bool:
+    return get_origin(kind) is Literal
+
+
 @functools.cache
 def _converter() -> "cattrs.Converter":
     # Imported here so that a worker that only loads and saves does not pay for it at start-up.
@@ -31,6 +37,8 @@ def _converter() -> "cattrs.Converter":
         converter.register_structure_hook(kind, _exactly(kind))
     converter.register_structure_hook(float, _exactly(float, int))
     converter.register_structure_hook(datetime, lambda text, _: datetime.fromisoformat(text))
+    # A newer server may have more choices, and that is no reason to fail a read.
+    converter.register_structure_hook_func(_is_literal, _exactly(str))
     texts, is_list = converter.get_structure_hook(tuple[str, ...]), _exactly(list, tuple)
     converter.register_structure_hook_func(
         lambda kind: kind == tuple[str, ...], lambda value, kind: texts(is_list(value, kind), kind)
@@ -46,6 +54,14 @@ def structure(data: object, kind: type[T]) -> T:
         from cattrs import transform_error
 
         raise ValueError("; ".join(transform_error(error)[:3])) from None
+
+
+def decode(data: object, kind: type[T], name: str) -> T:
+    """Like `structure`, for what the server sent. `name` says what that is."""
+    try:
+        return structure(data, kind)
+    except ValueError as error:
+        raise DecodeError(f"{name} is invalid: {error}") from None
 
 
 def unstructure(model: object) -> dict[str, Any]:

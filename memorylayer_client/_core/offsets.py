@@ -1,12 +1,13 @@
 """Offset paging over a newest-first list that changes while it is read."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from datetime import datetime
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import attrs
 
-from .paging import Page, Pager, check_count, read_token, write_token
+from .api import Api
+from .paging import DEFAULT_MAX_ITEMS, Page, Pager, check_count, read_token, write_token
 
 T = TypeVar("T")
 
@@ -61,3 +62,34 @@ def offset_pager(
         return Page(items, write_token(_Cursor(since=newest)) if at.offset else None)
 
     return Pager(fetch_page, key=key, label=label, max_items=max_items)
+
+
+def json_pager(
+    api: Api,
+    route: str,
+    field: str,
+    query: Mapping[str, object],
+    page_size: int,
+    server_limit: int,
+) -> Pager[dict[str, Any]]:
+    """Return a pager over a route that lists `field` by creation time, newest first."""
+
+    def created(raw: dict[str, Any]) -> datetime:
+        return datetime.fromisoformat(raw["created_at"])
+
+    def parse(reply: Any) -> list[dict[str, Any]]:
+        return [raw for raw in reply[field] if raw["id"] and created(raw)]
+
+    async def fetch(offset: int, limit: int) -> list[dict[str, Any]]:
+        paged = {**query, "offset": offset, "limit": limit}
+        return await api.call(api.request("GET", route, query=paged), parse)
+
+    return offset_pager(
+        fetch,
+        key=lambda raw: str(raw["id"]),
+        time=created,
+        label=f"{field} of workspace {api.workspace}",
+        page_size=page_size,
+        server_limit=server_limit,
+        max_items=DEFAULT_MAX_ITEMS,
+    )

@@ -63,6 +63,7 @@ async def retrying(
     label: str,
     attempt: Callable[[], Awaitable[T]],
     when: Callable[[BaseException], bool] = is_transient,
+    level: int = logging.WARNING,
 ) -> T:
     """Return the result of the first `attempt` that succeeds, repeating errors that pass `when`."""
     started = time.monotonic()
@@ -102,8 +103,8 @@ async def retrying(
 
     def log(state: tenacity.RetryCallState) -> None:
         cause, number, delay = summary(failure(state)), state.attempt_number, state.upcoming_sleep
-        logger.warning(
-            "%s: attempt %d failed (%s); retrying in %.2f s", label, number, cause, delay
+        logger.log(
+            level, "%s: attempt %d failed (%s); retrying in %.2f s", label, number, cause, delay
         )
 
     result: T = await tenacity.AsyncRetrying(

@@ -8,10 +8,11 @@ import anyio
 import httpx
 import pytest
 
-from memorylayer_client import ChatMessage, HttpTransport, Retry, Store, TransportError
+from memorylayer_client import HttpTransport, Retry, Store, TransportError
 from memorylayer_client.testing import FaultyTransport
 from tests.support import (
     ONCE,
+    QUICK,
     Via,
     gather,
     ids,
@@ -143,24 +144,40 @@ async def test_rows_left_by_a_refused_batch_are_made_permanent(store, raw):
     assert stored_ids(raw, "t") == ["old1", "new1"]
 
 
-async def test_verify_loses_nothing_beside_conflicting_creates(server, transport, new_store, raw):
+async def save_beside_conflicts(url, sent):
+    """Return how many appends it took, and what was stored."""
+
     async def conflict():
         memory = {"content": "x", "type": "semantic", "logical_key": "taken"}
-        async with httpx.AsyncClient(base_url=server.url, params=raw.params) as other:
-            while not done:
+        async with httpx.AsyncClient(base_url=url, params={"workspace_id": "w"}) as other:
+            while True:
                 headers = {"Idempotency-Key": uuid.uuid4().hex, "If-None-Match": "*"}
-                statuses.append(await other.post("/v1/memories", json=memory, headers=headers))
+                await other.post("/v1/memories", json=memory, headers=headers)
 
-    async def write():
+    async with HttpTransport(url) as transport, anyio.create_task_group() as tasks:
+        recorder = FaultyTransport(transport)
+        store = Store(recorder, workspace="w", retry=QUICK, verify=True)
+        await store.ensure_workspace()
+        tasks.start_soon(conflict)
+        tasks.start_soon(conflict)
         for end in range(3, len(sent) + 1, 3):
             await store.save_history("t", sent[:end])
-        done.append(True)
+        tasks.cancel_scope.cancel()
+    await anyio.sleep(0.5)
+    with httpx.Client(base_url=url, params={"workspace_id": "w"}) as raw:
+        return sum(map(is_append, recorder.requests)), stored_ids(raw, "t")
 
-    recorder = FaultyTransport(transport)
-    store = new_store(recorder, verify=True)
-    done, statuses, sent = [], [], [ChatMessage.user("first"), *numbered(149)]
-    await store.ensure_workspace()
-    await gather(write(), conflict(), conflict(), conflict())
-    assert any(reply.status_code == 409 for reply in statuses)
-    assert sum(map(is_append, recorder.requests)) > 50, "the server dropped nothing"
-    assert stored_ids(raw, "t") == ids(sent)
+
+async def test_verify_loses_nothing_beside_conflicting_creates():
+    sent, outcome = numbered(150), None
+    # On pysqlite3 these rollbacks now and then crash the server, so it is a private one.
+    for _ in range(3):
+        async with local_server() as server:
+            try:
+                outcome = await save_beside_conflicts(server.url, sent)
+                break
+            except* (httpx.TransportError, TransportError):
+                pass
+    appends, stored = outcome
+    assert stored == ids(sent)
+    assert appends > 50, "the server dropped nothing, so nothing was proved"

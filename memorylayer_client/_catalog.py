@@ -1,0 +1,169 @@
+"""The skills and MCP servers that an agent may use in a workspace."""
+
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+from typing import Any, Literal
+
+import anyio
+import attrs
+
+from ._core.api import Api, Client
+from ._core.converter import decode, unstructure
+from ._core.identity import has_user
+from ._core.ids import digest
+from ._core.offsets import json_pager
+from ._core.revisions import MAX_PAGE, Json, without_create_mark
+
+_SOURCE_RANK = {"server": 0, "mirrored": 1, "filesystem": 2}
+
+
+class _Secrets(Mapping[str, str]):
+    def __init__(self, values: Mapping[str, str]) -> None:
+        self._values = dict(values)
+
+    def __getitem__(self, name: str) -> str:
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return repr(dict.fromkeys(self._values, "***"))
+
+
+def _hide(values: Mapping[str, str]) -> Mapping[str, str]:
+    return _Secrets(values)
+
+
+@attrs.frozen(kw_only=True)
+class Skill:
+    """Instructions, in `body`, that an agent loads when `description` fits its task."""
+
+    id: str
+    name: str
+    description: str
+    version: str
+    body: str
+    allowed_tools: tuple[str, ...]
+    license: str | None
+    compatibility: str | None
+    metadata: dict[str, Any]
+    workspace_id: str
+    etag: str
+    bundle_hash: str
+
+
+@attrs.frozen(kw_only=True)
+class McpServer:
+    """How to reach an MCP server: a `command` for stdio, and a `url` for the others.
+
+    `env` and `headers` hold the real values, and no repr shows them. It leaves out `args` and
+    `url` as well, since keys are often passed there.
+    """
+
+    id: str
+    name: str
+    description: str | None
+    transport: Literal["stdio", "http", "sse", "streamable-http"]
+    command: str | None
+    args: tuple[str, ...] = attrs.field(repr=False)
+    env: Mapping[str, str] = attrs.field(converter=_hide)
+    url: str | None = attrs.field(repr=False)
+    headers: Mapping[str, str] = attrs.field(converter=_hide)
+    metadata: dict[str, Any]
+    updated_at: datetime
+
+
+@attrs.frozen(kw_only=True)
+class Catalog:
+    """Skills and MCP servers, each sorted by name. `revision` changes when any of them does."""
+
+    skills: tuple[Skill, ...]
+    mcp_servers: tuple[McpServer, ...]
+    revision: str
+
+
+def split_tools(text: str) -> list[str]:
+    """Split at commas and spaces, except those in parentheses, as in `Bash(git add:*)`."""
+    tools, depth = [""], 0
+    for char in text:
+        if depth == 0 and (char == "," or char.isspace()):
+            tools.append("")
+        else:
+            depth = max(depth + (char == "(") - (char == ")"), 0)
+            tools[-1] += char
+    return [tool for tool in tools if tool]
+
+
+def winners(entries: list[Json], user_id: str | None) -> list[Json]:
+    """Return the enabled entries that nothing shadows, by name. A disabled one shadows too."""
+
+    def rank(raw: Json) -> tuple[bool, bool, int, float]:
+        return (
+            raw["user_id"] is None,
+            raw["workspace_id"] == "_global",
+            _SOURCE_RANK.get(raw["source_mode"], len(_SOURCE_RANK)),
+            -datetime.fromisoformat(raw["updated_at"]).timestamp(),
+        )
+
+    best: dict[str, Json] = {}
+    for raw in sorted(entries, key=rank):
+        if raw["user_id"] in (None, user_id):
+            best.setdefault(raw["name"], raw)
+    return [raw for _, raw in sorted(best.items()) if raw["enabled"]]
+
+
+async def _load(api: Api, route: str, envelope: str, query: Json) -> list[Json]:
+    # The server shadows each page by itself, and after filtering, so it is asked to do neither.
+    query = {**query, "include_shadowed": True}
+    entries = await json_pager(api, route, envelope + "s", query, MAX_PAGE, MAX_PAGE).collect()
+    user_id = api.user_id
+    private = {raw["user_id"]: raw["name"] for raw in entries if raw["user_id"] is not None}
+    if user_id is None and private and await has_user(api):
+        # The list holds everyone's private entries, but a name resolves only to the caller's own.
+        for name in set(private.values()):
+            request = api.request("POST", f"{route}/resolve", body={"name": name})
+            if user_id := await api.call(request, lambda r: (r[envelope] or {}).get("user_id")):
+                break
+    return winners(entries, user_id)
+
+
+def _skill(raw: Json) -> Skill:
+    tools, metadata = split_tools(raw["allowed_tools"] or ""), without_create_mark(raw["metadata"])
+    fields = raw | {"allowed_tools": tools, "metadata": metadata}
+    return decode(fields, Skill, f"skill {raw['name']!r}")
+
+
+def _is_launchable(server: McpServer) -> bool:
+    return bool(((server.command if server.transport == "stdio" else server.url) or "").strip())
+
+
+class CatalogProvider(Client):
+    """Loads a workspace's catalog, global skills and the calling user's own entries included."""
+
+    async def load(self) -> Catalog:
+        """Return the enabled skills and the MCP servers that can be launched. Nothing is cached."""
+        found: dict[str, list[Json]] = {}
+
+        async def fetch(route: str, envelope: str, query: Json) -> None:
+            found[envelope] = await _load(self._api, route, envelope, query)
+
+        failure = None
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(fetch, "/v1/skills", "skill", {})
+                tasks.start_soon(fetch, "/v1/mcp-servers", "mcp_server", {"reveal_secrets": True})
+        except ExceptionGroup as group:
+            failure = group.exceptions[0]
+        if failure is not None:
+            raise failure
+        skills = tuple(map(_skill, found["skill"]))
+        servers = [decode(r, McpServer, f"MCP server {r['name']!r}") for r in found["mcp_server"]]
+        servers = list(filter(_is_launchable, servers))
+        # A server's time of change stands in for its fields, so no secret goes into the digest.
+        stamps = [(server.id, server.updated_at.isoformat()) for server in servers]
+        revision = digest(list(map(unstructure, skills)), stamps)
+        return Catalog(skills=skills, mcp_servers=tuple(servers), revision=revision)

@@ -1,0 +1,200 @@
+"""The protocol that the server's revisioned resources share: keys, ETags, replays and tokens."""
+
+import logging
+import re
+from collections.abc import Awaitable, Callable, Hashable, Mapping
+from typing import Any, TypeVar
+
+import attrs
+
+from .._errors import ConflictError, NotFoundError, PageLimitError
+from .api import Api
+from .ids import digest
+from .paging import Page, Pager, check_bound, check_count
+from .retry import retrying
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+MAX_PAGE = 500
+# In metadata, names the create that made a resource, where no idempotency key can.
+CREATE_MARK = "memorylayer_client_create_key"
+RESOURCE_KEY = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/-]{0,199}")
+
+_MAX_PASSES = 20
+
+
+def without_create_mark(metadata: Json) -> Json:
+    return {key: value for key, value in metadata.items() if key != CREATE_MARK}
+
+
+def idempotency_key(operation_id: str) -> str:
+    """Return the id itself where a header can carry it, and otherwise its digest."""
+    if not isinstance(operation_id, str) or not operation_id.strip():
+        raise ValueError("operation_id must be text and not blank")
+    fits = re.fullmatch(r"[!-~]{1,200}", operation_id)
+    return operation_id if fits else f"digest-{digest(operation_id)}"
+
+
+@attrs.frozen
+class Written:
+    """A write's result. On a replay `resource` is what that write made, not the present state."""
+
+    resource: Json
+    replayed: bool
+
+
+def _resource(raw: Json) -> Json:
+    if type(raw["id"]) is not str or type(raw["etag"]) is not str:
+        raise ValueError("the id or the ETag is not text")
+    return raw
+
+
+@attrs.frozen
+class Collection:
+    """One kind of resource. `ids` fill the route's placeholders; `item` names its members' own."""
+
+    api: Api
+    route: str
+    envelope: str
+    ids: tuple[str, ...] = ()
+    item: str = "id"
+    shows_deleted: bool = True
+
+    def _item_route(self, suffix: str = "") -> str:
+        return f"{self.route}/{{{self.item}}}{suffix}"
+
+    async def get(self, item_id: str) -> Json:
+        """Return the head, which may be a tombstone where the server shows those."""
+        query = {"include_deleted": self.shows_deleted or None}
+        request = self.api.request("GET", self._item_route(), *self.ids, item_id, query=query)
+        return await self.api.call(request, lambda reply: _resource(reply[self.envelope]))
+
+    async def find(self, item_id: str) -> Json | None:
+        try:
+            return await self.get(item_id)
+        except NotFoundError:
+            return None
+
+    async def create(self, body: Mapping[str, Any], *, key: str) -> Written:
+        return await self._write("POST", self.route, self.ids, body, key, None)
+
+    async def change(
+        self,
+        method: str,
+        item_id: str,
+        suffix: str = "",
+        *,
+        etag: str | None,
+        key: str | None = None,
+        body: Mapping[str, Any] | None = None,
+    ) -> Written:
+        """Write to one member, if it has `etag`, or if it is absent when that is None.
+
+        Without a `key`, one is derived from the request.
+        """
+        ids = (*self.ids, item_id)
+        key = key or digest(method, ids, suffix, etag, body)
+        return await self._write(method, self._item_route(suffix), ids, body, key, etag)
+
+    async def _write(
+        self,
+        method: str,
+        route: str,
+        ids: tuple[str, ...],
+        body: Mapping[str, Any] | None,
+        key: str,
+        etag: str | None,
+    ) -> Written:
+        condition = {"if-none-match": "*"} if etag is None else {"if-match": etag}
+        headers = {"idempotency-key": key, **condition}
+        return await self.api.call(
+            self.api.request(method, route, *ids, body=body, headers=headers),
+            lambda reply: Written(_resource(reply[self.envelope]), reply["replayed"] is True),
+        )
+
+    def revisions(self, item_id: str, *, page_size: int = 100) -> Pager[Json]:
+        """Return a pager, newest first. Each state has its `action` and `operation_id` added."""
+
+        def parse(raw: Json) -> Json:
+            cause = {"action": raw["action"], "operation_id": raw["operation_id"]}
+            return _resource(raw[self.envelope]) | cause
+
+        route, ids = self._item_route("/revisions"), (*self.ids, item_id)
+        return self._pager(route, ids, "revisions", parse, lambda raw: raw["etag"], {}, page_size)
+
+    def listing(
+        self,
+        parse: Callable[[Json], T],
+        key: Callable[[T], Hashable],
+        query: Mapping[str, object],
+        *,
+        page_size: int = MAX_PAGE,
+        max_items: int | None = None,
+    ) -> Pager[T]:
+        field = self.envelope + "s"
+        return self._pager(self.route, self.ids, field, parse, key, query, page_size, max_items)
+
+    def _pager(
+        self,
+        route: str,
+        ids: tuple[str, ...],
+        field: str,
+        parse: Callable[[Json], T],
+        key: Callable[[T], Hashable],
+        query: Mapping[str, object],
+        page_size: int,
+        max_items: int | None = None,
+    ) -> Pager[T]:
+        check_count("page_size", page_size, MAX_PAGE)
+
+        def parse_page(reply: Json) -> Page[T]:
+            return Page(tuple(map(parse, reply[field])), reply["next_page_token"] or None)
+
+        async def fetch(token: str | None) -> Page[T]:
+            paged = {**query, "limit": page_size, "page_token": token}
+            return await self.api.call(
+                self.api.request("GET", route, *ids, query=paged), parse_page
+            )
+
+        label = f"{field} of workspace {self.api.workspace}"
+        return Pager(fetch, key=key, label=label, max_items=max_items)
+
+    async def heads(self, max_items: int | None, page_size: int = MAX_PAGE) -> list[Json]:
+        """Return every live resource.
+
+        The list is ordered by last change, so an edit moves an item behind a reader's back, to
+        the top. A listing of several pages therefore goes back there until nothing is left.
+        """
+        heads: dict[str, Json] = {}
+        label = f"{self.envelope}s of workspace {self.api.workspace}"
+        for _ in range(_MAX_PASSES):
+            known = {(raw["id"], raw["etag"]) for raw in heads.values()}
+            changed = 0
+            async for raw in self.listing(
+                _resource, lambda raw: raw["id"], {}, page_size=page_size
+            ):
+                if (raw["id"], raw["etag"]) in known:
+                    break
+                heads[raw["id"]] = raw
+                changed += 1
+                check_bound(label, len(heads), max_items)
+            if changed < page_size:
+                return list(heads.values())
+        raise PageLimitError(f"{label}: they change faster than they can be listed")
+
+
+async def contend(api: Api, label: str, attempt: Callable[[], Awaitable[T]]) -> T:
+    """Repeat a read and a conditional write until no other writer gets in between.
+
+    Every lost race is someone else's progress, so only the policy's total time limits it.
+    """
+    policy = attrs.evolve(api.retry, attempts=100_000, initial_delay=0.01, max_delay=0.3)
+    return await retrying(policy, label, attempt, _lost_race, logging.DEBUG)
+
+
+def _lost_race(error: BaseException) -> bool:
+    if isinstance(error, NotFoundError):
+        # The resource was deleted between the read and the write.
+        return error.method != "GET" and "workspace not found" not in error.detail.lower()
+    return isinstance(error, ConflictError)

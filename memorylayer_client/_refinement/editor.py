@@ -1,0 +1,102 @@
+"""Applying a refinement's edits, each checked against the revision that it was made for."""
+
+import re
+
+import attrs
+
+from .._core.api import Client
+from .._core.revisions import Collection, Json, Written, idempotency_key
+from .._errors import ConflictError, NotFoundError
+from .creation import create_once
+from .kinds import KINDS, Kind
+from .models import Action, Edit, Mutation, ResourceKind
+from .rules import check_choice, check_key
+
+_SKILL_NAME = re.compile(r"(?=.{1,64}$)[a-z0-9]+(-[a-z0-9]+)*")
+
+
+class RefinementResourceEditor(Client):
+    """Creates, replaces, deletes and restores notes, memories, specifications and skills."""
+
+    async def apply(self, operation_id: str, edit: Edit) -> Mutation:
+        """Carry out an edit once, however often it is given with this `operation_id`.
+
+        A stale `expected_etag` raises `PreconditionFailedError`, and a taken or mismatched key
+        raises its parent, `ConflictError`. A replace is total: fields left out go to defaults.
+        """
+        key = idempotency_key(operation_id)
+        check_choice("action", edit.action, Action)
+        kind = KINDS[check_choice("resource_kind", edit.resource_kind, ResourceKind)]
+        body = kind.body(edit) if edit.action in ("create", "replace") else None
+        collection = Collection(self._api, kind.route, kind.envelope)
+        if edit.action == "create":
+            old, written = None, await self._create(collection, kind, edit, body or {}, key)
+        else:
+            old, written = await self._change(collection, kind, edit, body, key)
+        before, after = kind.snapshot(old) if old else None, kind.snapshot(written.resource)
+        done = attrs.evolve(
+            edit,
+            resource_id=after.resource_id,
+            applied=True,
+            before=before,
+            after=after,
+            before_etag=before.etag if before else None,
+            after_etag=after.etag,
+        )
+        return Mutation(edit=done, before=before, after=after, replayed=written.replayed)
+
+    async def _create(
+        self, collection: Collection, kind: Kind, edit: Edit, body: Json, key: str
+    ) -> Written:
+        name = edit.resource_key
+        check_key("resource_key", name)
+        body[kind.key_field] = name
+        if edit.resource_kind == "memory":
+            return await create_once(collection, name, body | {"user_id": self._api.user_id}, key)
+        if edit.resource_kind != "skill":
+            return await collection.create(body, key=key)
+        if not _SKILL_NAME.fullmatch(name):
+            raise ValueError(
+                f"skill name {name!r} must be up to 64 lower-case letters, digits and inner hyphens"
+            )
+        if body.pop("enabled", True) is False:
+            raise ValueError("the server creates every skill enabled; disable it with a replace")
+        return await create_once(collection, name, body, key)
+
+    async def _change(
+        self, collection: Collection, kind: Kind, edit: Edit, body: Json | None, key: str
+    ) -> tuple[Json, Written]:
+        item_id, etag = edit.resource_id, edit.expected_etag
+        if not item_id or not etag:
+            raise ValueError(f"a {edit.action} needs resource_id and expected_etag")
+        method, suffix = {
+            "replace": ("PUT", kind.replace_suffix),
+            "delete": kind.delete,
+            "restore": ("POST", "/restore"),
+        }[edit.action]
+        path = f"{kind.route}/{item_id}"
+        head = await collection.get(item_id)
+        if head.get(kind.key_field) != edit.resource_key:
+            detail = f"its key is {head.get(kind.key_field)!r}, not {edit.resource_key!r}"
+            raise ConflictError(409, detail, method, path)
+        try:
+            written = await collection.change(
+                method, item_id, suffix, etag=etag, key=key, body=body
+            )
+        except NotFoundError:
+            # The server does not replay the replace of a memory that has been deleted since.
+            past = await _revision(collection, item_id, operation_id=key, action=edit.action)
+            if past is None:
+                raise
+            written = Written(past, replayed=True)
+        before = head if head["etag"] == etag else await _revision(collection, item_id, etag=etag)
+        if before is None:
+            raise ConflictError(409, "the expected revision is not in its history", method, path)
+        return before, written
+
+
+async def _revision(collection: Collection, item_id: str, **wanted: str) -> Json | None:
+    async for state in collection.revisions(item_id):
+        if all(state[field] == value for field, value in wanted.items()):
+            return state
+    return None

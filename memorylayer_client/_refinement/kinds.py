@@ -1,0 +1,114 @@
+"""How the four kinds of editable resource differ."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from .._core.converter import decode
+from .._core.jsonable import jsonable
+from .._core.revisions import Json, without_create_mark
+from .models import Edit, ResourceSnapshot
+
+
+@attrs.frozen(kw_only=True)
+class Kind:
+    route: str
+    envelope: str
+    required: Mapping[str, type]
+    optional: Mapping[str, type]
+    key_field: str = "key"
+    metadata_field: str = "metadata"
+    has_schema_version: bool = True
+    replace_suffix: str = ""
+    delete: tuple[str, str] = ("DELETE", "")
+
+    def body(self, edit: Edit) -> Json:
+        """Return an edit's content as a request body. The server would ignore a misspelt field."""
+        name = f"the content of {edit.resource_kind} {edit.resource_key!r}"
+        content = jsonable(edit.content, name)
+        if not isinstance(content, dict):
+            raise ValueError(f"{name} must be a dict for a {edit.action}")
+        allowed: dict[str, Any] = {**self.required, **self.optional, "metadata": dict}
+        if self.has_schema_version:
+            allowed["schema_version"] = int
+        body = {}
+        for field, value in content.items():
+            if field not in allowed:
+                raise ValueError(f"{name} has the unknown field {field!r}; known: {list(allowed)}")
+            if value is not None:
+                if type(value) is not allowed[field]:
+                    raise ValueError(f"{name}: {field} must be a {allowed[field].__name__}")
+                body[self.metadata_field if field == "metadata" else field] = value
+        if missing := [field for field in self.required if field not in body]:
+            raise ValueError(f"{name} lacks {missing}")
+        return body
+
+    def snapshot(self, raw: Json) -> ResourceSnapshot:
+        fields = {
+            "resource_id": raw["id"],
+            "resource_key": raw.get(self.key_field),
+            "etag": raw["etag"],
+            "schema_version": raw.get("schema_version", 1),
+            "content": {field: raw.get(field) for field in (*self.required, *self.optional)},
+            "metadata": without_create_mark(raw.get(self.metadata_field) or {}),
+            "deleted": raw.get("deleted_at") is not None,
+        }
+        return decode(fields, ResourceSnapshot, f"{self.envelope} {raw['id']}")
+
+
+KINDS = {
+    "prompt_note": Kind(
+        route="/v1/prompt-notes",
+        envelope="note",
+        required={"title": str, "content": str},
+        optional={"enabled": bool},
+    ),
+    "agent_specification": Kind(
+        route="/v1/agent-specifications",
+        envelope="specification",
+        required={"name": str, "description": str, "instructions": str},
+        optional={
+            "invocation_guidance": str,
+            "model": str,
+            "max_turns": int,
+            "allowed_tools": list,
+            "denied_tools": list,
+            "skills": list,
+            "mcp_servers": list,
+            "permission_mode": str,
+            "exec_policy_hint": str,
+            "background": bool,
+            "enabled": bool,
+        },
+    ),
+    "memory": Kind(
+        route="/v1/memories",
+        envelope="memory",
+        required={"content": str, "type": str},
+        optional={"subtype": str, "tags": list, "pinned": bool},
+        key_field="logical_key",
+        metadata_field="refinement_metadata",
+        has_schema_version=False,
+        replace_suffix="/semantic",
+        delete=("POST", "/delete"),
+    ),
+    "skill": Kind(
+        route="/v1/skills",
+        envelope="skill",
+        required={"description": str},
+        optional={
+            "version": str,
+            "license": str,
+            "compatibility": str,
+            "allowed_tools": str,
+            "body": str,
+            "source_mode": str,
+            "enabled": bool,
+        },
+        key_field="name",
+        has_schema_version=False,
+        replace_suffix="/manifest",
+        delete=("POST", "/delete"),
+    ),
+}

@@ -1,0 +1,120 @@
+"""Publishing a view and an observation of it, safely against retries and races."""
+
+from typing import get_args
+
+import attrs
+
+from .._core.api import Client
+from .._core.converter import decode, structure
+from .._core.ids import digest, path_segment
+from .._core.jsonable import jsonable
+from .._core.revisions import MAX_PAGE, Collection, Json, contend
+from .._core.views import observations, views
+from .._core.workspaces import ensure_workspace
+from .._errors import (
+    BindingError,
+    ConflictError,
+    InvalidRequestError,
+    NotFoundError,
+    StaleObservationError,
+)
+from .bindings import validate
+from .models import ExecutionBinding, ExecutionSite, ViewKind, ViewObservation, WorkspaceView
+
+
+def _check(view: WorkspaceView, seen: ViewObservation) -> None:
+    for name, value in (("view_id", view.view_id), ("observer_id", seen.observer_id)):
+        path_segment(name, value)
+    names = (view.view_id, seen.observer_id, seen.generation, seen.tool_host_id or "-")
+    times = [time for time in (seen.observed_at, seen.expires_at) if time is not None]
+    if not all(name and name == name.strip() for name in names):
+        raise ValueError("ids must not be blank, or have spaces around them")
+    if view.kind not in get_args(ViewKind):
+        raise ValueError(f"kind must be one of {get_args(ViewKind)}")
+    if seen.execution_site not in (None, *get_args(ExecutionSite)):
+        raise ValueError(f"execution_site must be one of {get_args(ExecutionSite)}")
+    if (seen.tool_host_id is None) != (seen.execution_site is None):
+        raise ValueError("give both tool_host_id and execution_site, or neither")
+    if seen.sequence < 0:
+        raise ValueError("sequence must not be negative")
+    if any(time.tzinfo is None for time in times):
+        raise ValueError("observed_at and expires_at need a time zone")
+    if seen.expires_at is not None and seen.expires_at <= seen.observed_at:
+        raise ValueError("expires_at must be later than observed_at")
+
+
+async def _upsert_view(collection: Collection, wanted: Json) -> None:
+    view_id = wanted["view_id"]
+    head = await collection.find(view_id)
+    if head is None:
+        await collection.create(wanted, key=digest(wanted))
+        return
+    if head["deleted_at"]:
+        head = (await collection.change("POST", view_id, "/restore", etag=head["etag"])).resource
+    if any(head[field] != value for field, value in wanted.items()):
+        body = {**wanted, "metadata": head["metadata"]}
+        del body["view_id"]
+        await collection.change("PUT", view_id, etag=head["etag"], body=body)
+
+
+async def _put_observation(collection: Collection, wanted: Json) -> None:
+    seen = structure(wanted, ViewObservation)
+    name, path = seen.observer_id, f"/v1/workspaces/{collection.ids[0]}/views"
+    try:
+        # Unlike a GET, the history also gives the ETag of a deleted observation.
+        history = (await collection.revisions(name, page_size=1).page()).items
+        if history and history[0]["generation"] != seen.generation:
+            history = (await collection.revisions(name, page_size=MAX_PAGE).page()).items
+    except NotFoundError:
+        history = ()
+    # The server compares only with the head, so a replaced process could replay its way back in.
+    last = next((raw for raw in history if raw["generation"] == seen.generation), None)
+    is_repeat = last is not None and decode(last, ViewObservation, "the observation") == seen
+    if (
+        last is not None
+        and last["sequence"] >= seen.sequence
+        and not (is_repeat and last is history[0])
+    ):
+        detail = f"sequence {seen.sequence} does not follow {last['sequence']}"
+        raise StaleObservationError(400, detail, "PUT", path)
+    etag = history[0]["etag"] if history else None
+    if history and history[0]["deleted_at"]:
+        etag = (await collection.change("POST", name, "/restore", etag=etag)).resource["etag"]
+    if not is_repeat:
+        body = {field: value for field, value in wanted.items() if field != "observer_id"}
+        try:
+            await collection.change("PUT", name, etag=etag, body=body)
+        except InvalidRequestError as error:
+            if "sequence must advance" not in error.detail:
+                raise
+            # A racer got in first. Looking again shows whether it published this very observation.
+            raise ConflictError(409, error.detail, error.method, error.path) from None
+
+
+class WorkspaceViewPublisher(Client):
+    """Tells the server which views this host has, and vets requests to bind to them."""
+
+    async def publish(self, view: WorkspaceView, observation: ViewObservation) -> None:
+        """Ensure the workspace and the view, then publish the observation.
+
+        The view is written only if it differs or was deleted, and keeps its metadata. Publishing
+        the latest observation again does nothing; any other whose sequence has not grown raises
+        `StaleObservationError`.
+        """
+        api = self._api
+        wanted = jsonable(attrs.asdict(view), "the view")
+        seen = jsonable(attrs.asdict(observation), "the observation")
+        _check(structure(wanted, WorkspaceView), structure(seen, ViewObservation))
+        await ensure_workspace(api)
+
+        async def attempt() -> None:
+            await _upsert_view(views(api), wanted)
+            await _put_observation(observations(api, view.view_id), seen)
+
+        await contend(api, f"publishing view {view.view_id!r}", attempt)
+
+    async def authorize_binding(self, binding: ExecutionBinding, *, requester: str) -> None:
+        """Raise `BindingError` unless the binding is valid and `requester` is its tool host."""
+        if not requester or requester != binding.tool_host_id:
+            raise BindingError("only the tool host may ask for its binding", check="requester")
+        await validate(self._api, binding)

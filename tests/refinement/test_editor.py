@@ -1,0 +1,124 @@
+import attrs
+import pytest
+
+from memorylayer_client import (
+    ConflictError,
+    NotFoundError,
+    PreconditionFailedError,
+    RefinementResourceEditor,
+)
+from memorylayer_client._refinement.kinds import KINDS
+from tests.samples import change, creation
+from tests.support import Scripted, Via, gather, get
+
+pytestmark = pytest.mark.anyio
+each_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+@pytest.fixture
+def editor(make):
+    return make(RefinementResourceEditor)
+
+
+async def whole_life(editor, kind):
+    steps = [await editor.apply("create", creation(kind))]
+    for action in ("replace", "delete", "restore"):
+        steps.append(await editor.apply(action, change(action, steps[-1])))
+    return steps
+
+
+@each_kind
+@pytest.mark.parametrize("replies_lost", [False, True])
+async def test_each_action_has_one_effect_and_both_snapshots(
+    make, forgetful, raw, kind, replies_lost
+):
+    steps = await whole_life(
+        make(RefinementResourceEditor, forgetful if replies_lost else None), kind
+    )
+    assert [step.replayed for step in steps] == [replies_lost] * 4
+    assert [step.before for step in steps] == [None] + [step.after for step in steps[:3]]
+    assert [step.after.deleted for step in steps] == [False, False, True, False]
+    assert [step.after.metadata for step in steps] == [{"source": "one"}] + [{"source": "two"}] * 3
+    assert "two" in steps[1].after.content.values()
+    history = get(raw, f"{KINDS[kind].route}/{steps[0].after.resource_id}/revisions")["revisions"]
+    assert [state["action"] for state in history] == ["restore", "delete", "replace", "create"]
+
+
+@each_kind
+async def test_a_replay_gives_the_snapshots_of_its_own_time(editor, kind):
+    steps = await whole_life(editor, kind)
+    await editor.apply("finally", change("delete", steps[-1]))
+    assert await whole_life(editor, kind) == [attrs.evolve(step, replayed=True) for step in steps]
+
+
+@each_kind
+async def test_each_edit_can_be_reversed(editor, kind):
+    created = await editor.apply("create", creation(kind))
+    replaced = await editor.apply("replace", change("replace", created))
+    undone = await editor.apply("undo", replaced.reverse("Worse"))
+    assert attrs.evolve(undone.after, etag=None) == attrs.evolve(created.after, etag=None)
+    deleted = await editor.apply("delete", change("delete", undone))
+    assert not (await editor.apply("undelete", deleted.reverse("Needed"))).after.deleted
+    assert created.reverse("Not needed").action == "delete"
+
+
+@each_kind
+async def test_an_edit_for_another_revision_key_or_id_changes_nothing(editor, kind):
+    created = await editor.apply("create", creation(kind))
+    current = await editor.apply("replace", change("replace", created))
+    edit = change("delete", current)
+    for wrong, error in [
+        (change("replace", created, "three"), PreconditionFailedError),
+        (attrs.evolve(edit, resource_key="other"), ConflictError),
+        (attrs.evolve(edit, resource_id="missing"), NotFoundError),
+    ]:
+        with pytest.raises(error):
+            await editor.apply("wrong", wrong)
+    assert (await editor.apply("delete", edit)).before == current.after
+
+
+@pytest.mark.parametrize("kind", ["memory", "skill"])
+@pytest.mark.parametrize("holder", ["racer", "ours", "ours, deleted", "foreign"])
+async def test_a_duplicate_create_never_reaches_the_insert(make, transport, raw, kind, holder):
+    async def send(request):
+        response = await transport.send(request)
+        bodies.append(response.body)
+        return response
+
+    async def create(operation):
+        try:
+            return await editor.apply(operation, creation(kind))
+        except ConflictError:
+            return None
+
+    bodies, editor = [], make(RefinementResourceEditor, Via(send))
+    if holder == "foreign":
+        body = KINDS[kind].body(creation(kind)) | {KINDS[kind].key_field: "thing"}
+        headers = {"Idempotency-Key": "theirs", "If-None-Match": "*"}
+        raw.post(KINDS[kind].route, json=body, headers=headers).raise_for_status()
+    elif holder != "racer":
+        first = await create("first")
+        if "deleted" in holder:
+            await editor.apply("delete", change("delete", first))
+    results = await gather(*[create(f"op{n}") for n in range(6)])
+    assert sum(result is not None for result in results) == (holder == "racer")
+    # The server says this only after the rollback.
+    assert not any(b"already exists" in body for body in bodies)
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (creation("prompt_note", colour="red"), "unknown field 'colour'"),
+        (creation("prompt_note", enabled="no"), "enabled must be a bool"),
+        (creation("memory", type=None), "lacks"),
+        (creation("memory", "a:b"), "resource_key"),
+        (creation("skill", "Upper"), "skill name"),
+        (creation("skill", enabled=False), "enabled"),
+        (attrs.evolve(creation("skill"), action="delete"), "expected_etag"),
+        (attrs.evolve(creation("skill"), resource_kind="tool"), "resource_kind"),
+    ],
+)
+async def test_a_bad_edit_is_refused_before_any_request(make, edit, cause):
+    with pytest.raises(ValueError, match=cause):
+        await make(RefinementResourceEditor, Scripted()).apply("op", edit)
