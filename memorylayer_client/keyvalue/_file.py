@@ -1,0 +1,69 @@
+"""A named memory in a local folder."""
+
+import json
+import os
+
+from ._base import BaseMemory, Rewrite
+from ._database import database_in
+
+_ONE_ENTRY = "WHERE scope = ? AND key = ?"
+
+
+class FileMemory(BaseMemory):
+    """A `KeyValueMemory` in `folder`, which any number of memories and processes may share.
+
+    The first write creates the folder if need be, and makes it private to the current user.
+    """
+
+    _type = "file"
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        name: str = "default",
+        session_id: str | None = None,
+        description: str = "",
+    ) -> None:
+        super().__init__(name, session_id, description)
+        if not os.fspath(folder):
+            raise ValueError("folder must not be empty")
+        self._database = database_in(folder)
+
+    @property
+    def _location(self) -> str:
+        return str(self._database.path)
+
+    @property
+    def _scope(self) -> str:
+        return json.dumps([self._name, self._session_id])
+
+    async def _read(self, key: str) -> str | None:
+        statement = f"SELECT value FROM entries {_ONE_ENTRY}"
+        rows = await self._database.read(statement, self._scope, key)
+        return rows[0][0] if rows else None
+
+    async def _rewrite(self, key: str, rewrite: Rewrite) -> tuple[str | None, str | None]:
+        # No lock is held while the caller's function runs. A miss means another writer's progress.
+        while True:
+            old = await self._read(key)
+            new = rewrite(old)
+            if new == old or await self._swap(key, old, new):
+                return old, new
+
+    async def _swap(self, key: str, old: str | None, new: str | None) -> bool:
+        write, scope = self._database.write, self._scope
+        if old is None:
+            statement = "INSERT OR IGNORE INTO entries VALUES (?, ?, ?)"
+            return await write(statement, scope, key, new or "")
+        if new is None:
+            return await write(f"DELETE FROM entries {_ONE_ENTRY} AND value = ?", scope, key, old)
+        statement = f"UPDATE entries SET value = ? {_ONE_ENTRY} AND value = ?"
+        return await write(statement, new, scope, key, old)
+
+    async def _entries(self) -> dict[str, str]:
+        statement = "SELECT key, value FROM entries WHERE scope = ?"
+        return dict(await self._database.read(statement, self._scope))
+
+    async def clear(self) -> None:
+        await self._database.write("DELETE FROM entries WHERE scope = ?", self._scope)
