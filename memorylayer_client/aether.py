@@ -1,0 +1,104 @@
+"""Reaching MemoryLayer through an Aether gateway. Needs the `[aether]` extra, and asyncio."""
+
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import unquote
+
+import anyio
+import sniffio
+
+from ._errors import TransportError
+from ._extras import needs_extra
+from ._transport.credentials import ApiKey
+from ._transport.protocol import DEFAULT_MAX_REPLY_BYTES, Request, Response
+from ._transport.proxy import ProxyRequest, ProxyTransport
+
+with needs_extra("aether"):
+    from scitrera_aether_client.proxy import ProxyError, proxy_http_async
+
+__all__ = ["AetherTransport"]
+
+# Every other kind, SIDECAR_UNAVAILABLE and DIAL_FAILED included, can also come after delivery.
+_NEVER_RUN = {"ACL_DENIED", "DECODE_FAILED", "PAYLOAD_TOO_LARGE"}
+_CONNECT_GRACE = 0.5
+
+
+class AetherTransport(ProxyTransport):
+    """Sends requests with `proxy_http` on a connected async Aether client, which it borrows.
+
+    `target` is any instance of the service by default; add `::<specifier>` to pick one. An id
+    that needs escaping in a URL raises `ValueError`.
+    """
+
+    def __init__(
+        self,
+        client: Any,
+        *,
+        target: str = "sv::memorylayer",
+        timeout: float = 30.0,
+        api_key: ApiKey = None,
+        headers: Mapping[str, str] | None = None,
+        max_reply_bytes: int = DEFAULT_MAX_REPLY_BYTES,
+    ) -> None:
+        super().__init__(
+            self._proxy_http,
+            target=target,
+            timeout=timeout,
+            api_key=api_key,
+            headers=headers,
+            max_reply_bytes=max_reply_bytes,
+        )
+        self._client = client
+
+    async def send(self, request: Request) -> Response:
+        """Return the reply, error statuses included, or raise `TransportError`."""
+        # The server's bridge does not undo escapes, so "a b" would be stored as "a%20b".
+        if escaped := [unquote(part) for part in request.path.split("/") if "%" in part]:
+            raise ValueError(
+                f"the id {escaped[0]!r:.80} would name something else over Aether than over HTTP; "
+                "use only ASCII letters, digits and -._~:@"
+            )
+        if sniffio.current_async_library() != "asyncio":
+            raise TransportError("Aether needs asyncio", maybe_delivered=False, permanent=True)
+        # Without a connection the client raises nothing, and waits out the whole timeout. It also
+        # says that it has none for a moment after connect() returns.
+        with anyio.move_on_after(_CONNECT_GRACE):
+            while self._client.is_running and not self._client.is_connected:
+                await anyio.sleep(0.01)
+        if not (self._client.is_running and self._client.is_connected):
+            raise TransportError(
+                "the Aether client is not connected",
+                maybe_delivered=False,
+                permanent=not self._client.is_running,
+            )
+        return await super().send(request)
+
+    async def _proxy_http(self, request: ProxyRequest) -> Response:
+        on_behalf_of: dict[str, Any] = {}
+        if authority := request.authority:
+            on_behalf_of = {
+                "authority_mode": "on_behalf_of",
+                "grant_id": authority.grant_id,
+                "subject_type": authority.subject_type,
+                "subject_id": authority.subject_id,
+            }
+        try:
+            reply = await proxy_http_async(
+                self._client,
+                request.target,
+                request.method,
+                request.path,
+                request.headers,
+                request.body,
+                timeout=request.timeout,
+                **on_behalf_of,
+            )
+        except ProxyError as error:
+            # The gateway's own text is left out, since it may quote the grant.
+            refused = error.kind_name in _NEVER_RUN
+            raise TransportError(
+                f"Aether answered {error.kind_name} for {request.target}",
+                maybe_delivered=not refused,
+                permanent=refused,
+            ) from None
+        return Response(reply.status_code, reply.headers, reply.body)

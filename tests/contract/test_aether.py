@@ -1,0 +1,52 @@
+import pytest
+from scitrera_aether_client import AsyncServiceClient
+from scitrera_aether_client.proto import aether_pb2
+from scitrera_aether_client.proxy import ProxyError
+
+from memorylayer_client import Authority, Request, Store, TransportError, aether
+from memorylayer_client.aether import AetherTransport
+from tests.support import numbered
+
+pytestmark = pytest.mark.anyio
+
+PING = Request("GET", "/v1/workspaces")
+
+
+async def verdict(transport, request=PING):
+    with pytest.raises(TransportError) as caught:
+        await transport.send(request)
+    return caught.value.maybe_delivered, caught.value.permanent
+
+
+async def test_real_failures_say_whether_the_request_may_have_run(aether_client):
+    transport = AetherTransport(aether_client)
+    forged = Request("GET", "/v1/workspaces", authority=Authority(grant_id="x", subject_id="alice"))
+    assert await verdict(transport, forged) == (False, True)
+    assert await verdict(transport, Request("GET", "/health")) == (False, True)
+    assert await verdict(AetherTransport(aether_client, target="sv::nobody")) == (True, False)
+    assert await verdict(AetherTransport(aether_client, timeout=1e-6)) == (True, False)
+
+
+@pytest.mark.parametrize(("name", "kind"), aether_pb2.ProxyError.Kind.items())
+async def test_every_kind_of_gateway_error_is_mapped(aether_client, monkeypatch, name, kind):
+    async def fail(*args, **options):
+        raise ProxyError("no", kind=kind)
+
+    monkeypatch.setattr(aether, "proxy_http_async", fail)
+    refused = name in ("ACL_DENIED", "DECODE_FAILED", "PAYLOAD_TOO_LARGE")
+    assert await verdict(AetherTransport(aether_client)) == (not refused, refused)
+
+
+async def test_without_a_connection_a_request_fails_as_not_delivered(aether_client):
+    await aether_client.close()
+    for client in (aether_client, AsyncServiceClient("tests", "never-connected")):
+        maybe_delivered, _ = await verdict(AetherTransport(client, timeout=3600))
+        assert not maybe_delivered
+
+
+@pytest.mark.parametrize("name", ["a b", "a#b", "a?b", "50%", "日本"])
+async def test_an_id_that_would_name_another_thread_is_refused(aether_client, workspace, name):
+    store = Store(AetherTransport(aether_client), workspace=workspace)
+    with pytest.raises(ValueError, match="Aether"):
+        await store.append_messages(name, numbered(1))
+    assert await store.list_threads().collect() == []
