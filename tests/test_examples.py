@@ -1,0 +1,92 @@
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import pytest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+EXPECTED = {
+    "quickstart.py": "given 8 messages, sent 2: 1 request(s)",
+    "agent_turn.py": "Answer: Refunds take five working days.",
+    "refinement.py": "Rolled back: Be thorough.\nLog: ['rolled_back', 'applied', 'proposed']",
+    "custom_transport.py": "cancellation\nLoaded: Sent over the bus",
+    "named_memory.py": "memorylayer: 5 runs",
+}
+
+pytestmark = pytest.mark.skipif(
+    sys.version_info < (3, 12), reason="the examples start the server under their own interpreter"
+)
+
+
+def run(name, **env):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("MEMORYLAYER_")}
+    command = [sys.executable, EXAMPLES / name]
+    return subprocess.check_output(command, text=True, env=inherited | env, timeout=300)
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
+def test_every_example_runs(name):
+    assert EXPECTED[name] in run(name)
+
+
+def test_the_quickstart_uses_the_server_that_it_is_given(server):
+    assert "Starting" not in run("quickstart.py", MEMORYLAYER_URL=server.url)
+    assert httpx.get(f"{server.url}/v1/threads?workspace_id=quickstart").json()["threads"]
+
+
+@pytest.fixture
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    if program is None:
+        pytest.skip("Chromium is not installed")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def web_chat():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    with subprocess.Popen([sys.executable, EXAMPLES / "web_chat" / "app.py", str(port)]) as app:
+        try:
+            while app.poll() is None:
+                with contextlib.suppress(httpx.TransportError):
+                    httpx.get(url)
+                    break
+                time.sleep(0.2)
+            yield url
+        finally:
+            app.terminate()
+
+
+def test_two_tabs_share_one_conversation(browser, web_chat, tmp_path):
+    from playwright.sync_api import expect
+
+    def say(tab, text):
+        tab.get_by_label("Message").fill(text)
+        tab.get_by_role("button", name="Send").click()
+
+    expect.set_options(timeout=30_000)
+    script = "<script>window.broken = true</script> <img src=x onerror='window.broken = true'>"
+    tabs = first, second = [browser.new_page(viewport={"width": 960, "height": 600}) for _ in "12"]
+    for tab in tabs:
+        tab.goto(web_chat)
+    say(first, "How long is this sentence?")
+    second.get_by_role("link", name="How long is this sentence?").click()
+    expect(second.locator("article").last).to_have_text("That was 5 words.")
+    say(second, script)
+    for tab in tabs:
+        expect(tab.locator("article")).to_have_count(8)
+        expect(tab.locator("article.user")).to_have_text(["How long is this sentence?", script])
+        expect(tab.locator("code").first).to_contain_text("count_words(")
+        assert tab.evaluate("window.broken") is None
+    first.screenshot(path=tmp_path / "web_chat.png")
+    first.get_by_role("button", name="Clear").click()
+    expect(second.locator("article")).to_have_count(0)
