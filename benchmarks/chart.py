@@ -12,7 +12,7 @@ def draw(results: dict[str, dict[str, float]]) -> str:
     height = 50 + 86 * len(results)
     shapes = [
         f'<rect width="700" height="{height}" fill="white"/>',
-        '<text x="16" y="26" font-weight="bold" font-size="15">Client CPU time (less is better)</text>',
+        '<text x="16" y="26" font-weight="bold" >Client CPU time (less is better)</text>',
     ]
     for group, (label, times) in enumerate(results.items()):
         top = 54 + 86 * group

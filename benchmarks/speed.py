@@ -29,7 +29,7 @@ Job = Callable[[], Awaitable[object]]
 
 IMPORTS = {
     "ours": "from memorylayer_client import ChatMessage, HttpTransport, Store",
-    "official": "from memorylayer import MemoryLayerClient; import scitrera_messaging_spec.memorylayer",
+    "official": "import memorylayer, scitrera_messaging_spec.memorylayer",
     "floor": "import httpx, json",
 }
 

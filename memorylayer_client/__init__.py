@@ -1,7 +1,7 @@
 """A typed async client for MemoryLayer that stores each message once and in order."""
 
-from ._agent_specifications import AgentSpecification, AgentSpecificationProvider
-from ._catalog import Catalog, CatalogProvider, McpServer, Skill
+import typing as _typing
+
 from ._chat.follow import MessageAdded, MessageRemoved
 from ._chat.history import SaveResult
 from ._chat.message import ChatMessage, MessageAddress, MessageRef
@@ -49,26 +49,9 @@ from ._errors import (
     UnknownRouteError,
     UnreadableMessageError,
 )
-from ._prompt_notes import PromptNote, PromptNoteProvider
-from ._recall import MemoryHit, Recaller
-from ._refinement.editor import RefinementResourceEditor
-from ._refinement.models import (
-    AppendResult,
-    Edit,
-    Evidence,
-    ExternalReference,
-    Mutation,
-    Refinement,
-    RefinementRecord,
-    ResourceSnapshot,
-)
-from ._refinement.records import RefinementRecordStore
 from ._transport.http import HttpTransport
 from ._transport.protocol import Authority, Request, Response, Transport
 from ._transport.proxy import ProxyRequest, ProxyTransport
-from ._views.bindings import WorkspaceBindingValidator
-from ._views.models import ExecutionBinding, VcsState, ViewObservation, WorkspaceView
-from ._views.publisher import WorkspaceViewPublisher
 
 __all__ = [
     "APIError",
@@ -152,3 +135,18 @@ __all__ = [
     "WorkspaceView",
     "WorkspaceViewPublisher",
 ]
+
+# A worker that only keeps transcripts does not pay for the other clients' models at start-up.
+if _typing.TYPE_CHECKING:
+    from ._other_clients import *  # noqa: F403
+else:
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from . import _other_clients
+
+        return getattr(_other_clients, name)
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

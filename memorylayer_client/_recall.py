@@ -197,7 +197,7 @@ class Recaller(Client):
             "importance": importance,
             "metadata": metadata or {},
         }
-        body, collection = jsonable(fields, "the memory"), memories(self._api)
+        body, collection = jsonable(fields, "memory"), memories(self._api)
 
         async def create(variant: object) -> Json | None:
             # A plain write would overwrite any similar memory, even another user's, and could not

@@ -6,10 +6,11 @@ Decoding is most of the cost of a load, so it checks types from a table and skip
 import functools
 import types
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin
 
 import attrs
 
+from .._core.jsonable import jsonable
 from .parts import OpenModel, Part, UnknownPart
 
 M = TypeVar("M", bound=OpenModel)
@@ -19,111 +20,130 @@ _new, _set = object.__new__, object.__setattr__
 
 
 def assemble(kind: type[M], values: dict[str, Any]) -> M:
-    """Return a model that takes over `values`, which must hold every field."""
+    """Return a model that takes over `values`. Fields that are left out have their defaults."""
     model = _new(kind)
     _set(model, "__dict__", values)
     return model
 
 
 def decode_part(type_name: str, data: dict[str, Any]) -> Part:
-    """Return the part with these keys, its `type` apart."""
+    """Return the part with these keys, its `type` apart. It may take over `data`."""
     kind = _PART_TYPES.get(type_name)
     if kind is not None:
         part: Part = decoder(kind)(data)
         return part
     if type(type_name) is not str:
         raise ValueError("a part's type must be text")
-    return UnknownPart(type_name, extra=dict(data))
+    return UnknownPart(type_name, extra=data)
 
 
 @functools.cache
 def decoder(kind: Any) -> Callable[[dict[str, Any]], Any]:
     """Return the function that builds `kind` from JSON, raising `ValueError` on a wrong type."""
     fields = _fields(kind)
-    readers = {name: _reader(annotation) for name, (annotation, _) in fields.items()}
-    # A value of exactly this type needs no reader.
-    plain = {name: _plain_type(annotation) for name, (annotation, _) in fields.items()}
-    constants = {
-        name: default
-        for name, (_, default) in fields.items()
-        if default is not attrs.NOTHING and not hasattr(default, "factory")
-    }
-    others = {name: fields[name][1] for name in fields if name not in constants}
+    readers = {name: _reader(annotation) for name, annotation in fields.items()}
+    plain = {name: _plain_type(annotation) for name, annotation in fields.items()}
+    required = {name for name, _, is_required in _layout(kind) if is_required}
 
-    def decode(data: dict[str, Any]) -> Any:
-        values = constants.copy()
-        values["extra"] = extra = {}
+    def convert(data: dict[str, Any]) -> dict[str, Any]:
+        values: dict[str, Any] = {"extra": {}}
         for name, value in data.items():
-            if plain.get(name) is type(value):
-                values[name] = value
-            elif name not in readers:
-                extra[name] = value
+            if name not in readers:
+                values["extra"][name] = value
             elif value is not None:
                 try:
                     values[name] = readers[name](value)
                 except ValueError as error:
                     raise ValueError(f"{kind.__name__}.{name}: {error}") from None
-        if len(values) <= len(fields):
-            for name, default in others.items():
-                if name not in values:
-                    if default is attrs.NOTHING:
-                        raise ValueError(f"{kind.__name__} has no {name}")
-                    values[name] = default.factory()
-        return assemble(kind, values)
+        return values
+
+    def decode(data: dict[str, Any]) -> Any:
+        # Most objects hold only plain values of the right types, and are used as they are.
+        for name, value in data.items():
+            wanted = plain.get(name)
+            if wanted is not type(value) and wanted is not object:
+                data = convert(data)
+                break
+        if not data.keys() >= required:
+            raise ValueError(f"{kind.__name__} has no {min(required - data.keys())}")
+        return assemble(kind, data)
 
     return decode
 
 
-def encode(value: Any) -> Any:
-    """Return a model's JSON form, sharing the dicts and lists that it holds."""
-    if type(value) is tuple:
-        return [encode(item) for item in value]
-    if not isinstance(value, OpenModel):
-        return value
-    kind: Any = type(value)
-    data = {"type": kind.type} if hasattr(kind, "type") else {}
-    fields = _fields(kind)
-    if not isinstance(value.extra, dict):
-        raise ValueError(f"{kind.__name__}.extra must be a dict")
-    if clash := [name for name in value.extra if name in fields or name in data]:
-        raise ValueError(f"{kind.__name__}.extra repeats the field {clash[0]!r}")
-    for name, (annotation, _) in fields.items():
-        if (item := getattr(value, name)) is not None:
-            data[name] = item if annotation is Any else encode(item)
-    return data | value.extra
+def encode(model: OpenModel, path: str = "", *, strict: bool = False) -> dict[str, Any]:
+    """Return a copy in plain JSON types, or raise a `ValueError` that gives the path at fault.
 
-
-def check_choices(model: OpenModel) -> None:
-    """Refuse values that the spec does not list. Reading lets them by, but other readers do not."""
+    `strict` also refuses choices that the spec does not list. We read those, but others do not.
+    """
     kind: Any = type(model)
-    for name, (annotation, _) in _fields(kind).items():
+    data: dict[str, Any] = {"type": kind.type} if isinstance(getattr(kind, "type", 0), str) else {}
+    for name, annotation, is_required in _layout(kind):
         value = getattr(model, name)
-        if type(value) is tuple:
-            for item in value:
-                if isinstance(item, OpenModel):
-                    check_choices(item)
-        elif value is not None and get_origin(annotation) is Literal:
-            choices = get_args(annotation)
-            if value not in choices:
-                raise ValueError(f"{kind.__name__}.{name} must be one of {choices}")
+        if annotation is str and type(value) is str and value.isascii():
+            data[name] = value
+        elif value is not None or is_required:
+            data[name] = _encode_value(value, annotation, path + name, strict)
+    if kind is UnknownPart and data["type"] in _PART_TYPES:
+        raise ValueError(f"{path}type is a known one; use {_PART_TYPES[data['type']].__name__}")
+    if extra := vars(model).get("extra"):
+        for name, value in _encode_value(extra, dict, path + "extra", strict).items():
+            if name in data or name in _fields(kind):
+                raise ValueError(f"{path}extra repeats the field {name!r}")
+            data[name] = value
+    return data
+
+
+def _encode_value(value: Any, annotation: Any, path: str, strict: bool) -> Any:
+    wanted, details = _shape(annotation)
+    if wanted is tuple and isinstance(value, (tuple, list)):
+        if details[-1] is not ... and len(value) != len(details):
+            raise ValueError(f"{path} must have {len(details)} items")
+        return [_encode_value(v, details[0], f"{path}[{n}]", strict) for n, v in enumerate(value)]
+    if wanted is OpenModel and isinstance(value, details):
+        return encode(value, path + ".", strict=strict)
+    converted = None if wanted is OpenModel else jsonable(value, path)
+    if wanted is not object and type(converted) is not wanted:
+        expected = (
+            getattr(annotation, "__name__", "part") if wanted is OpenModel else wanted.__name__
+        )
+        raise ValueError(f"{path} must be a {expected}, not {type(value).__name__}")
+    if strict and wanted is str and details and converted not in details:
+        raise ValueError(f"{path} must be one of {details}")
+    return converted
 
 
 @functools.cache
-def _fields(kind: Any) -> dict[str, tuple[Any, Any]]:
-    """Each field's annotation, less `| None`, and its default."""
-    found = {}
-    for field in attrs.fields(kind):
-        annotation = field.type
-        if get_origin(annotation) in (Union, types.UnionType):
-            annotation = get_args(annotation)[0]
-        if field.name != "extra":
-            found[field.name] = (annotation, field.default)
-    return found
+def _layout(kind: Any) -> list[tuple[str, Any, bool]]:
+    required = {field.name for field in attrs.fields(kind) if field.default is attrs.NOTHING}
+    return [(name, annotation, name in required) for name, annotation in _fields(kind).items()]
+
+
+@functools.cache
+def _shape(annotation: Any) -> tuple[type, Any]:
+    """The kind of value, with its choices, its items' annotations or its model classes."""
+    wanted = _plain_type(annotation) or (tuple if get_origin(annotation) is tuple else OpenModel)
+    return wanted, get_args(annotation) or (annotation if wanted is OpenModel else ())
+
+
+@functools.cache
+def _fields(kind: Any) -> dict[str, Any]:
+    """Each field's annotation, less `| None`."""
+    return {
+        field.name: get_args(field.type)[0]
+        if get_origin(field.type) in (Union, types.UnionType)
+        else field.type
+        for field in attrs.fields(kind)
+        if field.name != "extra"
+    }
 
 
 def _plain_type(annotation: Any) -> type | None:
+    """The type of the JSON values that need no conversion: `object` for all, and None for none."""
     origin = get_origin(annotation) or annotation
-    return str if origin is Literal else origin if origin in (str, int, bool, dict) else None
+    if origin in (str, int, bool, dict):
+        return cast(type, origin)
+    return str if origin is Literal else object if origin is Any else None
 
 
 def _expect(kind: type, value: Any) -> Any:

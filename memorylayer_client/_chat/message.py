@@ -11,7 +11,7 @@ import attrs
 from .._core.ids import digest
 from .._core.jsonable import jsonable
 from .codec import decoder, encode
-from .parts import OpenModel, Part, TextPart, ToolResultPart
+from .parts import OpenModel, Part, TextPart, ToolResultPart, put_defaults_on_class
 
 
 @attrs.frozen(slots=False, kw_only=True)
@@ -120,18 +120,15 @@ class ChatMessage(OpenModel):
         if not isinstance(data, Mapping):
             raise ValueError(f"a message must be a mapping, not {type(data).__name__}")
         kind: Any = cls
-        message: Self = decoder(kind)(jsonable(data, f"message {data.get('id')!r:.80}"))
+        message: Self = decoder(kind)(jsonable(data, "data"))
         return message
 
     def to_dict(self) -> dict[str, Any]:
         """Return the spec's JSON, without the fields that are None."""
-        name = f"message {self.id!r:.80}"
         try:
-            fields = encode(self)
+            return encode(self)
         except ValueError as error:
-            raise ValueError(f"{name}: {error}") from None
-        data: dict[str, Any] = jsonable(fields, name)
-        return data
+            raise ValueError(f"message {self.id!r:.80}: {error}") from None
 
     @property
     def text(self) -> str:
@@ -142,6 +139,9 @@ class ChatMessage(OpenModel):
     def _digest(self) -> str:
         """Identifies the role and content as they would be stored."""
         return content_digest(self.to_dict())
+
+
+put_defaults_on_class(MessageAddress, MessageRef, ChatMessage)
 
 
 def content_digest(data: dict[str, Any]) -> str:

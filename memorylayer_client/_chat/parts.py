@@ -1,9 +1,11 @@
 """The content parts of the messaging spec, version 1.
 
-They are plain classes, not slotted ones, so that the codec can fill in a whole object at once.
+They are plain classes with their defaults on the class, so that the codec can make a parsed JSON
+object into a part without copying it.
 """
 
-from typing import Any, ClassVar, Literal
+import functools
+from typing import Any, ClassVar, Literal, get_args
 
 import attrs
 
@@ -15,6 +17,18 @@ class OpenModel:
     """A spec object. `extra` holds the keys that this version does not know."""
 
     extra: dict[str, Any] = attrs.field(factory=dict, kw_only=True)
+
+
+def put_defaults_on_class(*kinds: Any) -> None:
+    """Let instances do without the fields that have a default. attrs takes those off the class."""
+    for kind in kinds:
+        for field in attrs.fields(kind):
+            default = field.default
+            if make := getattr(default, "factory", None):
+                default = functools.cached_property(lambda _, make=make: make())  # type: ignore[misc]
+                default.__set_name__(kind, field.name)
+            if default is not attrs.NOTHING:
+                setattr(kind, field.name, default)
 
 
 @attrs.frozen(slots=False)
@@ -217,3 +231,5 @@ Part = (
     | ApprovalRequestPart
     | UnknownPart
 )
+
+put_defaults_on_class(*get_args(Part), ToolFailure, TodoItem)

@@ -7,7 +7,7 @@ import attrs
 
 from .._core.ids import digest
 from .._core.jsonable import dump
-from .codec import assemble, check_choices, decode_part, decoder
+from .codec import assemble, decode_part, decoder, encode
 from .message import ChatMessage, MessageAddress, MessageRef, content_digest
 from .parts import Part, TextPart
 
@@ -21,6 +21,7 @@ _ORIGIN = "app_workspace"
 # Our two additions to the namespace: unknown top-level keys, and a mark that _ORIGIN is ours.
 _EXTRA, _ADDED_ORIGIN = "extra_fields", "added_app_workspace"
 _RESERVED = {"schema_version", "message_id", "created_at", "addr", "ref", _EXTRA, _ADDED_ORIGIN}
+_FIELDS = attrs.fields_dict(ChatMessage).keys() - {"extra"}
 
 Owner = tuple[str, str | None]
 
@@ -66,7 +67,6 @@ class Outgoing:
     """A checked message, and its row's JSON without the row id."""
 
     message: ChatMessage
-    digest: str
     body: bytes
 
     def with_id(self, row_id: str) -> bytes:
@@ -79,22 +79,20 @@ def encode_row(message: ChatMessage, origin: str | None) -> Outgoing:
     `origin` is the caller's workspace, for a thread that is kept outside it.
     """
     name = f"message {message.id!r:.80}"
-    data = message.to_dict()
     try:
-        stored = decoder(ChatMessage)(data)
-        check_choices(stored)
-        if stored.id != message.id:
+        data = encode(message, strict=True)
+        if data["id"] != message.id:
             raise ValueError("its id holds a lone surrogate")
-        if stored.role not in _ROLES:
+        if data["role"] not in _ROLES:
             raise ValueError(f"its role must be one of {_ROLES}")
         blocks = [_block(part) for part in data["content"]]
-        metadata = _metadata(stored, data, origin)
-        body = dump({"role": stored.role, "content": blocks, "metadata": metadata})
+        body = dump({"role": data["role"], "content": blocks, "metadata": _metadata(data, origin)})
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
     if len(body) > MAX_MESSAGE_BYTES:
         raise ValueError(f"{name} is larger than {MAX_MESSAGE_BYTES} bytes; store a reference")
-    return Outgoing(message, content_digest(data), body)
+    vars(message)["_digest"] = content_digest(data)  # Saves converting it again for that.
+    return Outgoing(message, body)
 
 
 def _block(part: dict[str, Any]) -> dict[str, Any]:
@@ -105,19 +103,20 @@ def _block(part: dict[str, Any]) -> dict[str, Any]:
     return block | {"data": data} if data or block["type"] != "text" else block
 
 
-def _metadata(message: ChatMessage, data: dict[str, Any], origin: str | None) -> dict[str, Any]:
-    callers = message.meta.get(_NAMESPACE, {})
-    if not isinstance(callers, dict) or _RESERVED & callers.keys():
+def _metadata(data: dict[str, Any], origin: str | None) -> dict[str, Any]:
+    meta, addr = data.get("meta", {}), data.get("addr", {})
+    callers = meta.get(_NAMESPACE, {})
+    if not isinstance(callers, dict) or not _RESERVED.isdisjoint(callers):
         raise ValueError(f"meta[{_NAMESPACE!r}] must be a dict without {sorted(_RESERVED)}")
-    own = {**callers, "schema_version": message.schema_version, "message_id": message.id}
-    own |= {name: data[name] for name in ("created_at", "ref") if name in data}
-    if data.get("addr"):
-        own["addr"] = data["addr"]
-    if message.extra:
-        own[_EXTRA] = message.extra
-    metadata = {**message.meta, _NAMESPACE: own}
-    if message.addr.workspace_id:
-        metadata.setdefault(_ORIGIN, message.addr.workspace_id)
+    own = {**callers, "message_id": data["id"]}
+    own |= {name: data[name] for name in ("schema_version", "created_at", "ref") if name in data}
+    if addr:
+        own["addr"] = addr
+    if extra := {name: value for name, value in data.items() if name not in _FIELDS}:
+        own[_EXTRA] = extra
+    metadata = {**meta, _NAMESPACE: own}
+    if addr.get("workspace_id"):
+        metadata.setdefault(_ORIGIN, addr["workspace_id"])
     elif origin and _ORIGIN not in metadata:
         metadata[_ORIGIN], own[_ADDED_ORIGIN] = origin, True
     return metadata
@@ -136,49 +135,48 @@ def decode_row(raw: dict[str, Any]) -> Row:
         message_id = own_id
         own.setdefault("created_at", created_at)
     try:
-        message = _message(message_id, raw["role"], raw["content"], meta, own)
+        time, version = own.pop("created_at", None), own.pop("schema_version", None) or "1.0"
+        if type(version) is not str or not (time is None or type(time) is str):
+            raise ValueError("its created_at and schema_version must be text")
+        values = {
+            "id": message_id,
+            "role": raw["role"],
+            "content": _parts(raw["content"]),
+            "created_at": time,
+            "meta": meta,
+            "schema_version": version,
+        }
+        if own:
+            values |= _rare_fields(own, meta)
     except (ValueError, TypeError, AttributeError) as error:
         return Row(own_id, index, created_at, message_id, None, str(error))
-    return Row(own_id, index, created_at, message_id, message)
+    return Row(own_id, index, created_at, message_id, assemble(ChatMessage, values))
 
 
-def _message(
-    message_id: str, role: str, content: Any, meta: dict[str, Any], own: dict[str, Any]
-) -> ChatMessage:
-    parts: list[Part] = []
+def _parts(content: Any) -> tuple[Part, ...]:
     if type(content) is str:
-        content = [{"type": "text", "text": content}] if content else []
+        return (TextPart(content),) if content else ()
+    parts: list[Part] = []
     for block in content:
         kind, text, data = block["type"], block.get("text"), block.get("data")
         if not data and kind == "text" and type(text) is str:
-            parts.append(assemble(TextPart, {"text": text, "annotations": None, "extra": {}}))
+            parts.append(assemble(TextPart, {"text": text}))
             continue
         data = data or {}
         if text is not None:
             data.setdefault("text", text)
         parts.append(decode_part(data.pop("type", kind), data))
-    created_at, version = own.pop("created_at", None), own.pop("schema_version", None) or "1.0"
-    if type(version) is not str or not (created_at is None or type(created_at) is str):
-        raise ValueError("its created_at and schema_version must be text")
+    return tuple(parts)
+
+
+def _rare_fields(own: dict[str, Any], meta: dict[str, Any]) -> dict[str, Any]:
+    """Return what else the namespace holds, and put `meta` back as the caller gave it."""
     addr, ref = decoder(MessageAddress)(own.pop("addr", None) or {}), own.pop("ref", None)
-    extra = {}
+    extra = dict(own.pop(_EXTRA, ()))
+    if own.pop(_ADDED_ORIGIN, None) or (
+        addr.workspace_id and meta.get(_ORIGIN) == addr.workspace_id
+    ):
+        meta.pop(_ORIGIN, None)
     if own:
-        extra = dict(own.pop(_EXTRA, ()))
-        if own.pop(_ADDED_ORIGIN, None):
-            meta.pop(_ORIGIN, None)
-        if own:
-            meta[_NAMESPACE] = own
-    if addr.workspace_id and meta.get(_ORIGIN) == addr.workspace_id:
-        del meta[_ORIGIN]
-    values = {
-        "id": message_id,
-        "role": role,
-        "content": tuple(parts),
-        "created_at": created_at,
-        "addr": addr,
-        "meta": meta,
-        "ref": None if ref is None else decoder(MessageRef)(ref),
-        "schema_version": version,
-        "extra": extra,
-    }
-    return assemble(ChatMessage, values)
+        meta[_NAMESPACE] = own
+    return {"addr": addr, "ref": None if ref is None else decoder(MessageRef)(ref), "extra": extra}

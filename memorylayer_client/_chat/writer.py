@@ -109,7 +109,7 @@ class Writer:
         alone = expected is None or (expected, receipt.last + 1) == (receipt.first, receipt.count)
         # A count at or below the last index shows that the server rolled the batch back.
         if alone and receipt.count > receipt.last and not self._verify:
-            ledger.held.update((row.message.id, row.digest) for row in sent)
+            ledger.held.update((row.message.id, row.message._digest) for row in sent)
             ledger.next_index = receipt.count
             return
         floor = receipt.first if expected is None else min(receipt.first, expected)

@@ -69,7 +69,7 @@ class Api:
         headers = {"accept": "application/json", **(headers or {})}
         if body is not None:
             headers["content-type"] = "application/json"
-            body = body if isinstance(body, bytes) else dump(jsonable(body, f"{method} {route}"))
+            body = body if isinstance(body, bytes) else dump(jsonable(body, "body"))
         return Request(
             method,
             path,

@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 _WORKSPACE = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 _MAX_ID_LENGTH = 2000
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 _NOT_IN_PATHS = re.compile(r"[/\x00-\x1f\ud800-\udfff]")
 
 
@@ -51,5 +52,4 @@ def text_list(name: str, values: Iterable[str]) -> list[str]:
 
 def digest(*parts: object) -> str:
     """Return 128 bits, in hex, that identify these JSON values. Stored ids depend on it."""
-    text = json.dumps(parts, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
+    return hashlib.sha256(_canonical(parts).encode()).hexdigest()[:32]

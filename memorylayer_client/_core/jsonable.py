@@ -22,16 +22,16 @@ class _Refused(Exception):
         self.steps: list[str] = []
 
 
-def jsonable(value: object, owner: str) -> Any:
-    """Return a copy made of plain JSON types, or raise `ValueError` naming `owner` and the path.
+def jsonable(value: object, name: str) -> Any:
+    """Return a copy made of plain JSON types, or raise `ValueError` with the path from `name`.
 
     Dates, times, UUIDs and decimals become strings, and lone surrogates become U+FFFD.
     """
     try:
         return _convert(value, 0)
     except _Refused as refused:
-        path = "".join(refused.steps[::-1][:8]).lstrip(".") or "the value"
-        raise ValueError(f"{owner}: {path} {refused.reason}") from None
+        path = "".join(refused.steps[::-1][:8])
+        raise ValueError(f"{name}{path} {refused.reason}") from None
 
 
 def dump(value: object) -> bytes:
@@ -45,7 +45,7 @@ def _convert(value: Any, depth: int) -> Any:
         return value if value.isascii() else _whole_characters(value)
     if value is None or kind is bool:
         return value
-    if kind is dict or isinstance(value, list | tuple | Mapping):
+    if kind is dict or isinstance(value, (list, tuple, Mapping)):
         return _container(value, depth)
     if isinstance(value, Enum):
         return _convert(value.value, depth)
@@ -69,9 +69,12 @@ def _convert(value: Any, depth: int) -> Any:
 def _container(value: Any, depth: int) -> Any:
     if depth >= MAX_DEPTH:
         raise _Refused(f"is nested more than {MAX_DEPTH} deep")
-    is_list = isinstance(value, list | tuple)
-    converted = {}
+    is_list = isinstance(value, (list, tuple))
+    converted: dict[Any, Any] = {}
     for key, item in enumerate(value) if is_list else value.items():
+        if type(item) is str and type(key) is str and item.isascii() and key.isascii():
+            converted[key] = item
+            continue
         try:
             converted[key if is_list else _key(key)] = _convert(item, depth + 1)
         except _Refused as refused:

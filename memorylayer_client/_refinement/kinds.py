@@ -26,7 +26,7 @@ class Kind:
     def body(self, edit: Edit) -> Json:
         """Return an edit's content as a request body. The server would ignore a misspelt field."""
         name = f"the content of {edit.resource_kind} {edit.resource_key!r}"
-        content = jsonable(edit.content, name)
+        content = jsonable(edit.content, "content")
         if not isinstance(content, dict):
             raise ValueError(f"{name} must be a dict for a {edit.action}")
         allowed: dict[str, Any] = {**self.required, **self.optional, "metadata": dict}

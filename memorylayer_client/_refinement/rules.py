@@ -43,7 +43,7 @@ def record_body(refinement: Refinement) -> Json:
     """Return the request body for a refinement, or raise `ValueError` naming the field."""
     if not isinstance(refinement, Refinement):
         raise ValueError(f"expected a Refinement, got {type(refinement).__name__}")
-    given = jsonable(attrs.asdict(refinement), "the refinement")
+    given = jsonable(attrs.asdict(refinement), "refinement")
     body = unstructure(structure(given, Refinement))
     check_key("key", body["key"])
     check_choice("scope", body["scope"], Scope)

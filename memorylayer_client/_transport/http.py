@@ -1,6 +1,7 @@
 """The transport that speaks HTTP itself."""
 
 import base64
+import functools
 import os
 import ssl
 from collections.abc import Mapping
@@ -15,7 +16,6 @@ from .lanes import Lanes
 from .protocol import DEFAULT_MAX_REPLY_BYTES, Authority, Request, Response
 
 _DEFAULT_TIMEOUT = 30.0
-_DEFAULT_HEADERS = {"user-agent": "memorylayer-async-client", "accept-encoding": "gzip"}
 # By name, because a caller's client may come from a fork of httpx with its own classes.
 _BEFORE_SENDING = {"ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError"}
 
@@ -48,12 +48,19 @@ class HttpTransport:
         url = _parse(base_url)
         self._base = str(url.copy_with(userinfo=b"")).rstrip("/")
         self._credentials = Credentials(api_key, _basic_auth(url) | dict(headers or {}))
+        self._default_headers = {
+            "host": url.netloc.decode(),
+            "user-agent": "memorylayer-async-client",
+            "accept-encoding": "gzip",
+        }
         if timeout is None and client is None:
             timeout = _DEFAULT_TIMEOUT
         self._extensions = {} if timeout is None else {"timeout": httpx.Timeout(timeout).as_dict()}
         self._max_reply_bytes = max_reply_bytes
         self._slots = anyio.Semaphore(max_connections, fast_acquire=True)
         self._via = client or Lanes(url, verify=verify, trust_env=trust_env)
+        # A conversation asks for the same few URLs again and again.
+        self._parse_url = functools.lru_cache(256)(httpx.URL)
         self._closed = False
 
     @classmethod
@@ -80,13 +87,25 @@ class HttpTransport:
                 raise self._failure(request, error) from error
 
     async def _exchange(self, request: Request, headers: dict[str, str]) -> Response:
-        url = self._base + request.target
-        options: dict[str, Any] = {"content": request.body, "extensions": self._extensions}
+        method, url, extensions = request.method, self._base + request.target, self._extensions
         if not isinstance(self._via, Lanes):
-            built = self._via.build_request(request.method, url, headers=headers, **options)
-            reply = await self._via.send(built, stream=True, follow_redirects=False)
-            return await self._read(reply)
-        built = httpx.Request(request.method, url, headers=_DEFAULT_HEADERS | headers, **options)
+            built = self._via.build_request(
+                method, url, headers=headers, content=request.body, extensions=extensions or None
+            )
+            return await self._read(
+                await self._via.send(built, stream=True, follow_redirects=False)
+            )
+        # Given a stream, httpx skips its own preparation of the headers.
+        headers = self._default_headers | headers
+        if request.body or method != "GET":
+            headers["content-length"] = str(len(request.body))
+        built = httpx.Request(
+            method,
+            self._parse_url(url),
+            headers=[(name.encode(), value.encode()) for name, value in headers.items()],
+            stream=httpx.ByteStream(request.body),
+            extensions=extensions,
+        )
         lane, response = self._via.take(), None
         try:
             response = await self._read(await lane.handle_async_request(built))
@@ -95,20 +114,24 @@ class HttpTransport:
         return response
 
     async def _read(self, reply: httpx.Response) -> Response:
+        headers = {k.decode("latin-1").lower(): v.decode("latin-1") for k, v in reply.headers.raw}
+        # httpx's decoding layers cost as much as the read, and the server never compresses.
+        is_plain = "content-encoding" not in headers and not reply.is_stream_consumed
+        source: Any = reply.stream if is_plain else reply.aiter_bytes()
         chunks, size = [], 0
-        stream: Any = reply.aiter_bytes()
         try:
-            async for chunk in stream:
+            async for chunk in source:
                 size += len(chunk)
                 if size > self._max_reply_bytes:
                     raise ReplyTooLargeError(self._max_reply_bytes)
                 chunks.append(chunk)
         except BaseException:
             with anyio.CancelScope(shield=True):
-                await stream.aclose()
+                await source.aclose()
                 await reply.aclose()
             raise
-        return Response(reply.status_code, reply.headers, b"".join(chunks))
+        await reply.aclose()
+        return Response(reply.status_code, headers, b"".join(chunks))
 
     def _failure(self, request: Request, error: Exception) -> TransportError:
         kinds = {kind.__name__ for kind in type(error).__mro__}

@@ -102,8 +102,8 @@ class WorkspaceViewPublisher(Client):
         `StaleObservationError`.
         """
         api = self._api
-        wanted = jsonable(attrs.asdict(view), "the view")
-        seen = jsonable(attrs.asdict(observation), "the observation")
+        wanted = jsonable(attrs.asdict(view), "view")
+        seen = jsonable(attrs.asdict(observation), "observation")
         _check(structure(wanted, WorkspaceView), structure(seen, ViewObservation))
         await ensure_workspace(api)
 

@@ -30,7 +30,7 @@ def to_json(native: object) -> str:
     try:
         return json.dumps(native)
     except (TypeError, RecursionError):
-        return json.dumps(jsonable(native, "the framework's message"))
+        return json.dumps(jsonable(native, "item"))
 
 
 def unwrap(framework: str, message: ChatMessage) -> Any:

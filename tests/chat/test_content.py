@@ -62,7 +62,7 @@ async def test_a_datetime_and_a_uuid_are_stored_as_strings(new_store):
         (ChatMessage(id="bad", role=""), "role"),
         (ChatMessage.user(ToolCallPart(id="c", name="f", args="{}"), id="bad"), "args"),
         (ChatMessage.user(ToolCallPart(id="c", name="f", status="done"), id="bad"), "status"),
-        (ChatMessage.user(UnknownPart("tool_call"), id="bad"), "has no id"),
+        (ChatMessage.user(UnknownPart("tool_call"), id="bad"), "use ToolCallPart"),
         (ChatMessage.user(TextPart("a", extra={"text": "b"}), id="bad"), "repeats"),
         (ChatMessage.user("x" * 2**25, id="bad"), "larger than"),
     ],
@@ -77,7 +77,7 @@ async def test_bad_content_is_refused_before_any_write(transport, new_store, met
 
 
 async def test_the_deepest_value_that_is_accepted_can_be_read(new_store):
-    sent = [ChatMessage.tool("c", nested(237), meta={"deep": nested(238)})]
+    sent = [ChatMessage.tool("c", nested(240), meta={"deep": nested(239)})]
     await new_store().save_history("t", sent)
     assert await new_store().load_history("t") == sent
 
