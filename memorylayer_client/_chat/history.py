@@ -20,8 +20,9 @@ from .writer import Writer
 class SaveResult:
     """What a save did, as message ids in transcript order.
 
-    `appended` were missing from the thread and are now in it. `changed` are in it with another
-    role or content, which stays as it was: the server cannot update a message.
+    `appended` were added by this call; of writers who race with one message, several may list it.
+    `changed` are in the thread with another role or content, which stays as it was, since the
+    server cannot update a message.
     """
 
     appended: tuple[str, ...] = ()
@@ -93,7 +94,8 @@ class History:
             rows = self._encode(new)
             await writer.withdraw(list(sent))
             await writer.write(rows)
-        return Diff(new, [id for id in diff.changed if all(id != m.id for m in new)])
+        stored_anew = {message.id for message in new}
+        return Diff(new, [name for name in diff.changed if name not in stored_anew])
 
     async def append(self, messages: list[ChatMessage]) -> SaveResult:
         diff = Diff(distinct(messages))
@@ -118,9 +120,7 @@ class History:
                 if receipt and receipt.first == expected:
                     ledger.next_index = receipt.last + 1
             ledger.owner, ledger.uses_owned_ids = fresh.owner, fresh.uses_owned_ids
-            return SaveResult(
-                tuple(id for id in result.appended if id in writer.sent), result.changed
-            )
+            return result
 
     async def remove(self, message_ids: Collection[str] | None) -> list[str]:
         """Delete every copy of these messages, or of all. Return the ids that were there."""
@@ -152,7 +152,7 @@ class History:
         for message in diff.new:
             if ledger.matches(message) is False:
                 changed.append(message.id)
-            elif message.id not in writer.yielded:
+            elif message.id in writer.sent:
                 appended.append(message.id)
         if changed:
             logger.warning(

@@ -4,7 +4,7 @@ from .._core.retry import never_ran, retrying
 from .._errors import MemoryLayerError, PayloadTooLargeError, ServerError
 from .attempts import Attempts, DroppedError, batches, is_refusal
 from .ledger import Ledger
-from .ordering import in_order
+from .ordering import in_order, is_regular
 from .rows import Outgoing, Row, row_id
 from .table import Listing, Receipt, Table
 from .threads import get_thread
@@ -25,7 +25,6 @@ class Writer:
         self._verify = verify
         self._watch_gaps = watch_gaps
         self.sent: set[str] = set()  # Message ids that this call may have stored.
-        self.yielded: set[str] = set()  # Those that another writer turned out to have stored.
         self.receipt: Receipt | None = None
         self.restarted = False  # The thread has begun again, without what the ledger knew.
 
@@ -154,6 +153,8 @@ class Writer:
     async def _absorb(self, state: Attempts, found: Listing) -> None:
         """Record what a read found, and delete what this call has doubled."""
         ours = {row.message.id for row in state.batch}
+        # A batch that is refused part-way leaves its first rows behind, uncounted.
+        may_be_ours = state.was_refused and not is_regular(found.rows, found.count)
         first: dict[str, Row] = {}
         for row in in_order(found.rows, found.count):
             is_first = first.setdefault(row.message_id, row) is row
@@ -162,8 +163,8 @@ class Writer:
             if not is_first:
                 # Only the later copy goes, so two writers never both give way.
                 await self._table.delete(row.id)
-                self.yielded.add(row.message_id)
-            elif row.index >= found.count:
-                self.sent.add(row.message_id)  # Left by a batch that was refused further on.
+                self.sent.discard(row.message_id)
+            elif may_be_ours and row.message_id not in self._ledger.held:
+                self.sent.add(row.message_id)
         self._ledger.add(first.values())
         self._ledger.next_index = found.count

@@ -5,6 +5,7 @@ import functools
 import os
 import ssl
 from collections.abc import Mapping
+from types import EllipsisType
 from typing import Any, Self
 
 import anyio
@@ -26,7 +27,7 @@ class HttpTransport:
     Make one per process and close it. Requests past `max_connections` wait their turn. Redirects
     are never followed, so credentials go to `base_url` only.
 
-    `timeout` is 30 s for each phase of a request unless given; `httpx.Timeout(None)` lifts it.
+    `timeout` is 30 s for each phase of a request unless given; None lifts it.
     A `client` of your own brings its own TLS settings, proxies and timeout, and is left open.
     """
 
@@ -36,7 +37,7 @@ class HttpTransport:
         *,
         api_key: ApiKey = None,
         headers: Mapping[str, str] | None = None,
-        timeout: float | httpx.Timeout | None = None,
+        timeout: float | httpx.Timeout | EllipsisType | None = ...,
         verify: ssl.SSLContext | bool = True,
         trust_env: bool = True,
         max_connections: int = 32,
@@ -53,9 +54,9 @@ class HttpTransport:
             "user-agent": "memorylayer-async-client",
             "accept-encoding": "gzip",
         }
-        if timeout is None and client is None:
+        if timeout is ... and client is None:
             timeout = _DEFAULT_TIMEOUT
-        self._extensions = {} if timeout is None else {"timeout": httpx.Timeout(timeout).as_dict()}
+        self._extensions = {} if timeout is ... else {"timeout": httpx.Timeout(timeout).as_dict()}
         self._max_reply_bytes = max_reply_bytes
         self._slots = anyio.Semaphore(max_connections, fast_acquire=True)
         self._via = client or Lanes(url, verify=verify, trust_env=trust_env)
@@ -87,10 +88,16 @@ class HttpTransport:
                 raise self._failure(request, error) from error
 
     async def _exchange(self, request: Request, headers: dict[str, str]) -> Response:
-        method, url, extensions = request.method, self._base + request.target, self._extensions
+        method, url, extensions = request.method, self._base + request.path, self._extensions
         if not isinstance(self._via, Lanes):
+            # As `params`, the query is merged with the client's own. In the URL it would be replaced.
             built = self._via.build_request(
-                method, url, headers=headers, content=request.body, extensions=extensions or None
+                method,
+                url,
+                params=request.query,
+                headers=headers,
+                content=request.body,
+                extensions=extensions or None,
             )
             return await self._read(
                 await self._via.send(built, stream=True, follow_redirects=False)
@@ -101,7 +108,7 @@ class HttpTransport:
             headers["content-length"] = str(len(request.body))
         built = httpx.Request(
             method,
-            self._parse_url(url),
+            self._parse_url(self._base + request.target),
             headers=[(name.encode(), value.encode()) for name, value in headers.items()],
             stream=httpx.ByteStream(request.body),
             extensions=extensions,

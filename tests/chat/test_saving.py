@@ -123,6 +123,13 @@ async def test_what_another_kind_of_client_stored_is_not_sent_again(store, raw):
     assert stored_ids(raw, "t") == ["m1", "m2"]
 
 
+async def test_what_another_store_added_meanwhile_is_not_claimed(new_store, store, raw):
+    await store.save_history("t", numbered(1))
+    await new_store().save_history("t", numbered(2))
+    assert await store.save_history("t", numbered(3)) == SaveResult(("m3",))
+    assert stored_ids(raw, "t") == ["m1", "m2", "m3"]
+
+
 async def test_our_copy_goes_when_another_client_got_there_first(store, raw):
     await store.save_history("t", numbered(1))
     append_raw(raw, "t", foreign_row("m2", "text 2"))

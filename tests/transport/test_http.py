@@ -94,6 +94,14 @@ async def test_the_prefix_key_headers_and_authority_are_sent(peer, connect):
     }.items() <= {name.lower(): value for name, value in peer.seen[0].items()}.items()
 
 
+async def test_a_callers_client_keeps_its_own_parameters_and_timeout(peer):
+    async with httpx.AsyncClient(params={"route": "eu"}, timeout=0.1) as client:
+        with pytest.raises(TransportError, match="ReadTimeout"):
+            request = Request("GET", "/slow", query=(("workspace_id", "w"),))
+            await HttpTransport(peer.url, client=client).send(request)
+    assert peer.lines[0][0] == "/slow?route=eu&workspace_id=w"
+
+
 async def test_a_rotating_key_is_fetched_for_each_request(peer):
     async def next_key():
         return keys.pop(0)
@@ -207,7 +215,7 @@ async def test_a_storm_of_cancellations_leaves_every_connection_usable(server, n
                     with anyio.fail_after(limit):
                         await store.load_history("t")
 
-    async with HttpTransport(server.url, max_connections=4, timeout=httpx.Timeout(None)) as few:
+    async with HttpTransport(server.url, max_connections=4, timeout=None) as few:
         store = new_store(few, retry=ONCE)
         await store.save_history("t", numbered(2))
         await gather(*map(cancel_loads, range(30)))

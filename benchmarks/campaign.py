@@ -1,0 +1,144 @@
+"""Drives writers and followers through faults, then audits the server's database directly.
+
+Exits with an error unless our client doubled, lost, reordered and missed nothing.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import os
+import random
+import signal
+import sqlite3
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from memorylayer_client.local import LocalServer
+
+from .faulty_proxy import FaultyProxy
+
+WRITERS, THREADS, WORKER_KILLS, SERVER_KILLS = 6, 2, 12, 2
+FOLLOWER_GRACE = 10
+
+
+class Campaign:
+    def __init__(self, sdk: str, options: argparse.Namespace, folder: Path) -> None:
+        self.sdk, self.options, self.folder = sdk, options, folder
+        self.turns = -(-options.messages // (2 * WRITERS))
+        self.done = dict.fromkeys((f"s{options.seed}w{n}" for n in range(WRITERS)), 0)
+        self.running: dict[str, asyncio.subprocess.Process] = {}
+        self.followed: Counter[str] = Counter()
+        self.stack = contextlib.AsyncExitStack()
+        self.url = ""
+
+    async def lines(self, name: str, *args: str):
+        command = [sys.executable, "-m", "benchmarks.campaign_roles", self.sdk, self.url, *args]
+        process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
+        self.running[name] = process
+        try:
+            async for line in process.stdout:
+                yield line.decode().strip()
+            if await process.wait() > 0:
+                raise RuntimeError(f"{name} crashed")
+        finally:
+            del self.running[name]
+            if process.returncode is None:
+                process.kill()
+                await process.wait()
+
+    async def writer(self, name: str, thread_id: str) -> None:
+        """Keep a worker going. One that is killed starts again at its first unacknowledged turn."""
+        while self.done[name] < self.turns:
+            async for line in self.lines(
+                name, thread_id, name, str(self.done[name]), str(self.turns)
+            ):
+                self.done[name] = int(line) + 1
+
+    async def follower(self, thread_id: str) -> None:
+        async for message_id in self.lines(f"follower of {thread_id}", thread_id):
+            self.followed[message_id] += 1
+
+    async def start_server(self, port: int) -> LocalServer:
+        server = LocalServer(self.folder, python=self.options.server_python, port=port)
+        return await self.stack.enter_async_context(server)
+
+    async def saboteur(self, server: LocalServer, port: int) -> None:
+        chance = random.Random(self.options.seed)
+        victims = ["server"] * SERVER_KILLS + chance.choices(list(self.done), k=WORKER_KILLS)
+        for progress, victim in sorted((chance.uniform(0.05, 0.85), one) for one in victims):
+            while sum(self.done.values()) < progress * self.turns * WRITERS:
+                await asyncio.sleep(0.01)
+            if victim == "server":
+                os.kill(server.pid, signal.SIGKILL)
+                await asyncio.sleep(0.5)
+                server = await self.start_server(port)
+            elif victim in self.running:
+                with contextlib.suppress(ProcessLookupError):
+                    self.running[victim].kill()
+
+    async def run(self) -> Counter[str]:
+        async with (
+            self.stack,
+            asyncio.timeout(self.options.time_limit),
+            asyncio.TaskGroup() as tasks,
+        ):
+            server = await self.start_server(0)
+            port = int(server.url.rpartition(":")[2])
+            proxy = FaultyProxy(port, self.options.seed)
+            listener = await asyncio.start_server(proxy.serve, "127.0.0.1", 0)
+            self.stack.callback(listener.close)
+            self.url = f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
+            followers = [tasks.create_task(self.follower(f"t{n}")) for n in range(THREADS)]
+            writers = [self.writer(name, f"t{n % THREADS}") for n, name in enumerate(self.done)]
+            await asyncio.wait(map(tasks.create_task, [self.saboteur(server, port), *writers]))
+            await asyncio.sleep(FOLLOWER_GRACE)
+            for follower in followers:
+                follower.cancel()
+        return proxy.faults
+
+    def audit(self) -> dict[str, int]:
+        with contextlib.closing(sqlite3.connect(self.folder / "memorylayer.db")) as database:
+            rows = database.execute("SELECT metadata FROM chat_messages ORDER BY rowid").fetchall()
+        stored = Counter(json.loads(metadata)["scitrera"]["message_id"] for [metadata] in rows)
+        sent = {name: [f"{name}-{n}" for n in range(2 * self.turns)] for name in self.done}
+        every = [message_id for ids in sent.values() for message_id in ids]
+        return {
+            "doubled": len(rows) - len(stored),
+            "lost": sum(message_id not in stored for message_id in every),
+            "writers out of order": sum(
+                [one for one in stored if one.startswith(f"{name}-")]
+                != [i for i in ids if i in stored]
+                for name, ids in sent.items()
+            ),
+            "missed by a follower": sum(message_id not in self.followed for message_id in every),
+            "repeated by a follower": self.followed.total() - len(self.followed),
+        }
+
+
+async def main(options: argparse.Namespace) -> bool:
+    results = {}
+    for sdk in options.sdk:
+        with tempfile.TemporaryDirectory() as folder:
+            campaign, started = Campaign(sdk, options, Path(folder)), time.monotonic()
+            faults = await campaign.run()
+            results[sdk] = campaign.audit()
+        count, seconds = 2 * campaign.turns * WRITERS, time.monotonic() - started
+        print(f"{sdk}: {count} messages in {seconds:.0f} s, seed {options.seed}")
+        print(f"  requests by fault: {dict(sorted(faults.items()))}\n  {results[sdk]}", flush=True)
+    return any(results.get("ours", {}).values())
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--messages", type=int, default=10_200)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument(
+        "--sdk", nargs="+", choices=["ours", "official"], default=["ours", "official"]
+    )
+    parser.add_argument("--time-limit", type=float, default=1800, help="seconds for each SDK")
+    parser.add_argument("--server-python")
+    sys.exit(asyncio.run(main(parser.parse_args())))

@@ -1,0 +1,68 @@
+"""The processes of the fault campaign. Each prints a line for every step that it completes."""
+
+import asyncio
+import contextlib
+import logging
+import random
+import sys
+
+from memorylayer_client import HttpTransport, MessageAdded, Store
+
+from .contenders import WORKSPACE, Contender, contenders
+
+CANCELLED_TURNS = 0.02
+
+
+async def write(client: Contender, thread_id: str, name: str, first_turn: int, turns: int) -> None:
+    """Save each turn until it is acknowledged, as a careful caller would."""
+    chance = random.Random(f"{name}/{first_turn}")
+    messages = [
+        client.message(
+            {"id": f"{name}-{n}", "role": "user", "content": [{"type": "text", "text": "hi"}]}
+        )
+        for n in range(2 * turns)
+    ]
+    for turn in range(first_turn, turns):
+        while True:
+            patience = chance.uniform(0, 0.02) if chance.random() < CANCELLED_TURNS else None
+            try:
+                await asyncio.wait_for(
+                    client.save(thread_id, messages[: 2 * turn + 2], 2), patience
+                )
+                break
+            except Exception:
+                await asyncio.sleep(0.05)
+        print(turn, flush=True)
+
+
+async def follow_ours(url: str, thread_id: str) -> None:
+    async with HttpTransport(url) as transport:
+        async for event in Store(transport, workspace=WORKSPACE, window=None).follow(thread_id):
+            if isinstance(event, MessageAdded):
+                print(event.message.id, flush=True)
+
+
+async def follow_official(client, thread_id: str) -> None:
+    """The SDK has no follower. This is the obvious one: ask for what follows the last index."""
+    last = None
+    while True:
+        with contextlib.suppress(Exception):
+            for row in await client.get_messages(thread_id, after_index=last, limit=1000):
+                print(row.metadata["scitrera"]["message_id"], flush=True)
+                last = row.message_index
+        await asyncio.sleep(0.1)
+
+
+async def main(sdk: str, url: str, thread_id: str, *writer: str) -> None:
+    logging.disable(logging.WARNING)
+    async with contenders(url) as clients:
+        if writer:
+            await write(clients[sdk], thread_id, writer[0], int(writer[1]), int(writer[2]))
+        elif sdk == "ours":
+            await follow_ours(url, thread_id)
+        else:
+            await follow_official(clients[sdk].client, thread_id)
+
+
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))
