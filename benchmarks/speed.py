@@ -41,14 +41,20 @@ class Timing(NamedTuple):
     wall: float
 
 
-async def race(jobs: Mapping[str, Job], rounds: int, *, collect: bool = True) -> dict[str, Timing]:
+def collect_garbage(_name: str) -> None:
+    gc.collect()  # So that no job pays for the garbage of the one before.
+
+
+async def race(
+    jobs: Mapping[str, Job], rounds: int, before: Callable[[str], None] | None = None
+) -> dict[str, Timing]:
     """Run the jobs in a new order each round, after one round to warm up."""
     samples: dict[str, list[Timing]] = {name: [] for name in jobs}
     chance = random.Random(0)
     for _ in range(rounds + 1):
         for name in chance.sample(list(jobs), len(jobs)):
-            if collect:
-                gc.collect()  # So that no job pays for the garbage of the one before.
+            if before:
+                before(name)
             cpu, wall = time.process_time(), time.perf_counter()
             await jobs[name]()
             samples[name].append(Timing(time.process_time() - cpu, time.perf_counter() - wall))
@@ -77,7 +83,11 @@ async def loads(
             for thread_id in ids:
                 tasks.start_soon(load, client, thread_id)
 
-    return await race({name: functools.partial(load_all, c) for name, c in clients.items()}, rounds)
+    return await race(
+        {name: functools.partial(load_all, c) for name, c in clients.items()},
+        rounds,
+        collect_garbage,
+    )
 
 
 async def turns(client: Contender, size: int, count: int, *, threads: int = 1) -> Job:
@@ -109,39 +119,36 @@ def imports(rounds: int) -> dict[str, Timing]:
 
 
 async def growth(url: str) -> None:
-    sizes = (2000, 20_000)
-    data = {str(size): [sample(n) for n in range(size)] for size in sizes}
     saved: dict[str, str] = {}
-    async with HttpTransport(url) as transport:
+    transcript: list[ChatMessage] = []
 
-        async def save(size: str, messages: list[list[ChatMessage]]) -> None:
-            saved[size] = uuid.uuid4().hex
-            await Store(transport, workspace=WORKSPACE).save_history(saved[size], messages[0])
-            messages.append(messages.pop(0))
-
-        async def load(size: str) -> None:
-            await Store(transport, workspace=WORKSPACE, window=None).load_history(saved[size])
-
+    def new_transcript(size: str) -> None:
         # A message remembers its digest, so each run gets objects that have never been saved.
-        saves = {
-            size: functools.partial(
-                save, size, [list(map(ChatMessage.from_dict, raw)) for _ in range(7)]
-            )
-            for size, raw in data.items()
-        }
+        transcript[:] = [ChatMessage.from_dict(sample(n)) for n in range(int(size))]
         gc.collect()
-        gc.freeze()
-        for label, jobs in [
-            ("First save", saves),
-            ("Load", {s: functools.partial(load, s) for s in data}),
+
+    async def save(size: str) -> None:
+        saved[size] = uuid.uuid4().hex
+        await Store(transport, workspace=WORKSPACE).save_history(saved[size], transcript)
+
+    async def load(size: str) -> None:
+        await Store(transport, workspace=WORKSPACE, window=None).load_history(saved[size])
+
+    async with HttpTransport(url) as transport:
+        for label, work, rounds, before in [
+            ("First save", save, 7, new_transcript),
+            ("Load", load, 21, collect_garbage),
         ]:
-            small, large = (await race(jobs, 5)).values()
+            jobs = {size: functools.partial(work, size) for size in ("2000", "20000")}
+            small, large = (await race(jobs, rounds, before)).values()
             peaks = []
-            for job in jobs.values():
+            for size, job in jobs.items():
+                before(size)
                 tracemalloc.start()
                 await job()
                 peaks.append(tracemalloc.get_traced_memory()[1] / 2**20)
                 tracemalloc.stop()
+            transcript.clear()
             compare(f"{label}, 20,000 against 2,000: CPU ms", large.cpu, small.cpu)
             compare(f"{label}, 20,000 against 2,000: peak MiB", peaks[1], peaks[0])
 
@@ -169,7 +176,7 @@ async def main(options: argparse.Namespace) -> None:
     ):
         report("Load 1,000 messages", await loads(clients, 1, 1000, 41))
         jobs = {name: await turns(client, 20, 400) for name, client in clients.items()}
-        report("Save a turn", await race(jobs, 400, collect=False))
+        report("Save a turn", await race(jobs, 400))
         report("500 small loads at once", await loads(clients, 500, 4, 7))
 
         print("\n| Growth, ours alone | Large | Small | Ratio |\n|---|---|---|---|")
@@ -178,7 +185,7 @@ async def main(options: argparse.Namespace) -> None:
             "2000": await turns(ours, 2000, 100, threads=2),
             "20": await turns(ours, 20, 100, threads=20),
         }
-        long, short = (await race(jobs, 100, collect=False)).values()
+        long, short = (await race(jobs, 100)).values()
         compare("A turn at 2,000 messages against 20: CPU ms", long.cpu, short.cpu)
         await growth(server.url)
     if options.chart:

@@ -14,7 +14,7 @@ from .codec import decoder, encode
 from .parts import OpenModel, Part, TextPart, ToolResultPart, put_defaults_on_class
 
 
-@attrs.frozen(slots=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class MessageAddress(OpenModel):
     """Where a message came from. It is stored as given and does not route anything."""
 
@@ -30,7 +30,7 @@ class MessageAddress(OpenModel):
     telemetry: dict[str, Any] | None = None
 
 
-@attrs.frozen(slots=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class MessageRef(OpenModel):
     """The messages that a message answers, edits or was spawned by."""
 
@@ -46,7 +46,7 @@ def _as_parts(content: str | Iterable[str | Part]) -> tuple[Part, ...]:
     return tuple([TextPart(item) if isinstance(item, str) else item for item in items])
 
 
-@attrs.frozen(slots=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class ChatMessage(OpenModel):
     """One message. Its `id` is its identity within a thread.
 

@@ -12,11 +12,18 @@ import attrs
 _Progress = Literal["pending", "running", "completed", "failed", "cancelled"]
 
 
-@attrs.frozen(slots=False)
+@attrs.frozen(slots=False, repr=False)
 class OpenModel:
     """A spec object. `extra` holds the keys that this version does not know."""
 
     extra: dict[str, Any] = attrs.field(factory=dict, kw_only=True)
+
+    def __repr__(self) -> str:
+        # Most fields are usually unset, and would drown the rest.
+        values = attrs.asdict(self, recurse=False)
+        texts = {name: repr(value) for name, value in values.items()}
+        shown = [f"{name}={text}" for name, text in texts.items() if text not in ("None", "{}")]
+        return f"{type(self).__name__}({', '.join(shown)})"
 
 
 def put_defaults_on_class(*kinds: Any) -> None:
@@ -31,7 +38,7 @@ def put_defaults_on_class(*kinds: Any) -> None:
                 setattr(kind, field.name, default)
 
 
-@attrs.frozen(slots=False)
+@attrs.frozen(slots=False, repr=False)
 class TextPart(OpenModel):
     """Text for people to read."""
 
@@ -42,7 +49,7 @@ class TextPart(OpenModel):
     )
 
 
-@attrs.frozen(slots=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class ImagePart(OpenModel):
     """An image, by reference or as a data URI."""
 
@@ -54,7 +61,7 @@ class ImagePart(OpenModel):
     alt_text: str | None = None
 
 
-@attrs.frozen(slots=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class FilePart(OpenModel):
     """Any other attachment, by reference."""
 
@@ -67,7 +74,7 @@ class FilePart(OpenModel):
     purpose: Literal["attachment", "document", "generated"] | None = None
 
 
-@attrs.frozen(slots=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class ToolCallPart(OpenModel):
     """A request to run a tool."""
 
@@ -81,7 +88,7 @@ class ToolCallPart(OpenModel):
     meta: dict[str, Any] | None = None
 
 
-@attrs.frozen(slots=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class ToolFailure(OpenModel):
     """Why a tool failed."""
 
@@ -89,7 +96,7 @@ class ToolFailure(OpenModel):
     message: str = ""
 
 
-@attrs.frozen(slots=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class ToolResultPart(OpenModel):
     """The answer to the tool call whose id is `call_id`."""
 
@@ -103,7 +110,7 @@ class ToolResultPart(OpenModel):
     meta: dict[str, Any] | None = None
 
 
-@attrs.frozen(slots=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class CitationPart(OpenModel):
     """A source for some of the text."""
 
@@ -116,7 +123,7 @@ class CitationPart(OpenModel):
     meta: dict[str, Any] | None = None
 
 
-@attrs.frozen(slots=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class DynamicPart(OpenModel):
     """A widget that frontends who know its `kind` can draw."""
 
@@ -126,7 +133,7 @@ class DynamicPart(OpenModel):
     interactive: bool = False
 
 
-@attrs.frozen(slots=False)
+@attrs.frozen(slots=False, repr=False)
 class ReasoningPart(OpenModel):
     """A model's thinking."""
 
@@ -135,7 +142,7 @@ class ReasoningPart(OpenModel):
     redacted: bool = attrs.field(default=False, kw_only=True)
 
 
-@attrs.frozen(slots=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class SubagentPart(OpenModel):
     """A pointer to the thread in which a subagent did its work."""
 
@@ -151,7 +158,7 @@ class SubagentPart(OpenModel):
     meta: dict[str, Any] | None = None
 
 
-@attrs.frozen(slots=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class ControlPart(OpenModel):
     """A signal between processes, such as `cancel` or `approve`."""
 
@@ -163,7 +170,7 @@ class ControlPart(OpenModel):
     payload: Any = None
 
 
-@attrs.frozen(slots=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class FeedbackPart(OpenModel):
     """A user's rating of another message."""
 
@@ -172,7 +179,7 @@ class FeedbackPart(OpenModel):
     text: str | None = None
 
 
-@attrs.frozen(slots=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class TodoItem(OpenModel):
     """One line of a checklist."""
 
@@ -182,7 +189,7 @@ class TodoItem(OpenModel):
     active_form: str | None = None
 
 
-@attrs.frozen(slots=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class TodoPart(OpenModel):
     """An agent's checklist."""
 
@@ -193,7 +200,7 @@ class TodoPart(OpenModel):
     meta: dict[str, Any] | None = None
 
 
-@attrs.frozen(slots=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class ApprovalRequestPart(OpenModel):
     """A request for a person's permission to run a tool."""
 
@@ -208,7 +215,7 @@ class ApprovalRequestPart(OpenModel):
     meta: dict[str, Any] | None = None
 
 
-@attrs.frozen(slots=False)
+@attrs.frozen(slots=False, repr=False)
 class UnknownPart(OpenModel):
     """A part of any other type, with all its keys in `extra`."""
 

@@ -62,7 +62,11 @@ def _is_bad_page(error: BaseException) -> bool:
 
 
 def _parse_page(reply: Any) -> tuple[list[Row], int]:
-    return [decode_row(raw) for raw in reply["messages"]], int(reply["total_count"])
+    # Freeing each raw row as its message is made keeps the garbage collector from starting, which
+    # would otherwise make a long thread's load grow faster than its length.
+    raws = reply["messages"]
+    raws.reverse()
+    return [decode_row(raws.pop()) for _ in range(len(raws))], int(reply["total_count"])
 
 
 def _parse_receipt(reply: Any) -> Receipt:

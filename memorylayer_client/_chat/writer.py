@@ -1,6 +1,6 @@
 """Getting rows into a thread once and in order, over a server with no idempotent append."""
 
-from .._core.retry import never_ran, retrying
+from .._core.retry import logger, never_ran, retrying
 from .._errors import MemoryLayerError, PayloadTooLargeError, ServerError
 from .attempts import Attempts, DroppedError, batches, is_refusal
 from .ledger import Ledger
@@ -80,6 +80,7 @@ class Writer:
                 if not (is_refusal(error) and state.worth_repeating(error) and state.free_refusals):
                     raise
                 state.free_refusals -= 1
+                logger.info("saving to thread %r: refused; reading back", self._table.thread_id)
             else:
                 await self._confirm(state, missing, receipt)
                 return

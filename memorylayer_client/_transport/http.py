@@ -90,7 +90,7 @@ class HttpTransport:
     async def _exchange(self, request: Request, headers: dict[str, str]) -> Response:
         method, url, extensions = request.method, self._base + request.path, self._extensions
         if not isinstance(self._via, Lanes):
-            # As `params`, the query is merged with the client's own. In the URL it would be replaced.
+            # In the URL, the query would be replaced by the client's own parameters.
             built = self._via.build_request(
                 method,
                 url,

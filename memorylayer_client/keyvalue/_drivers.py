@@ -65,7 +65,7 @@ def _open_remote(config: RemoteConfig, context: DriverContext) -> KeyValueMemory
             # The name is not repeated, in case it is the key itself, put there by mistake.
             raise ValueError("api_key_env names an environment variable that is not set")
     transport = context.transport
-    if config.url is not None or transport is None:
+    if config.url is not None or options or transport is None:
         url = config.url
         transport = (
             HttpTransport.from_env(**options) if url is None else HttpTransport(url, **options)

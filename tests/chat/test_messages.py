@@ -187,6 +187,12 @@ def test_constructors_mint_ids_and_text_joins_the_text_parts():
     assert ChatMessage.tool("c", 1).content == (ToolResultPart(call_id="c", output=1),)
 
 
+def test_a_repr_leaves_out_what_is_unset():
+    assert (
+        repr(ToolCallPart(id="c", name="f")) == "ToolCallPart(id='c', name='f', status='pending')"
+    )
+
+
 def test_a_decoded_message_is_frozen_and_can_be_copied():
     message = ChatMessage.from_dict({"id": "m", "role": "user", "content": [{"type": "text"}]})
     with pytest.raises(AttributeError):

@@ -1,0 +1,69 @@
+"""Runs the Python blocks of each page in order, and checks the links between pages."""
+
+import ast
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+
+pytestmark = pytest.mark.anyio
+
+ROOT = Path(__file__).parent.parent
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.S | re.M)
+
+
+def readers_own_objects(block):
+    """The agents and models that the page on frameworks leaves to the reader."""
+    if "MemoryLayerSession" in block:
+        from agents import Agent, set_tracing_disabled
+        from agents.testing import ScriptedModel, assistant_message
+
+        set_tracing_disabled(True)
+        return {"agent": Agent(name="a", model=ScriptedModel([[assistant_message("Hi")]]))}
+    if "MemoryLayerConversationStore" in block:
+        from pydantic_ai import Agent
+
+        return {"agent": Agent("test")}
+    if "MemoryLayerMiddleware" in block:
+        from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
+
+        return {"model": GenericFakeChatModel(messages=iter(["Hi"]))}
+    return {}
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+async def test_a_pages_code_runs(page, server, transport, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MEMORYLAYER_URL", server.url)
+    for config in blocks(page, "toml"):
+        Path("memories.toml").write_text(config)
+    async with httpx.AsyncClient(base_url=server.url) as tunnel:
+        names = {"transport": transport, "tunnel": tunnel}
+        for block in blocks(page, "python"):
+            if "LocalServer" in block and sys.version_info < (3, 12):
+                pytest.skip("the page starts the server under this interpreter")
+            if re.search(r"(anyio|asyncio)\.run\(|start_blocking_portal", block):
+                assert subprocess.run([sys.executable, "-c", block], timeout=300).returncode == 0
+                continue
+            names |= readers_own_objects(block)
+            result = eval(compile(block, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
+            if inspect.iscoroutine(result):
+                await result
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_pages_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#:]*)#?([\w-]*)\)", PAGES[page].read_text()):
+        path = PAGES[page].parent / target if target else PAGES[page]
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
