@@ -2,9 +2,13 @@ import contextlib
 import copy
 import json
 import os
+import socket
+import subprocess
+import time
 
 import anyio
 import anyio.from_thread
+import httpx
 
 from memorylayer_client import ChatMessage, Response, Retry
 from memorylayer_client.local import LocalServer
@@ -122,3 +126,24 @@ async def gather(*coroutines):
         for position in range(len(coroutines)):
             tasks.start_soon(run, position)
     return results
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+@contextlib.contextmanager
+def serving(command, port):
+    """Run a program, and give its URL once it answers there."""
+    url = f"http://127.0.0.1:{port}"
+    with subprocess.Popen(command) as process:
+        try:
+            while process.poll() is None:
+                with contextlib.suppress(httpx.TransportError):
+                    httpx.get(url)
+                    break
+                time.sleep(0.1)
+            yield url
+        finally:
+            process.terminate()

@@ -1,14 +1,13 @@
-import contextlib
 import os
 import shutil
-import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import httpx
 import pytest
+
+from tests.support import free_port, serving
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 EXPECTED = {
@@ -51,19 +50,9 @@ def browser():
 
 @pytest.fixture
 def web_chat():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    with subprocess.Popen([sys.executable, EXAMPLES / "web_chat" / "app.py", str(port)]) as app:
-        try:
-            while app.poll() is None:
-                with contextlib.suppress(httpx.TransportError):
-                    httpx.get(url)
-                    break
-                time.sleep(0.2)
-            yield url
-        finally:
-            app.terminate()
+    port = free_port()
+    with serving([sys.executable, EXAMPLES / "web_chat" / "app.py", str(port)], port) as url:
+        yield url
 
 
 def test_two_tabs_share_one_conversation(browser, web_chat, tmp_path):

@@ -3,21 +3,18 @@
 import asyncio
 import contextlib
 import shutil
-import socket
 import subprocess
 import sys
-import time
 import uuid
 from pathlib import Path
 
 import anyio
-import httpx
 import pytest
 from scitrera_aether_client import AsyncServiceClient
 
 from memorylayer_client import HttpTransport, Request, TransportError
 from memorylayer_client.aether import AetherTransport
-from tests.support import running_server
+from tests.support import free_port, running_server, serving
 
 HERE = Path(__file__).parent
 
@@ -50,22 +47,12 @@ def nginx(request, tmp_path_factory):
     if program is None:
         pytest.skip("nginx is not installed")
     upstream = request.getfixturevalue("guarded_server").url
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     config = tmp_path_factory.mktemp("nginx") / "nginx.conf"
     template = (HERE / "nginx.conf").read_text()
     config.write_text(template.replace("PORT", str(port)).replace("UPSTREAM", upstream))
-    url = f"http://127.0.0.1:{port}"
-    with subprocess.Popen([program, "-p", config.parent, "-c", config, "-e", "stderr"]) as process:
-        try:
-            while process.poll() is None:
-                with contextlib.suppress(httpx.TransportError):
-                    httpx.get(url)
-                    break
-                time.sleep(0.05)
-            yield url
-        finally:
-            process.terminate()
+    with serving([program, "-p", config.parent, "-c", config, "-e", "stderr"], port) as url:
+        yield url
 
 
 @contextlib.asynccontextmanager
