@@ -19,8 +19,10 @@ def anyio_backend():
 
 
 @pytest.fixture(scope="session")
-def server():
-    with running_server() as started:
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    with running_server(data_dir=folder) as started:
+        started.database = folder / "memorylayer.db"
         yield started
 
 

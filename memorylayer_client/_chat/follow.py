@@ -20,7 +20,7 @@ from .ordering import first_copies, in_order
 from .rows import Row
 from .table import MAX_PAGE, Listing, Table
 
-_WATCHED_ROWS = 500  # A change among this many of the newest rows shows in a poll.
+_WATCHED_ROWS = 500  # A change among this many of the newest rows, or the window, shows.
 _WATCHED_INDEXES = 128  # So does one this far below the count: more than a batch in flight.
 _REMEMBERED_ROWS = 10_000
 _MAX_OUTAGE_DELAY = 2.0
@@ -121,6 +121,7 @@ class Follower(AsyncIterator[MessageAdded | MessageRemoved]):
         once = attrs.evolve(table.api.retry, attempts=1)
         self._table = Table(attrs.evolve(table.api, retry=once), table.thread_id)
         self._window, self._after, self._skip_unreadable = window, after, skip_unreadable
+        self._span = max(window or 0, _WATCHED_ROWS)
         self._interval, self._max_interval = interval, max_interval
         self._delay, self._due = interval, float("-inf")
         self._events: deque[MessageAdded | MessageRemoved] = deque()
@@ -161,7 +162,7 @@ class Follower(AsyncIterator[MessageAdded | MessageRemoved]):
         return self._delay
 
     async def _start(self) -> None:
-        found = await self._table.tail(self._window and max(self._window, _WATCHED_ROWS))
+        found = await self._table.tail(self._window and self._span)
         if self._after is None:
             shown = known = found.window(self._window)
         else:
@@ -195,8 +196,12 @@ class Follower(AsyncIterator[MessageAdded | MessageRemoved]):
         ):
             await self._report([], new)
             self._watch(new, found.count)
-            return
-        floor = max(min(self._floor, min(self._count, found.count) - _WATCHED_INDEXES), 0)
+        else:
+            # A count that has fallen out of sight may have climbed back by any amount since.
+            lowest = min(self._count, found.count) if found.count >= self._floor else 0
+            await self._compare(max(min(self._floor, lowest - _WATCHED_INDEXES), 0))
+
+    async def _compare(self, floor: int) -> None:
         found = await self._table.since(floor)
         if floor and self._memory.missing_from(found, floor):
             # One removal may be the visible end of many.
@@ -223,8 +228,8 @@ class Follower(AsyncIterator[MessageAdded | MessageRemoved]):
     def _watch(self, rows: list[Row], count: int) -> None:
         self._watched += [(row.index, _key(row)) for row in rows]
         self._count = count
-        if len(self._watched) > _WATCHED_ROWS:
-            floor = min(self._watched[-_WATCHED_ROWS][0], count - _WATCHED_INDEXES)
+        if len(self._watched) > self._span:
+            floor = min(self._watched[-self._span][0], count - _WATCHED_INDEXES)
             self._floor = max(self._floor, floor)
             self._watched = [entry for entry in self._watched if entry[0] >= self._floor]
         self._memory.trim()

@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import sqlite3
 import warnings
 
 import anyio
@@ -38,6 +39,14 @@ def follow(store, **options):
 
 def name(event):
     return event.message.id if isinstance(event, MessageAdded) else f"-{event.message_id}"
+
+
+def set_count(server, workspace, count):
+    """Do to the database what a slow append does when it finishes after many others."""
+    with contextlib.closing(sqlite3.connect(server.database)) as database, database:
+        database.execute(
+            "UPDATE chat_threads SET message_count = ? WHERE workspace_id = ?", (count, workspace)
+        )
 
 
 async def take(events, count):
@@ -105,6 +114,25 @@ async def test_messages_far_below_the_highest_index_are_seen(store, raw, joins_l
     for prefix in "ab":
         await store.append_messages("t", numbered(2, prefix))
         assert await take(events, 2) == [f"{prefix}1", f"{prefix}2"]
+
+
+async def test_messages_are_seen_when_the_count_falls_far_back_between_polls(
+    store, server, workspace
+):
+    await store.save_history("t", numbered(1200))
+    events = follow(store)
+    await take(events, 200)
+    set_count(server, workspace, 10)
+    await store.append_messages("t", numbered(300, "n"))
+    assert await take(events, 300) == ids(numbered(300, "n"))
+
+
+async def test_a_removal_anywhere_in_a_large_window_is_reported(new_store, store):
+    await store.save_history("t", numbered(900))
+    events = follow(new_store(window=800))
+    await take(events, 800)
+    await store.remove_messages("t", ["m101"])
+    assert await take(events, 1) == ["-m101"]
 
 
 async def test_a_second_copy_of_a_message_is_no_event(store, raw):
