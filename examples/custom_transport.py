@@ -2,16 +2,16 @@
 
 import anyio
 import httpx
-from anyio.abc import ObjectReceiveStream, ObjectSendStream
+from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
 from memorylayer_client import ChatMessage, ProxyRequest, ProxyTransport, Response, Store
 from memorylayer_client.local import LocalServer
 from memorylayer_client.testing import check_transport
 
-Job = tuple[ProxyRequest, ObjectSendStream[Response]]
+Job = tuple[ProxyRequest, MemoryObjectSendStream[Response]]
 
 
-def bus_transport(bus: ObjectSendStream[Job]) -> ProxyTransport:
+def bus_transport(bus: MemoryObjectSendStream[Job]) -> ProxyTransport:
     """All that the client's side needs."""
 
     async def call(request: ProxyRequest) -> Response:
@@ -23,7 +23,7 @@ def bus_transport(bus: ObjectSendStream[Job]) -> ProxyTransport:
     return ProxyTransport(call, target="memorylayer", timeout=10)
 
 
-async def gateway(bus: ObjectReceiveStream[Job], url: str) -> None:
+async def gateway(bus: MemoryObjectReceiveStream[Job], url: str) -> None:
     """The far side, which alone can reach the server. It would also check `request.authority`."""
     async with httpx.AsyncClient(base_url=url) as http:
         async for request, reply_to in bus:

@@ -64,7 +64,7 @@ async def lifespan(app: Starlette) -> AsyncIterator[dict[str, Store]]:
         store = Store(transport, workspace="web-chat")
         await store.refresh()
         env = {**os.environ, "MEMORYLAYER_URL": server.url}
-        worker = [sys.executable, HERE / "worker.py"]
+        worker = [sys.executable, str(HERE / "worker.py")]
         with subprocess.Popen(worker, env=env, stdin=subprocess.PIPE, start_new_session=True):
             yield {"store": store}
 

@@ -1,6 +1,7 @@
 """The agent, in a process of its own. It knows the page only through the threads they share."""
 
 import sys
+from datetime import datetime
 
 import anyio
 
@@ -19,7 +20,7 @@ def answer(question: ChatMessage) -> list[ChatMessage]:
 
 
 async def serve(store: Store) -> None:
-    handled = {}
+    handled: dict[str, datetime] = {}
     while True:
         async for thread in store.list_threads():
             if handled.get(thread.id) == thread.updated_at:

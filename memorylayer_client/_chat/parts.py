@@ -9,6 +9,8 @@ from typing import Any, ClassVar, Literal, get_args
 
 import attrs
 
+from .._core.converter import as_tuple
+
 _Progress = Literal["pending", "running", "completed", "failed", "cancelled"]
 
 
@@ -45,7 +47,7 @@ class TextPart(OpenModel):
     type: ClassVar[Literal["text"]] = "text"
     text: str = ""
     annotations: tuple[dict[str, Any], ...] | None = attrs.field(
-        default=None, kw_only=True, converter=attrs.converters.optional(tuple)
+        default=None, kw_only=True, converter=attrs.converters.optional(as_tuple)
     )
 
 
@@ -196,7 +198,7 @@ class TodoPart(OpenModel):
     type: ClassVar[Literal["todo"]] = "todo"
     id: str | None = None
     title: str | None = None
-    items: tuple[TodoItem, ...] = attrs.field(default=(), converter=tuple)
+    items: tuple[TodoItem, ...] = attrs.field(default=(), converter=as_tuple)
     meta: dict[str, Any] | None = None
 
 
@@ -209,7 +211,7 @@ class ApprovalRequestPart(OpenModel):
     tool: str
     summary: str | None = None
     args: Any = None
-    options: tuple[str, ...] = attrs.field(default=(), converter=tuple)
+    options: tuple[str, ...] = attrs.field(default=(), converter=as_tuple)
     status: Literal["pending", "approved", "denied", "expired"] = "pending"
     reason: str | None = None
     meta: dict[str, Any] | None = None

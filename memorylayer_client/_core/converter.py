@@ -1,7 +1,7 @@
 """The cattrs converter for every model except chat messages, which have a faster codec."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_origin
 
@@ -11,6 +11,11 @@ if TYPE_CHECKING:
 from .._errors import DecodeError
 
 T = TypeVar("T")
+
+
+def as_tuple(items: Iterable[Any]) -> tuple[Any, ...]:
+    """A field converter. With `tuple` itself, or anything generic, mypy refuses a user's list."""
+    return tuple(items)
 
 
 def _exactly(*kinds: type) -> Callable[[object, object], Any]:

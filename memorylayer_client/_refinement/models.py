@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 import attrs
 
+from .._core.converter import as_tuple
+
 Action = Literal["create", "replace", "delete", "restore"]
 ResourceKind = Literal["prompt_note", "memory", "agent_specification", "skill"]
 Phase = Literal["proposal", "decision", "application", "rollback"]
@@ -127,8 +129,8 @@ class Refinement:
     summary: str
     rationale: str
     expected_outcome: str
-    evidence: tuple[Evidence, ...] = attrs.field(converter=tuple)
-    edits: tuple[Edit, ...] = attrs.field(default=(), converter=tuple)
+    evidence: tuple[Evidence, ...] = attrs.field(converter=as_tuple)
+    edits: tuple[Edit, ...] = attrs.field(default=(), converter=as_tuple)
     scope: Scope = "workspace"
     parent_record_id: str | None = None
     rollback_of_record_id: str | None = None
