@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import attrs
 
 from .._core.retry import is_transient, never_ran
-from .._errors import InvalidRequestError, MemoryLayerError, ServerError, TransportError
+from .._errors import MemoryLayerError, ServerError, TransportError
 from .rows import Outgoing
 from .threads import is_missing_thread
 
@@ -63,11 +63,9 @@ class Attempts:
     def worth_repeating(self, error: BaseException) -> bool:
         if isinstance(error, DroppedError):
             return len(self.batch) == 1
-        if error is not self._failure:
-            return False  # A read has had its own retries.
-        # A rollback in mid-request can take the thread away, or garble the workspace's record.
-        garbled = isinstance(error, InvalidRequestError) and " for Workspace\n" in error.detail
-        return is_transient(error) or is_missing_thread(error) or garbled
+        # A read that fails has had its own retries. An append finds its thread missing only if
+        # that was deleted or rolled back in mid-request.
+        return error is self._failure and (is_transient(error) or is_missing_thread(error))
 
     def stubborn_id(self) -> str | None:
         """The message whose row id seems to be taken."""

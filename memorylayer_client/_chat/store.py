@@ -25,6 +25,12 @@ from .table import Receipt, Table
 from .threads import Thread
 
 
+def _listed(messages: Iterable[ChatMessage]) -> list[ChatMessage]:
+    if not isinstance(messages, Iterable):
+        raise ValueError(f"messages must be a list, not {type(messages).__name__}")
+    return list(messages)
+
+
 class Store(Client):
     """Threads and their messages, each message stored once and in order.
 
@@ -103,14 +109,14 @@ class Store(Client):
         or a cancellation, call it again with the same messages.
         """
         with self._history(thread_id) as history:
-            result = await history.save(list(messages))
+            result = await history.save(_listed(messages))
         await self._note_append(thread_id, history.receipt)
         return result
 
     async def append_messages(self, thread_id: str, messages: Iterable[ChatMessage]) -> SaveResult:
         """Append messages without reading the thread first. It too is safe to repeat."""
         with self._history(thread_id) as history:
-            result = await history.append(list(messages))
+            result = await history.append(_listed(messages))
         await self._note_append(thread_id, history.receipt)
         return result
 

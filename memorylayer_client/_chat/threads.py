@@ -113,6 +113,8 @@ async def get_thread(api: Api, thread_id: str) -> Thread | None:
 
 
 async def touch_thread(api: Api, thread_id: str, text: str) -> Thread:
+    if not isinstance(text, str):
+        raise ValueError(f"first_user_text must be text, not {type(text).__name__}")
     request = api.request("GET", _ROUTE, check_thread_id(thread_id))
     title, idle_action = await api.call(
         request, lambda reply: (reply["thread"]["title"], reply["thread"]["idle_action"])

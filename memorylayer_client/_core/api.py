@@ -65,7 +65,8 @@ class Api:
         pairs = [] if route.startswith("/v1/workspaces") else [("workspace_id", self.workspace)]
         for name, value in (query or {}).items():
             if value is not None:
-                pairs.append((name, str(value).lower() if type(value) is bool else str(value)))
+                text = str(value).lower() if type(value) is bool else str(value)
+                pairs.append((name, jsonable(text, name)))
         headers = {"accept": "application/json", **(headers or {})}
         if body is not None:
             headers["content-type"] = "application/json"

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import re
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -15,6 +16,8 @@ T = TypeVar("T")
 
 logger = logging.getLogger("memorylayer_client")
 
+# Another client's rollback can garble a record as the server reads it, which it blames on us.
+_GARBLED = re.compile(r"\d+ validation errors? for (Workspace|ChatThread)\n")
 _not_negative = attrs.validators.ge(0.0)
 
 
@@ -40,6 +43,8 @@ DEFAULT_RETRY = Retry()
 def is_transient(error: BaseException) -> bool:
     """Whether the same request might succeed later."""
     if isinstance(error, APIError):
+        if _GARBLED.match(error.detail):
+            return True
         return error.status in (408, 429) or (error.status >= 500 and error.status != 501)
     return isinstance(error, TransportError) and not error.permanent
 

@@ -82,6 +82,7 @@ async def test_a_shorter_transcript_deletes_nothing(store, raw):
         ([ChatMessage.user("a", id=""), ChatMessage.user("b", id="")], "blank"),
         ([ChatMessage.user("a", id="x"), ChatMessage.user("b", id="x")], "two different.*'x'"),
         ([{"role": "user", "content": "hi"}], "from_dict"),
+        (ChatMessage.user("alone"), "must be a list"),
     ],
 )
 async def test_ids_that_cannot_tell_messages_apart_are_refused(

@@ -89,6 +89,11 @@ async def test_a_server_that_fails_every_read_is_not_blamed_on_a_row():
         await load(Scripted(reply(500, {"detail": "Failed to get messages"})))
 
 
+async def test_a_record_that_a_rollback_garbled_is_read_again():
+    garbled = reply(400, {"detail": "2 validation errors for Workspace\ncreated_at"})
+    assert await load(Scripted(garbled, EMPTY), QUICK) == []
+
+
 async def test_waits_double_up_to_their_cap_and_the_last_error_surfaces(sleeps, caplog):
     transport = Scripted(reply(503, {"detail": "confidential"}))
     with pytest.raises(ml.ServerError):
