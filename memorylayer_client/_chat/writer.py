@@ -37,12 +37,12 @@ class Writer:
         doomed = self._ledger.held.keys() & message_ids
         for message_id in doomed:
             del self._ledger.held[message_id]
-        # The rollback that made this necessary can undo a delete as well.
+        # The rollback that made this necessary can undo a delete, or hide the thread from a read.
         for _ in range(_MAX_WITHDRAWALS if doomed else 0):
             await self._table.commit()
             found = await self._table.tail(len(message_ids) + _LOOK_BACK)
             left = [row.id for row in found.rows if row.message_id in doomed and row.has_derived_id]
-            if not left:
+            if not left and found.exists:
                 break
             for stored_id in reversed(left):
                 await self._table.delete(stored_id)
@@ -137,7 +137,7 @@ class Writer:
         state.in_doubt, state.thread_exists = False, found.exists
         if stubborn and stubborn not in self._ledger.held:
             self._ledger.uses_owned_ids = True
-        elif self._verify and self._watch_gaps:
+        if self._verify and self._watch_gaps:
             await self._withdraw_after_hole(state.batch)
 
     async def _check_restart(self, found: Listing) -> Listing:
@@ -158,7 +158,8 @@ class Writer:
         may_be_ours = state.was_refused and not is_regular(found.rows, found.count)
         first: dict[str, Row] = {}
         for row in in_order(found.rows, found.count):
-            is_first = first.setdefault(row.message_id, row) is row
+            # A read can list one row twice, and that is no second copy.
+            is_first = first.setdefault(row.message_id, row).id == row.id
             if row.message_id not in ours or not row.has_derived_id:
                 continue
             if not is_first:

@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import random
 import signal
@@ -19,6 +20,7 @@ from tests.support import (
     is_append,
     local_server,
     numbered,
+    reply,
     stored_ids,
 )
 
@@ -142,6 +144,18 @@ async def test_rows_left_by_a_refused_batch_are_made_permanent(store, raw):
     await store.append_messages("t", numbered(1, "new") + numbered(1, "old"))
     assert create_memory() == 409  # Rolls back whatever is uncommitted.
     assert stored_ids(raw, "t") == ["old1", "new1"]
+
+
+async def test_a_row_that_a_read_lists_twice_is_not_deleted_as_a_copy(transport, new_store, raw):
+    async def send(request):
+        response = await transport.send(request)
+        if request.method != "GET" or response.status != 200:
+            return response
+        page = json.loads(response.body)
+        return reply(200, page | {"messages": page["messages"] + page["messages"][-1:]})
+
+    await new_store(Via(send), verify=True).save_history("t", numbered(2))
+    assert stored_ids(raw, "t") == ["m1", "m2"]
 
 
 async def save_beside_conflicts(url, sent):
