@@ -1,7 +1,7 @@
 """Getting rows into a thread once and in order, over a server with no idempotent append."""
 
 from .._core.retry import logger, never_ran, retrying
-from .._errors import MemoryLayerError, PayloadTooLargeError, ServerError
+from .._errors import MemoryLayerError, PayloadTooLargeError, ServerError, TransportError
 from .attempts import Attempts, DroppedError, batches, is_refusal
 from .ledger import Ledger
 from .ordering import in_order, is_regular
@@ -38,12 +38,17 @@ class Writer:
         for message_id in doomed:
             del self._ledger.held[message_id]
         # The rollback that made this necessary can undo a delete, or hide the thread from a read.
-        for _ in range(_MAX_WITHDRAWALS if doomed else 0):
+        for tries_left in reversed(range(_MAX_WITHDRAWALS if doomed else 0)):
             await self._table.commit()
             found = await self._table.tail(len(message_ids) + _LOOK_BACK)
             left = [row.id for row in found.rows if row.message_id in doomed and row.has_derived_id]
             if not left and found.exists:
                 break
+            if left and not tries_left:
+                raise TransportError(
+                    f"thread {self._table.thread_id!r}: the server keeps undoing the removal of "
+                    f"messages that were stored ahead of their turn: {sorted(doomed)}"
+                )
             for stored_id in reversed(left):
                 await self._table.delete(stored_id)
 

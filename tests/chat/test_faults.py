@@ -158,6 +158,20 @@ async def test_a_row_that_a_read_lists_twice_is_not_deleted_as_a_copy(transport,
     assert stored_ids(raw, "t") == ["m1", "m2"]
 
 
+async def test_a_repair_that_the_server_keeps_undoing_is_an_error(transport, new_store, raw):
+    async def send(request):
+        if request.method == "DELETE":
+            return reply(204, b"")
+        response = await transport.send(request)
+        if is_append(request):
+            first = json.loads(response.body)["messages"][0]["id"]
+            raw.delete(f"/v1/threads/t/messages/{first}").raise_for_status()
+        return response
+
+    with pytest.raises(TransportError, match=r"keeps undoing .* \['m2'\]"):
+        await new_store(Via(send), verify=True).save_history("t", numbered(2))
+
+
 async def save_beside_conflicts(url, sent):
     """Return how many appends it took, and what was stored."""
 
