@@ -11,7 +11,9 @@ from .threads import is_missing_thread
 
 # The server is fastest at about 100 rows, and a stock nginx refuses bodies over 1 MiB.
 _BATCH_ROWS = 100
-_BATCH_BYTES = 900_000
+BATCH_BYTES = 900_000
+
+REFUSAL = "Failed to append messages"
 
 
 class DroppedError(TransportError):
@@ -22,7 +24,7 @@ def batches(rows: list[Outgoing]) -> Iterator[list[Outgoing]]:
     batch: list[Outgoing] = []
     size = 0
     for row in rows:
-        if batch and (len(batch) == _BATCH_ROWS or size + len(row.body) > _BATCH_BYTES):
+        if batch and (len(batch) == _BATCH_ROWS or size + len(row.body) > BATCH_BYTES):
             yield batch
             batch, size = [], 0
         batch.append(row)
@@ -33,7 +35,7 @@ def batches(rows: list[Outgoing]) -> Iterator[list[Outgoing]]:
 
 def is_refusal(error: BaseException) -> bool:
     """Whether the server itself failed the append, as it does for a row id that is taken."""
-    return isinstance(error, ServerError) and error.detail == "Failed to append messages"
+    return isinstance(error, ServerError) and error.detail == REFUSAL
 
 
 @attrs.define

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterable
 
-from .._core.api import Client
+from .._core.api import Api, Client
 from .._core.converter import decode
 from .._core.ids import text_list
 from .._core.paging import DEFAULT_MAX_ITEMS, Pager
 from .._core.revisions import Collection, Json, idempotency_key
-from .._errors import NotFoundError
 from .models import AppendResult, Outcome, Phase, Refinement, RefinementRecord, ResourceKind, Scope
 from .rules import check_choice, record_body
 
-_ROUTE = "/v1/refinement-records"
 _MAX_FILTER_TEXT = 200
+
+
+def _records(api: Api) -> Collection:
+    return Collection(api, "/v1/refinement-records", "record", shows_deleted=False)
 
 
 def _record(raw: Json) -> RefinementRecord:
@@ -38,17 +40,14 @@ class RefinementRecordStore(Client):
 
         A taken key, or an operation id that was used for another record, raises `ConflictError`.
         """
-        records = Collection(self._api, _ROUTE, "record")
+        records = _records(self._api)
         written = await records.create(record_body(refinement), key=idempotency_key(operation_id))
         return AppendResult(_record(written.resource), written.replayed)
 
     async def get(self, record_id: str) -> RefinementRecord | None:
         """Return a record, or None if this workspace has none with that id."""
-        request = self._api.request("GET", _ROUTE + "/{id}", record_id)
-        try:
-            return await self._api.call(request, lambda reply: _record(reply["record"]))
-        except NotFoundError:
-            return None
+        raw = await _records(self._api).find(record_id)
+        return None if raw is None else _record(raw)
 
     def query(
         self,
@@ -75,6 +74,6 @@ class RefinementRecordStore(Client):
             "refinement_id": _text("refinement_id", refinement_id),
             "search": _text("search", search),
         }
-        return Collection(self._api, _ROUTE, "record").listing(
+        return _records(self._api).listing(
             _record, lambda record: record.id, query, page_size=page_size, max_items=max_items
         )

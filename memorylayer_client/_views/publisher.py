@@ -57,8 +57,7 @@ async def _upsert_view(collection: Collection, wanted: Json) -> None:
         await collection.change("PUT", view_id, etag=head["etag"], body=body)
 
 
-async def _put_observation(collection: Collection, wanted: Json) -> None:
-    seen = structure(wanted, ViewObservation)
+async def _put_observation(collection: Collection, wanted: Json, seen: ViewObservation) -> None:
     name, path = seen.observer_id, f"/v1/workspaces/{collection.ids[0]}/views"
     try:
         # Unlike a GET, the history also gives the ETag of a deleted observation.
@@ -103,13 +102,14 @@ class WorkspaceViewPublisher(Client):
         """
         api = self._api
         wanted = jsonable(attrs.asdict(view), "view")
-        seen = jsonable(attrs.asdict(observation), "observation")
-        _check(structure(wanted, WorkspaceView), structure(seen, ViewObservation))
+        fields = jsonable(attrs.asdict(observation), "observation")
+        named, seen = structure(wanted, WorkspaceView), structure(fields, ViewObservation)
+        _check(named, seen)
         await ensure_workspace(api)
 
         async def attempt() -> None:
             await _upsert_view(views(api), wanted)
-            await _put_observation(observations(api, view.view_id), seen)
+            await _put_observation(observations(api, view.view_id), fields, seen)
 
         await contend(api, f"publishing view {view.view_id!r}", attempt)
 

@@ -1,9 +1,7 @@
 """A framework's own JSON, carried in a message beside the parts that any frontend can show."""
 
 import json
-import uuid
 from collections.abc import Iterable
-from datetime import UTC, datetime
 from typing import Any
 
 from .._chat.message import ChatMessage
@@ -16,13 +14,7 @@ def wrap(
     framework: str, native: str, role: str, parts: Iterable[Part], message_id: str | None = None
 ) -> ChatMessage:
     """Return a message that holds `native`. As JSON text, nothing on the way can alter it."""
-    return ChatMessage(
-        id=message_id or f"msg_{uuid.uuid4().hex}",
-        role=role,
-        content=parts,
-        created_at=datetime.now(UTC).isoformat(),
-        meta={framework: native},
-    )
+    return ChatMessage._mint(role, parts, message_id or None, {framework: native})
 
 
 def to_json(native: object) -> str:

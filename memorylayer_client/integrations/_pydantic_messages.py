@@ -48,8 +48,8 @@ def _show(part: dict[str, Any]) -> list[Part]:
 
 def from_message(message: ChatMessage) -> pai.ModelMessage | None:
     """Return what the model should see of a message, or None if that is nothing."""
-    if (native := _native.unwrap(FRAMEWORK, message)) is not None:
-        return pai.ModelMessagesTypeAdapter.validate_json(json.dumps(native))[0]
+    if _native.unwrap(FRAMEWORK, message) is not None:
+        return pai.ModelMessagesTypeAdapter.validate_json(message.meta[FRAMEWORK])[0]
     # The store compares messages, so the same row must always give the same time.
     try:
         time = datetime.fromisoformat(message.created_at or "")

@@ -9,6 +9,7 @@ from typing import Any
 import anyio
 import attrs
 
+from .._chat.attempts import BATCH_BYTES, REFUSAL
 from .._core.api import Api
 from .._core.retry import DEFAULT_RETRY
 from .._errors import MemoryLayerError
@@ -18,7 +19,6 @@ _THREAD = "/v1/threads/{thread_id}"
 _MESSAGES = _THREAD + "/messages"
 _NOTES = "/v1/prompt-notes"
 _AWKWARD = "a&b=c d+e%41#?/é日"
-_LARGEST_BATCH = 900_000
 
 
 class TransportCheckError(MemoryLayerError, AssertionError):
@@ -157,7 +157,7 @@ class _Probe:
         _expect(response.headers.get("etag") == made["etag"], "the reply's ETag header was lost")
 
     async def large_bodies(self) -> None:
-        text = uuid.uuid4().hex * (_LARGEST_BATCH // 32)
+        text = uuid.uuid4().hex * (BATCH_BYTES // 32)
         thread_id = await self.append([text])
         for _ in range(2):
             await self.append([text], thread_id)
@@ -173,7 +173,7 @@ class _Probe:
         row = {"id": uuid.uuid4().hex, "role": "user", "content": "x"}
         twice = await self.send("POST", _MESSAGES, thread_id, body={"messages": [row, row]})
         detail = _json(twice, 500, "a repeated row id")["detail"]
-        _expect(detail == "Failed to append messages", "the body of a 500 was replaced")
+        _expect(detail == REFUSAL, "the body of a 500 was replaced")
 
     async def concurrency(self) -> None:
         await self._read_at_once(await self.append([str(n) for n in range(24)]))
