@@ -2,30 +2,6 @@
 
 import typing as _typing
 
-from ._chat.follow import MessageAdded, MessageRemoved
-from ._chat.history import SaveResult
-from ._chat.message import ChatMessage, MessageAddress, MessageRef
-from ._chat.parts import (
-    ApprovalRequestPart,
-    CitationPart,
-    ControlPart,
-    DynamicPart,
-    FeedbackPart,
-    FilePart,
-    ImagePart,
-    Part,
-    ReasoningPart,
-    SubagentPart,
-    TextPart,
-    TodoItem,
-    TodoPart,
-    ToolCallPart,
-    ToolFailure,
-    ToolResultPart,
-    UnknownPart,
-)
-from ._chat.store import Store
-from ._chat.threads import Thread
 from ._core.paging import Page, Pager
 from ._core.retry import Retry
 from ._errors import (
@@ -49,6 +25,30 @@ from ._errors import (
     UnknownRouteError,
     UnreadableMessageError,
 )
+from ._follow.follower import MessageAdded, MessageRemoved
+from ._messages.message import ChatMessage, MessageAddress, MessageRef
+from ._messages.parts import (
+    ApprovalRequestPart,
+    CitationPart,
+    ControlPart,
+    DynamicPart,
+    FeedbackPart,
+    FilePart,
+    ImagePart,
+    Part,
+    ReasoningPart,
+    SubagentPart,
+    TextPart,
+    TodoItem,
+    TodoPart,
+    ToolCallPart,
+    ToolFailure,
+    ToolResultPart,
+    UnknownPart,
+)
+from ._store import Store
+from ._threads.records import Thread
+from ._transcript.history import SaveResult
 from ._transport.http import HttpTransport
 from ._transport.protocol import Authority, Request, Response, Transport
 from ._transport.proxy import ProxyRequest, ProxyTransport

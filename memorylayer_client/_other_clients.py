@@ -2,8 +2,8 @@
 
 from ._agent_specifications import AgentSpecification, AgentSpecificationProvider
 from ._catalog import Catalog, CatalogProvider, McpServer, Skill
+from ._memory.recaller import MemoryHit, Recaller
 from ._prompt_notes import PromptNote, PromptNoteProvider
-from ._recall import MemoryHit, Recaller
 from ._refinement.editor import RefinementResourceEditor
 from ._refinement.models import (
     AppendResult,

@@ -7,10 +7,10 @@ repeat of it is a replay and another operation is a conflict.
 """
 
 from .._core.ids import digest
-from .._core.memories import list_memories, memory_owner
 from .._core.offsets import json_pager
 from .._core.revisions import CREATE_MARK, MAX_PAGE, Collection, Json, Written
 from .._errors import ConflictError
+from .._memory.requests import list_memories, memory_owner
 
 _KEY_PREFIX = "create-once-"
 

@@ -8,9 +8,9 @@ from typing import get_args
 from .._core.api import Api, Client
 from .._core.converter import decode
 from .._core.ids import is_addressable
-from .._core.views import observations, views
 from .._errors import BindingError
 from .models import ExecutionBinding, ExecutionSite, ViewObservation
+from .routes import observations, views
 
 
 def _require(passed: object, check: str, problem: str) -> None:

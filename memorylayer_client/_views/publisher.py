@@ -9,7 +9,6 @@ from .._core.converter import decode, structure
 from .._core.ids import digest, path_segment
 from .._core.jsonable import jsonable
 from .._core.revisions import MAX_PAGE, Collection, Json, contend
-from .._core.views import observations, views
 from .._core.workspaces import ensure_workspace
 from .._errors import (
     BindingError,
@@ -20,6 +19,7 @@ from .._errors import (
 )
 from .bindings import validate
 from .models import ExecutionBinding, ExecutionSite, ViewKind, ViewObservation, WorkspaceView
+from .routes import observations, views
 
 
 def _check(view: WorkspaceView, seen: ViewObservation) -> None:

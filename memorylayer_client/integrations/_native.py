@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from .._chat.message import ChatMessage
-from .._chat.parts import ImagePart, Part, ToolCallPart, ToolResultPart
 from .._core.jsonable import jsonable
 from .._errors import DecodeError
+from .._messages.message import ChatMessage
+from .._messages.parts import ImagePart, Part, ToolCallPart, ToolResultPart
 
 
 def wrap(

@@ -14,9 +14,9 @@ from typing import Any
 from pydantic import TypeAdapter
 from pydantic_ai.conversation_store import ConversationEntry, ConversationRecord
 
-from .._chat.message import ChatMessage
-from .._chat.parts import DynamicPart
 from .._errors import DecodeError
+from .._messages.message import ChatMessage
+from .._messages.parts import DynamicPart
 from ._pydantic_messages import FRAMEWORK, from_message
 
 _KIND = "pydantic_ai.commit"

@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic_ai import messages as pai
 
-from .._chat.message import ChatMessage
-from .._chat.parts import Part, ReasoningPart, TextPart, ToolResultPart
+from .._messages.message import ChatMessage
+from .._messages.parts import Part, ReasoningPart, TextPart, ToolResultPart
 from . import _native
 
 FRAMEWORK = "pydantic_ai"

@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any, NotRequired
 
-from .._chat.message import ChatMessage
-from .._chat.parts import Part, ReasoningPart, TextPart, ToolResultPart
-from .._chat.store import Store
 from .._extras import needs_extra
+from .._messages.message import ChatMessage
+from .._messages.parts import Part, ReasoningPart, TextPart, ToolResultPart
+from .._store import Store
 from . import _native
 
 with needs_extra("langchain"):

@@ -3,11 +3,11 @@
 import json
 from typing import Any
 
-from .._chat.message import ChatMessage
-from .._chat.parts import Part, ReasoningPart, TextPart, ToolResultPart
-from .._chat.store import Store
-from .._chat.threads import check_thread_id
 from .._extras import needs_extra
+from .._messages.message import ChatMessage
+from .._messages.parts import Part, ReasoningPart, TextPart, ToolResultPart
+from .._store import Store
+from .._threads.records import check_thread_id
 from . import _native
 
 with needs_extra("openai-agents"):

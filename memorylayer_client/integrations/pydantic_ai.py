@@ -4,8 +4,8 @@ import dataclasses
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from .._chat.store import Store
 from .._extras import needs_extra
+from .._store import Store
 
 with needs_extra("pydantic-ai"):
     from pydantic_ai.conversation_store import (

@@ -14,10 +14,10 @@ from .._core.api import Api, Client
 from .._core.ids import digest
 from .._core.retry import DEFAULT_RETRY, Retry
 from .._core.revisions import Collection, Json, contend
-from .._core.views import observations, views
 from .._core.workspaces import ensure_workspace
 from .._errors import DecodeError, NotFoundError
 from .._transport.protocol import Authority, Transport
+from .._views.routes import observations, views
 from ._base import FORMAT, BaseMemory, Rewrite
 
 _SUFFIX = ".named-memory"

@@ -9,10 +9,10 @@ from typing import Any
 import anyio
 import attrs
 
-from .._chat.attempts import BATCH_BYTES, REFUSAL
 from .._core.api import Api
 from .._core.retry import DEFAULT_RETRY
 from .._errors import MemoryLayerError
+from .._transcript.attempts import BATCH_BYTES, REFUSAL
 from .._transport.protocol import Authority, Response, Transport
 
 _THREAD = "/v1/threads/{thread_id}"

@@ -16,7 +16,7 @@ from memorylayer_client import (
     Store,
     UnreadableMessageError,
 )
-from memorylayer_client._chat import follow as internals
+from memorylayer_client._follow import follower as internals
 from memorylayer_client.testing import FaultyTransport
 from tests.support import (
     Scripted,

@@ -1,7 +1,7 @@
 import pytest
 
 from memorylayer_client import NotFoundError
-from memorylayer_client._chat.threads import derive_title
+from memorylayer_client._threads.records import derive_title
 from memorylayer_client.testing import FaultyTransport
 from tests.support import ONCE, Via, gather, get, ids, is_write, numbered
 

@@ -2,12 +2,12 @@
 
 from .._core.retry import logger, never_ran, retrying
 from .._errors import MemoryLayerError, PayloadTooLargeError, ServerError, TransportError
+from .._threads.records import get_thread
 from .attempts import Attempts, DroppedError, batches, is_refusal
 from .ledger import Ledger
 from .ordering import in_order, is_regular
 from .rows import Outgoing, Row, row_id
 from .table import Listing, Receipt, Table
-from .threads import get_thread
 
 _LOOK_BACK = 50
 _MAX_WITHDRAWALS = 20

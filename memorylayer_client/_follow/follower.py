@@ -15,10 +15,10 @@ import attrs
 
 from .._core.retry import is_transient, logger, summary
 from .._errors import MemoryLayerError
-from .message import ChatMessage
-from .ordering import first_copies, in_order
-from .rows import Row
-from .table import MAX_PAGE, Listing, Table
+from .._messages.message import ChatMessage
+from .._transcript.ordering import first_copies, in_order
+from .._transcript.rows import Row
+from .._transcript.table import MAX_PAGE, Listing, Table
 
 _WATCHED_ROWS = 500  # A change among this many of the newest rows, or the window, shows.
 _WATCHED_INDEXES = 128  # So does one this far below the count: more than a batch in flight.

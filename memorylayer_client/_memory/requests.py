@@ -2,11 +2,11 @@
 
 import uuid
 
-from .api import Api
-from .identity import has_user
-from .offsets import json_pager
-from .paging import Pager
-from .revisions import Collection, Json
+from .._core.api import Api
+from .._core.identity import has_user
+from .._core.offsets import json_pager
+from .._core.paging import Pager
+from .._core.revisions import Collection, Json
 
 _ROUTE = "/v1/memories"
 _MAX_PAGE = 200

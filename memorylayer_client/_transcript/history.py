@@ -8,8 +8,8 @@ import attrs
 from .._core.ids import is_addressable
 from .._core.retry import logger
 from .._errors import DecodeError
+from .._messages.message import ChatMessage
 from .ledger import MAX_IDS, Diff, Ledger, distinct
-from .message import ChatMessage
 from .ordering import in_order, newest
 from .rows import Outgoing, encode_row
 from .table import Receipt, Table

@@ -8,17 +8,17 @@ from typing import Any, Literal, get_args
 
 import attrs
 
-from ._chat import threads
-from ._core.api import Api, Client, ignore
-from ._core.converter import decode
-from ._core.ids import digest, text_list
-from ._core.jsonable import jsonable
-from ._core.memories import list_memories, memories, memory_owner, search_memories
-from ._core.paging import check_count
-from ._core.retry import DEFAULT_RETRY, Retry
-from ._core.revisions import Json, without_create_mark
-from ._errors import ConflictError, NotFoundError
-from ._transport.protocol import Authority, Transport
+from .._core.api import Api, Client, ignore
+from .._core.converter import decode
+from .._core.ids import digest, text_list
+from .._core.jsonable import jsonable
+from .._core.paging import check_count
+from .._core.retry import DEFAULT_RETRY, Retry
+from .._core.revisions import Json, without_create_mark
+from .._errors import ConflictError, NotFoundError
+from .._threads import records as threads
+from .._transport.protocol import Authority, Transport
+from .requests import list_memories, memories, memory_owner, search_memories
 
 _Type = Literal["episodic", "semantic", "procedural", "working"]
 _MAX_HITS = 100

@@ -7,22 +7,22 @@ from typing import Any, Literal, Self
 
 import attrs
 
-from .._core.api import Api, Client, Unset
-from .._core.ids import text_list
-from .._core.paging import DEFAULT_MAX_ITEMS, Pager, check_count
-from .._core.retry import DEFAULT_RETRY, Retry, logger, summary
-from .._core.workspaces import ensure_workspace
-from .._errors import MemoryLayerError, PermissionDeniedError
-from .._transport.protocol import Authority, Transport
-from . import threads as records
-from .follow import Follower, MessageAdded, MessageRemoved
-from .history import History, SaveResult
-from .ledger import Ledgers
-from .message import ChatMessage
-from .pages import message_pager
-from .snapshot import Snapshots
-from .table import Receipt, Table
-from .threads import Thread
+from ._core.api import Api, Client, Unset
+from ._core.ids import text_list
+from ._core.paging import DEFAULT_MAX_ITEMS, Pager, check_count
+from ._core.retry import DEFAULT_RETRY, Retry, logger, summary
+from ._core.workspaces import ensure_workspace
+from ._errors import MemoryLayerError, PermissionDeniedError
+from ._follow.follower import Follower, MessageAdded, MessageRemoved
+from ._messages.message import ChatMessage
+from ._threads import records
+from ._threads.records import Thread
+from ._threads.snapshot import Snapshots
+from ._transcript.history import History, SaveResult
+from ._transcript.ledger import Ledgers
+from ._transcript.pages import message_pager
+from ._transcript.table import Receipt, Table
+from ._transport.protocol import Authority, Transport
 
 
 def _listed(messages: Iterable[ChatMessage]) -> list[ChatMessage]:

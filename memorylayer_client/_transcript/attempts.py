@@ -6,8 +6,8 @@ import attrs
 
 from .._core.retry import is_transient, never_ran
 from .._errors import MemoryLayerError, ServerError, TransportError
+from .._threads.records import is_missing_thread
 from .rows import Outgoing
-from .threads import is_missing_thread
 
 # The server is fastest at about 100 rows, and a stock nginx refuses bodies over 1 MiB.
 _BATCH_ROWS = 100

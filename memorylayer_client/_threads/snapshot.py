@@ -4,7 +4,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable
 
-from .threads import Thread
+from .records import Thread
 
 _ROOM_TO_GROW = 1000
 _IDLE_SNAPSHOTS = 256

@@ -5,7 +5,7 @@ from datetime import datetime
 import attrs
 
 from .._core.paging import Page, Pager, check_count, read_token, write_token
-from .message import ChatMessage
+from .._messages.message import ChatMessage
 from .ordering import first_copies, is_regular
 from .rows import Row
 from .table import MAX_PAGE, Table

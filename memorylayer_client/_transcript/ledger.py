@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 import anyio
 import attrs
 
-from .message import ChatMessage
+from .._messages.message import ChatMessage
 from .rows import OWNED_ID_PREFIX, Owner, Row
 from .table import Listing
 

@@ -14,10 +14,10 @@ from .._errors import (
     ServerError,
     UnreadableMessageError,
 )
-from .message import ChatMessage
+from .._messages.message import ChatMessage
+from .._threads.records import change_thread, check_thread_id, is_missing_thread
 from .ordering import first_copies, in_order, is_regular, newest
 from .rows import Row, decode_row
-from .threads import change_thread, check_thread_id, is_missing_thread
 
 MAX_PAGE = 1000
 

@@ -7,9 +7,9 @@ import attrs
 
 from .._core.ids import digest
 from .._core.jsonable import dump
-from .codec import assemble, decode_part, decoder, encode
-from .message import ChatMessage, MessageAddress, MessageRef, content_digest
-from .parts import Part, TextPart
+from .._messages.codec import assemble, decode_part, decoder, encode
+from .._messages.message import ChatMessage, MessageAddress, MessageRef, content_digest
+from .._messages.parts import Part, TextPart
 
 MAX_MESSAGE_BYTES = 32 * 1024 * 1024
 OWNED_ID_PREFIX = "mlo1_"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
-from .parts import ToolCallPart, ToolResultPart
+from .._messages.parts import ToolCallPart, ToolResultPart
 from .rows import Row
 
 

@@ -1,0 +1,148 @@
+"""The chat message of the messaging spec, version 1."""
+
+import functools
+import uuid
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
+from typing import Any, Self
+
+import attrs
+
+from .._core.ids import digest
+from .._core.jsonable import jsonable
+from .codec import decoder, encode
+from .parts import OpenModel, Part, TextPart, ToolResultPart, put_defaults_on_class
+
+
+@attrs.frozen(slots=False, repr=False, kw_only=True)
+class MessageAddress(OpenModel):
+    """Where a message came from. It is stored as given and does not route anything."""
+
+    tenant_id: str | None = None
+    workspace_id: str | None = None
+    user_id: str | None = None
+    thread_id: str | None = None
+    app_id: str | None = None
+    agent_id: str | None = None
+    task_id: str | None = None
+    request_id: str | None = None
+    ownership: str | None = None
+    telemetry: dict[str, Any] | None = None
+
+
+@attrs.frozen(slots=False, repr=False, kw_only=True)
+class MessageRef(OpenModel):
+    """The messages that a message answers, edits or was spawned by."""
+
+    parent_id: str | None = None
+    in_reply_to: str | None = None
+    edits_id: str | None = None
+    parent_thread_id: str | None = None
+    parent_message_id: str | None = None
+
+
+def _as_parts(content: str | Iterable[str | Part]) -> tuple[Part, ...]:
+    items = [content] if isinstance(content, str) else content
+    return tuple([TextPart(item) if isinstance(item, str) else item for item in items])
+
+
+@attrs.frozen(slots=False, repr=False, kw_only=True)
+class ChatMessage(OpenModel):
+    """One message. Its `id` is its identity within a thread.
+
+    Treat the dicts inside it as frozen too, and make changes with `attrs.evolve`.
+    """
+
+    id: str
+    role: str
+    content: tuple[Part, ...] = attrs.field(default=(), converter=_as_parts)
+    created_at: str | None = None
+    addr: MessageAddress = attrs.field(factory=MessageAddress)
+    meta: dict[str, Any] = attrs.field(factory=dict)
+    ref: MessageRef | None = None
+    schema_version: str = "1.0"
+
+    @classmethod
+    def user(
+        cls, *content: str | Part, id: str | None = None, meta: Mapping[str, Any] | None = None
+    ) -> Self:
+        """Return a user's message, stamped with the time and, unless given, a new id."""
+        return cls._mint("user", content, id, meta)
+
+    @classmethod
+    def assistant(
+        cls, *content: str | Part, id: str | None = None, meta: Mapping[str, Any] | None = None
+    ) -> Self:
+        """Return an assistant's message, such as text followed by tool calls."""
+        return cls._mint("assistant", content, id, meta)
+
+    @classmethod
+    def system(
+        cls, *content: str | Part, id: str | None = None, meta: Mapping[str, Any] | None = None
+    ) -> Self:
+        """Return a system message."""
+        return cls._mint("system", content, id, meta)
+
+    @classmethod
+    def tool(
+        cls,
+        call_id: str,
+        output: Any,
+        *,
+        name: str | None = None,
+        is_error: bool = False,
+        id: str | None = None,
+        meta: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """Return a message that holds the result of one tool call."""
+        result = ToolResultPart(call_id=call_id, name=name, output=output, is_error=is_error)
+        return cls._mint("tool", [result], id, meta)
+
+    @classmethod
+    def _mint(
+        cls,
+        role: str,
+        content: Iterable[str | Part],
+        id: str | None,
+        meta: Mapping[str, Any] | None,
+    ) -> Self:
+        return cls(
+            id=f"msg_{uuid.uuid4().hex}" if id is None else id,
+            role=role,
+            content=content,
+            created_at=datetime.now(UTC).isoformat(),
+            meta=dict(meta or {}),
+        )
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        """Return the message for the spec's JSON, or raise `ValueError` naming the field."""
+        if not isinstance(data, Mapping):
+            raise ValueError(f"a message must be a mapping, not {type(data).__name__}")
+        kind: Any = cls
+        message: Self = decoder(kind)(jsonable(data, "data"))
+        return message
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the spec's JSON, without the fields that are None."""
+        try:
+            return encode(self)
+        except ValueError as error:
+            raise ValueError(f"message {self.id!r:.80}: {error}") from None
+
+    @property
+    def text(self) -> str:
+        """The text parts, one to a line."""
+        return "\n".join(part.text for part in self.content if isinstance(part, TextPart))
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        """Identifies the role and content as they would be stored."""
+        return content_digest(self.to_dict())
+
+
+put_defaults_on_class(MessageAddress, MessageRef, ChatMessage)
+
+
+def content_digest(data: dict[str, Any]) -> str:
+    return digest(data.get("role"), data["content"])
