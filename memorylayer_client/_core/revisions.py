@@ -11,6 +11,7 @@ from .._errors import ConflictError, NotFoundError, PageLimitError
 from .api import Api
 from .ids import digest
 from .paging import Page, Pager, check_bound, check_count
+from .quirks import is_missing_workspace
 from .retry import retrying
 
 T = TypeVar("T")
@@ -196,5 +197,5 @@ async def contend(api: Api, label: str, attempt: Callable[[], Awaitable[T]]) -> 
 def _lost_race(error: BaseException) -> bool:
     if isinstance(error, NotFoundError):
         # The resource was deleted between the read and the write.
-        return error.method != "GET" and "workspace not found" not in error.detail.lower()
+        return error.method != "GET" and not is_missing_workspace(error)
     return isinstance(error, ConflictError)

@@ -8,6 +8,7 @@ from .._core.api import Client
 from .._core.converter import decode, structure
 from .._core.ids import digest, path_segment
 from .._core.jsonable import jsonable
+from .._core.quirks import is_stale_sequence
 from .._core.revisions import MAX_PAGE, Collection, Json, contend
 from .._core.workspaces import ensure_workspace
 from .._errors import (
@@ -84,7 +85,7 @@ async def _put_observation(collection: Collection, wanted: Json, seen: ViewObser
         try:
             await collection.change("PUT", name, etag=etag, body=body)
         except InvalidRequestError as error:
-            if "sequence must advance" not in error.detail:
+            if not is_stale_sequence(error):
                 raise
             # A racer got in first. Looking again shows whether it published this very observation.
             raise ConflictError(409, error.detail, error.method, error.path) from None

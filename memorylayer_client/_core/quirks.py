@@ -1,0 +1,53 @@
+"""Every place where only the wording of a reply tells what the server meant.
+
+The server gives one status to several causes and sends no error codes. When a new version rewords
+an error, this is the file to change.
+"""
+
+import re
+
+from .._errors import APIError, InvalidRequestError, NotFoundError, ServerError
+
+APPEND_REFUSAL = "Failed to append messages"
+
+_GARBLED_RECORD = re.compile(r"\d+ validation errors? for (Workspace|ChatThread)\n")
+
+
+def is_unknown_route(status: int, detail: str | None) -> bool:
+    """Whether a reply says that the route is missing. A missing resource is named in `detail`."""
+    return status == 404 and (detail is None or detail.lower().strip(".") == "not found")
+
+
+def is_missing_workspace(error: BaseException) -> bool:
+    """Whether a 404 is about the workspace, and not about something in it."""
+    return isinstance(error, NotFoundError) and "workspace not found" in error.detail.lower()
+
+
+def is_missing_thread(error: BaseException) -> bool:
+    """Whether a 404 is about the thread, and not its workspace or one of its messages."""
+    return isinstance(error, NotFoundError) and error.detail.startswith("Thread ")
+
+
+def is_missing_row(error: BaseException) -> bool:
+    """Whether a 404 is about one message of a thread that exists."""
+    return isinstance(error, NotFoundError) and error.detail.startswith("Message ")
+
+
+def is_refused_append(error: BaseException) -> bool:
+    """Whether an append failed inside the server. A taken row id looks like any other failure."""
+    return isinstance(error, ServerError) and error.detail == APPEND_REFUSAL
+
+
+def is_failed_page(error: BaseException) -> bool:
+    """Whether a page of messages failed inside the server, as when one row cannot be read."""
+    return isinstance(error, ServerError) and error.detail == "Failed to get messages"
+
+
+def is_garbled_record(error: BaseException) -> bool:
+    """Whether another client's rollback cut into a read, which the server reports as bad input."""
+    return isinstance(error, APIError) and _GARBLED_RECORD.match(error.detail) is not None
+
+
+def is_stale_sequence(error: BaseException) -> bool:
+    """Whether an observation was refused because its sequence has not grown."""
+    return isinstance(error, InvalidRequestError) and "sequence must advance" in error.detail
