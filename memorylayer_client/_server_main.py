@@ -6,6 +6,10 @@ import signal
 import sqlite3
 import sys
 import threading
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+_App = Callable[[dict[str, Any], Any, Any], Awaitable[None]]
 
 
 def _stop_with_parent() -> None:
@@ -14,20 +18,44 @@ def _stop_with_parent() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
+async def _no_extensions(_connection: object, _enabled: bool) -> None:
+    """Lets the server reach its own fallback, a vector search written in Python."""
+
+
+def _accepting_every_grant(app: _App) -> _App:
+    """Do a front door's job, which is to turn a request's authority into trusted headers."""
+
+    async def front_door(scope: dict[str, Any], receive: Any, send: Any) -> None:
+        if scope["type"] == "http":
+            scope["headers"] = [(b"x-auth-tenant-id", b"_default")] + [
+                (name.replace(b"x-aether-", b"x-auth-"), value)
+                for name, value in scope["headers"]
+                if not name.startswith(b"x-auth-")
+            ]
+        await app(scope, receive, send)
+
+    return front_door
+
+
 def main() -> None:
     if sys.version_info < (3, 12):
         sys.exit("memorylayer-server needs Python 3.12 or later; pass LocalServer(python=...)")
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:
-        # Without SQLite extensions the server reports healthy and fails every data route.
-        if not hasattr(sqlite3.Connection, "enable_load_extension"):
-            sys.modules["sqlite3"] = importlib.import_module("pysqlite3")
-        command = importlib.import_module("memorylayer_server.cli")
+        modules: list[Any] = [
+            importlib.import_module(name)
+            for name in ("memorylayer_server.cli", "aiosqlite", "uvicorn")
+        ]
     except ImportError as error:
-        sys.exit(
-            f"{error}. Install memorylayer-async-client[server] for {sys.executable}. The server "
-            "needs pysqlite3, or a Python whose sqlite3 can load extensions."
-        )
+        sys.exit(f"{error}. Install memorylayer-async-client[server] for {sys.executable}.")
+    command, aiosqlite, uvicorn = modules
+    # Where this method is missing, the server reports healthy and fails every data route.
+    if not hasattr(sqlite3.Connection, "enable_load_extension"):
+        aiosqlite.Connection.enable_load_extension = _no_extensions
+    if "--users" in sys.argv:
+        sys.argv.remove("--users")
+        run = uvicorn.run
+        uvicorn.run = lambda app, **options: run(_accepting_every_grant(app), **options)
     command.cli()
 
 

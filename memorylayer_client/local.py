@@ -6,25 +6,40 @@
 import argparse
 import contextlib
 import os
+import shutil
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Self
 
-import anyio
+import anyio.to_thread
+import httpx
 
-from ._errors import MemoryLayerError, TransportError
-from ._transport.http import HttpTransport
-from ._transport.protocol import Request
+from ._errors import MemoryLayerError
 
 __all__ = ["LocalServer", "LocalServerError"]
 
 _HOST = "127.0.0.1"
-# A data route, because /health says OK even when the database is unusable.
-_PROBE = Request("GET", "/v1/workspaces", headers={"X-Auth-Tenant-ID": "_default"})
+_POLL_INTERVAL = 0.1
+_STOP_TIMEOUT = 10.0
+
+_children: set["subprocess.Popen[bytes]"] = set()
+
+
+def _leave_children_to_parent() -> None:
+    # A server stops when its standard input closes, which a forked worker's copy would prevent.
+    while _children:
+        if pipe := _children.pop().stdin:
+            pipe.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_children_to_parent)
 
 
 class LocalServerError(MemoryLayerError):
@@ -32,11 +47,14 @@ class LocalServerError(MemoryLayerError):
 
 
 class LocalServer:
-    """Runs `memorylayer-server` on loopback for the length of an `async with` block.
+    """Runs `memorylayer-server` on loopback for the length of a `with` or `async with` block.
 
     Data and `server.log` go to `data_dir`, or else to a folder that is removed afterwards.
     `python` is an interpreter that has the `[server]` extra, by default this one. The server's
     settings come from `env` alone: inherited `MEMORYLAYER_*` and `AETHER_*` variables are dropped.
+
+    With `users=True`, a request that has an `authority` runs as its subject, whatever the grant,
+    and any other runs with no user.
     """
 
     def __init__(
@@ -47,6 +65,7 @@ class LocalServer:
         port: int = 0,
         env: Mapping[str, str] | None = None,
         startup_timeout: float = 60.0,
+        users: bool = False,
     ) -> None:
         if not 0 <= port <= 65535:
             raise ValueError(f"port must be from 0 to 65535, not {port}")
@@ -55,8 +74,9 @@ class LocalServer:
         self._wanted_port = self._port = port
         self._env = dict(env or {})
         self._startup_timeout = startup_timeout
+        self._users = users
         self._process: subprocess.Popen[bytes] | None = None
-        self._cleanup = contextlib.AsyncExitStack()
+        self._cleanup = contextlib.ExitStack()
 
     @property
     def url(self) -> str:
@@ -71,27 +91,47 @@ class LocalServer:
 
     def _running(self) -> "subprocess.Popen[bytes]":
         if self._process is None:
-            raise LocalServerError("the server is not running; use `async with LocalServer()`")
+            raise LocalServerError("the server is not running; use `with LocalServer()`")
         return self._process
 
+    def __enter__(self) -> Self:
+        with self._starting() as is_ready:
+            while not is_ready():
+                time.sleep(_POLL_INTERVAL)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        # A forked worker leaves the block too, but the server and its folder are the parent's.
+        if self._process in _children:
+            self._cleanup.close()
+
     async def __aenter__(self) -> Self:
-        if self._process is not None:
-            raise LocalServerError("this server is running already")
-        async with contextlib.AsyncExitStack() as cleanup:
-            try:
-                given = self._data_dir or cleanup.enter_context(tempfile.TemporaryDirectory())
-                log = self._spawn(Path(given).expanduser().resolve())
-            except OSError as error:
-                raise LocalServerError(f"the server could not be started: {error}") from error
-            cleanup.push_async_callback(self._stop)
-            if problem := await self._wait_until_ready():
-                tail = "\n".join(log.read_text(errors="replace").splitlines()[-25:])
-                raise LocalServerError(f"the server {problem}. Its log ends:\n{tail}")
-            self._cleanup = cleanup.pop_all()
+        with self._starting() as is_ready:
+            while not await anyio.to_thread.run_sync(is_ready):
+                await anyio.sleep(_POLL_INTERVAL)
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        await self._cleanup.aclose()
+        with anyio.CancelScope(shield=True):
+            await anyio.to_thread.run_sync(self.__exit__)
+
+    @contextlib.contextmanager
+    def _starting(self) -> Iterator[Callable[[], bool]]:
+        """Start the process and give a test for readiness. Any failure stops it again."""
+        if self._process is not None:
+            raise LocalServerError("this server is running already")
+        deadline = time.monotonic() + self._startup_timeout
+        with contextlib.ExitStack() as cleanup:
+            try:
+                folder = self._data_dir or tempfile.mkdtemp()
+                if not self._data_dir:
+                    cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+                log = self._spawn(Path(folder).expanduser().resolve())
+            except OSError as error:
+                raise LocalServerError(f"the server could not be started: {error}") from error
+            cleanup.callback(self._stop)
+            yield lambda: self._is_ready(deadline, log)
+            self._cleanup = cleanup.pop_all()
 
     def _spawn(self, folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
@@ -105,6 +145,9 @@ class LocalServer:
         }
         # -P keeps this package's folder off the child's import path.
         command = [self._python, "-P", str(Path(__file__).with_name("_server_main.py"))]
+        if self._users:
+            command.append("--users")
+            env["MEMORYLAYER_AUTHENTICATION_SERVICE"] = "aether"
         log = folder / "server.log"
         with log.open("wb") as output:
             self._process = subprocess.Popen(
@@ -114,52 +157,58 @@ class LocalServer:
                 stderr=output,
                 env=env | self._env,
             )
+        _children.add(self._process)
         return log
 
-    async def _wait_until_ready(self) -> str | None:
-        async with HttpTransport(self.url, trust_env=False) as transport:
-            with anyio.move_on_after(self._startup_timeout):
-                while (status := self._running().poll()) is None:
-                    with contextlib.suppress(TransportError):
-                        if (await transport.send(_PROBE)).status == 200:
-                            return None
-                    await anyio.sleep(0.1)
-                return f"exited with status {status}"
-        return f"was not ready after {self._startup_timeout:g} s"
+    def _is_ready(self, deadline: float, log: Path) -> bool:
+        if (status := self._running().poll()) is not None:
+            problem = f"exited with status {status}"
+        elif time.monotonic() > deadline:
+            problem = f"was not ready after {self._startup_timeout:g} s"
+        else:
+            return _serves_data(self.url)
+        tail = "\n".join(log.read_text(errors="replace").splitlines()[-25:])
+        raise LocalServerError(f"the server {problem}. Its log ends:\n{tail}")
 
-    async def _stop(self) -> None:
+    def _stop(self) -> None:
         process, self._process = self._running(), None
-        process.terminate()
-        try:
-            with anyio.move_on_after(10, shield=True):
-                while process.poll() is None:
-                    await anyio.sleep(0.02)
-        finally:
-            with process:
+        _children.discard(process)
+        with process:
+            process.terminate()
+            try:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(_STOP_TIMEOUT)
+            finally:
                 process.kill()
 
 
-async def _serve() -> None:
+def _serves_data(url: str) -> bool:
+    # /health says OK even when the database is unusable. Plain HTTP needs no certificate store.
+    with contextlib.suppress(httpx.TransportError):
+        headers = {"X-Auth-Tenant-ID": "_default"}
+        reply = httpx.get(f"{url}/v1/workspaces", headers=headers, trust_env=False, verify=False)
+        return reply.is_success
+    return False
+
+
+def _main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m memorylayer_client.local", description="Run MemoryLayer on loopback."
     )
     parser.add_argument("--data-dir", help="where to keep the data (default: a temporary folder)")
     parser.add_argument("--port", type=int, default=0, help="default: any free port")
     parser.add_argument("--python", help="an interpreter that has the [server] extra")
-    async with LocalServer(**vars(parser.parse_args())) as server:
-        print(f"MEMORYLAYER_URL={server.url}", flush=True)
-        while server._running().poll() is None:
-            await anyio.sleep(0.2)
-        raise LocalServerError("the server exited")
-
-
-if __name__ == "__main__":
-    import signal
-
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    parser.add_argument("--users", action="store_true", help="run requests as their authority")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        anyio.run(_serve)
+        with LocalServer(**vars(parser.parse_args())) as server:
+            print(f"MEMORYLAYER_URL={server.url}", flush=True)
+            sys.exit(f"the server exited with status {server._running().wait()}")
     except KeyboardInterrupt:
         pass
     except (LocalServerError, ValueError) as failure:
         sys.exit(str(failure))
+
+
+if __name__ == "__main__":
+    _main()

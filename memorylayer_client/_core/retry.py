@@ -3,7 +3,6 @@
 import logging
 import random
 import re
-import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -71,7 +70,7 @@ async def retrying(
     level: int = logging.WARNING,
 ) -> T:
     """Return the result of the first `attempt` that succeeds, repeating errors that pass `when`."""
-    started = time.monotonic()
+    started = anyio.current_time()
     try:
         return await attempt()
     except MemoryLayerError as error:
@@ -103,7 +102,7 @@ async def retrying(
         return (
             state.attempt_number >= policy.attempts
             or asked_for(state) > policy.max_retry_after
-            or time.monotonic() + state.upcoming_sleep - started > policy.total_time
+            or anyio.current_time() + state.upcoming_sleep - started > policy.total_time
         )
 
     def log(state: tenacity.RetryCallState) -> None:
