@@ -13,6 +13,11 @@ from .._core.jsonable import jsonable
 from .codec import decoder, encode
 from .parts import OpenModel, Part, TextPart, ToolResultPart, put_defaults_on_class
 
+_FORMATS = (
+    "for a provider's or a UI's message, use from_openai, from_responses, from_anthropic or "
+    "from_ui_messages in memorylayer_client.formats"
+)
+
 
 @attrs.frozen(slots=False, repr=False, kw_only=True)
 class MessageAddress(OpenModel):
@@ -116,11 +121,21 @@ class ChatMessage(OpenModel):
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        """Return the message for the spec's JSON, or raise `ValueError` naming the field."""
+        """Return the message for the spec's JSON, or raise `ValueError` naming the field.
+
+        A model provider's or a UI's message is for `memorylayer_client.formats`.
+        """
         if not isinstance(data, Mapping):
-            raise ValueError(f"a message must be a mapping, not {type(data).__name__}")
+            raise ValueError(f"a message must be a mapping, not {type(data).__name__}; {_FORMATS}")
+        if _is_another_format(data):
+            raise ValueError(f"this is not a message of the messaging spec; {_FORMATS}")
         kind: Any = cls
-        message: Self = decoder(kind)(jsonable(data, "data"))
+        try:
+            message: Self = decoder(kind)(jsonable(data, "data"))
+        except ValueError as error:
+            if "id" in data and "role" in data and not isinstance(data.get("content"), str):
+                raise
+            raise ValueError(f"{error}; {_FORMATS}") from None
         return message
 
     def to_dict(self) -> dict[str, Any]:
@@ -142,6 +157,15 @@ class ChatMessage(OpenModel):
 
 
 put_defaults_on_class(MessageAddress, MessageRef, ChatMessage)
+
+
+def _is_another_format(data: Mapping[str, Any]) -> bool:
+    """Whether it has a provider's marks. With an id it would decode, but its parts would not."""
+    if "schema_version" in data:
+        return False
+    is_ui_message = "parts" in data and "content" not in data
+    is_reply = data.get("type") == "message" and ("stop_reason" in data or "status" in data)
+    return is_ui_message or is_reply or "tool_calls" in data or "call_id" in data
 
 
 def content_digest(data: dict[str, Any]) -> str:

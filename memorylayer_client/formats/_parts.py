@@ -1,0 +1,155 @@
+"""What the formats share about parts. The keys that it puts in `extra` are a stored format.
+
+What only one format understands, such as a signature, is kept in the part's `extra` under that
+format's name and goes back only to it. A block that no part can stand for is an `UnknownPart`
+whose type is the format's name.
+"""
+
+import base64
+import json
+import re
+from typing import Any
+from urllib.parse import unquote_to_bytes
+
+from .._core.jsonable import jsonable
+from .._messages.parts import FilePart, ImagePart, Part, TextPart, ToolCallPart, UnknownPart
+from ._reading import Json
+
+IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+# The SDKs' helpers add these to replies, and the APIs refuse them in requests.
+_SDK_ONLY = ("parsed", "parsed_arguments", "parsed_output", "index", "created_by")
+
+
+def others(block: Json, *taken: str) -> Json:
+    """Return the keys of a block that say something and are not among `taken`."""
+    skipped = (*taken, *_SDK_ONLY)
+    return {key: value for key, value in block.items() if key not in skipped and value is not None}
+
+
+def leftovers(format_name: str, block: Json, *taken: str) -> Json:
+    """Return the `extra` that keeps a block's other keys."""
+    rest = others(block, *taken)
+    return {format_name: rest} if rest else {}
+
+
+def own(format_name: str, part: Part) -> Json:
+    """Return a copy of what `leftovers` kept."""
+    kept = part.extra.get(format_name)
+    return jsonable(kept, format_name) if isinstance(kept, dict) else {}
+
+
+def opaque(format_name: str, block: Json) -> UnknownPart:
+    return UnknownPart(format_name, extra={format_name: block})
+
+
+def call_part(call_id: str, name: str, arguments: str, extra: Json) -> ToolCallPart:
+    """Return a call that remembers how its arguments were spelt, if need be by keeping them."""
+    if not isinstance(arguments, str):
+        raise ValueError(f"arguments must be JSON text, not {type(arguments).__name__}")
+    args = _parsed(arguments)
+    if arguments == _spelt(args, spaced=True) != _spelt(args, spaced=False):
+        extra = extra | {"arguments_spaced": True}
+    elif arguments != _spelt(args, spaced=False):
+        extra = extra | {"arguments": arguments}
+    return ToolCallPart(id=call_id, name=name, args=args, extra=extra)
+
+
+def arguments_of(call: ToolCallPart) -> str:
+    original = call.extra.get("arguments")
+    if isinstance(original, str) and _parsed(original) == call.args:
+        return original
+    return _spelt(jsonable(call.args, "args"), spaced="arguments_spaced" in call.extra)
+
+
+def _parsed(arguments: str) -> Json:
+    try:
+        args = jsonable(json.loads(arguments or "{}"), "arguments")
+    except (ValueError, RecursionError):
+        args = arguments  # Models do write broken JSON.
+    return args if isinstance(args, dict) else {"input": args}
+
+
+def _spelt(args: Json, *, spaced: bool) -> str:
+    return json.dumps(args, ensure_ascii=False, separators=None if spaced else (",", ":"))
+
+
+def tool_name(format_name: str, call: ToolCallPart) -> str:
+    """Return the call's name, in the letters that providers allow unless this one chose it."""
+    if format_name in call.extra:
+        return call.name
+    return re.sub(r"[^A-Za-z0-9_-]", "_", call.name)[:64] or "tool"
+
+
+def split_output(parts: list[Part]) -> tuple[str | None, list[Part]]:
+    """Return a result's opening text, and the parts that follow it in its `tool` message."""
+    if parts and isinstance(parts[0], TextPart) and not parts[0].extra:
+        return parts[0].text, parts[1:]
+    return None, parts
+
+
+def image_part(url: str | None, extra: Json) -> ImagePart:
+    if url and url.startswith("data:"):
+        return ImagePart(data_uri=url, mime=_mime_in(url), extra=extra)
+    return ImagePart(uri=url, extra=extra)
+
+
+def file_part(url: str | None, name: str | None, extra: Json) -> FilePart:
+    return FilePart(uri=url, mime=_mime_in(url or ""), file_name=name, extra=extra)
+
+
+def data_url(mime: str, data: str) -> str:
+    return data if data.startswith("data:") else f"data:{mime};base64,{data}"
+
+
+def _mime_in(url: str) -> str | None:
+    found = re.match(r"data:([^;,]+)", url)
+    return found[1].lower() if found else None
+
+
+class Media:
+    """An image or a file as a provider can take it: by web address, as base64, or not at all."""
+
+    def __init__(self, part: ImagePart | FilePart) -> None:
+        is_image = isinstance(part, ImagePart)
+        address = (part.data_uri if isinstance(part, ImagePart) else None) or part.uri or ""
+        self.name = part.alt_text if isinstance(part, ImagePart) else part.file_name
+        self.mime = _mime_in(address) or part.mime or ""
+        self.link = address if address.lower().startswith(("http://", "https://")) else None
+        self.base64: str | None = None
+        if address.startswith("data:"):
+            header, _, data = address.partition(",")
+            is_encoded = header.endswith(";base64")
+            self.base64 = data if is_encoded else base64.b64encode(unquote_to_bytes(data)).decode()
+        self.is_image = self.mime in IMAGE_TYPES or (is_image and not self.mime and not self.base64)
+        self.url = data_url(self.mime, self.base64) if self.base64 else self.link
+        self._label = self.name or part.vfs_ref or (None if self.base64 else address) or self.mime
+        self._noun = "image" if is_image else "file"
+
+    def text(self) -> str | None:
+        """Return the content of an embedded text file."""
+        if not (self.base64 and self.mime.startswith(("text/", "application/json"))):
+            return None
+        try:
+            return base64.b64decode(self.base64).decode()
+        except ValueError:
+            return None
+
+    def as_text(self) -> str:
+        """Return what a model is told where it cannot be given the thing itself."""
+        title = f"Attached {self._noun}" + (f": {self._label}" if self._label else "")
+        text = self.text()
+        return f"[{title}. It cannot be shown here.]" if text is None else f"[{title}]\n{text}"
+
+
+def as_text(part: Part) -> str | None:
+    """Return the part for a place that takes only text, or None if it has nothing to say."""
+    if isinstance(part, ImagePart | FilePart):
+        return Media(part).as_text()
+    return part.text if isinstance(part, TextPart) else None
+
+
+def compact(blocks: list[Json], text_type: str = "text") -> Any:
+    """Return a bare string in place of no block, or of one that holds only text."""
+    if len(blocks) == 1 and blocks[0] == {"type": text_type, "text": blocks[0].get("text")}:
+        return blocks[0]["text"]
+    return blocks or ""
