@@ -40,6 +40,7 @@ class _Call:
 
 @attrs.define(eq=False)
 class _Step:
+    number: int
     kept: bool
     said: list[ChatMessage] = attrs.field(factory=list)
     calls: list[_Call] = attrs.field(factory=list)
@@ -87,6 +88,8 @@ class _Steps:
         self._waiting: dict[str, list[_Call]] = {}
         self._used_ids = {""}
         self._just_called = False
+        # The last step after which another writer's message stands.
+        self._last_break = -1
 
     def add(self, piece: ChatMessage) -> None:
         result = piece.content[0]
@@ -101,35 +104,29 @@ class _Steps:
                 )
                 call.result = attrs.evolve(piece, content=[result, *piece.content[1:]])
                 call.step.results.append(call.result)
+                self._last_break = len(self._steps) - 1
             self._just_called = False
             return
-        step = _Step(kept=False, follows_calls=self._just_called)
+        step = _Step(len(self._steps), kept=False, follows_calls=self._just_called)
         parts = [self._open(p, step) if isinstance(p, ToolCallPart) else p for p in piece.content]
         step.said.append(attrs.evolve(piece, content=parts))
         self._steps.append(step)
-        self._just_called = bool(step.calls)
+        self._just_called, self._last_break = bool(step.calls), step.number
 
     def add_kept(self, message: ChatMessage) -> None:
         self._just_called = False
-        results = [part for part in message.content if isinstance(part, ToolResultPart)]
-        answered = [call for result in results if (call := self._answered_by(result))]
-        for call in answered:
-            call.result = message
-        if answered:
-            since = self._steps[self._steps.index(answered[0].step) :]
-            if not all(step.kept and not step.results for step in since):
-                answered[0].step.results.append(message)
-                return
-        if not self._steps or message.role == "user" or not self._goes_on(self._steps[-1]):
-            self._steps.append(_Step(kept=True))
-        self._steps[-1].said.append(message)
+        if message.role == "user" or not self._steps or self._steps[-1].number <= self._last_break:
+            self._steps.append(_Step(len(self._steps), kept=True))
+        step = self._steps[-1]
+        home = step.said
         for part in message.content:
             if isinstance(part, ToolCallPart):
-                self._open(part, self._steps[-1])
-
-    @staticmethod
-    def _goes_on(step: _Step) -> bool:
-        return step.kept and not step.results
+                self._open(part, step)
+            elif isinstance(part, ToolResultPart) and (call := self._answered_by(part)):
+                call.result = message
+                if call.step.number <= self._last_break:
+                    home = call.step.results
+        home.append(message)
 
     def _open(self, part: ToolCallPart, step: _Step) -> ToolCallPart:
         shown = part.id

@@ -17,11 +17,14 @@ from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
+import attrs
+
 from .._core.ids import digest
 from .._core.jsonable import jsonable
 from .._errors import DecodeError
 from .._messages.message import ChatMessage
 from .._messages.parts import ImagePart, Part, TextPart, ToolCallPart, ToolResultPart
+from ..formats import for_model
 
 _FORMAT = 2
 _CONTENT_FIELDS = ("text", "args", "output", "output_text", "uri", "data_uri")
@@ -84,6 +87,31 @@ def unwrap(framework: str, message: ChatMessage) -> Any:
     except (ValueError, TypeError, LookupError) as error:
         where = f"message {message.id!r}: meta[{framework!r}]"
         raise DecodeError(f"{where} cannot be read: {error}") from None
+
+
+@attrs.frozen
+class Reading:
+    """A message or a piece of one, and the framework's own value for it if there is one.
+
+    `source` is the id of the stored message. The result that closes a call has none.
+    """
+
+    source: str | None
+    native: Any
+    message: ChatMessage
+
+
+def read(framework: str, message: ChatMessage) -> Reading:
+    return Reading(message.id, unwrap(framework, message), message)
+
+
+def shape(readings: Iterable[Reading]) -> list[Reading]:
+    """Return a valid history, in which the framework's own messages are as it left them."""
+    tagged = [attrs.evolve(one.message, meta={"of": one}) for one in readings]
+    return [
+        attrs.evolve(piece.meta["of"], message=piece) if piece.meta else Reading(None, None, piece)
+        for piece in for_model(tagged, keep=lambda message: message.meta["of"].native is not None)
+    ]
 
 
 def _whole(text: str, message: ChatMessage) -> Any:

@@ -36,6 +36,10 @@ def outline(messages):
             "a() b() | a=1 | b=2",
         ),
         ([assistant(call("a")), assistant(call("b")), tool("b", 2)], "a() | a=! | b() | b=2"),
+        (
+            [assistant(call("a"), ToolResultPart(call_id="a", output=1), meta=OWN), user("Hi")],
+            "a() a=1 | Hi",
+        ),
         ([user("Hi", meta=OWN), assistant(call("a"), meta=OWN)], "Hi | a()"),
         ([assistant(call("a"), meta=OWN), user("Hi")], "a() | a=! | Hi"),
         ([assistant(call("a"), meta=OWN), tool("a", 1)], "a() | a=1"),
