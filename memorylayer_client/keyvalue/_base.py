@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from .._core.paging import check_count
 from .._errors import DecodeError
-from ._protocol import MemoryInfo
+from ._protocol import KeyValueMemory, MemoryInfo
 
 FORMAT = 1
 
@@ -59,8 +59,8 @@ def _contains(value: Any, text: str) -> bool:
     return False
 
 
-class BaseMemory(abc.ABC):
-    """See `KeyValueMemory` for what each method promises."""
+class BaseMemory(KeyValueMemory, abc.ABC):
+    """Each method has its promise, and its docstring, from `KeyValueMemory`."""
 
     _type: str
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -10,9 +11,13 @@ from typing import Any, Self
 import attrs
 
 from .._core.converter import structure
+from .._core.retry import logger
 from .._transport.protocol import Transport
 from ._drivers import DriverContext, find_driver
 from ._protocol import KeyValueMemory
+from ._scopes import held_to
+
+_VARIABLE = re.compile(r"\$\$|\$([A-Za-z_]\w*)|\$\{(\w+)\}|%([A-Za-z_]\w{2,})%", re.ASCII)
 
 
 class Memories(Mapping[str, KeyValueMemory]):
@@ -68,7 +73,7 @@ def open_memories(
                 on_close=memories._cleanup.push_async_callback,
             )
             settings = _settings(driver.config, table.config, base)
-            memories._memories[name] = driver.open(settings, context)
+            memories._memories[name] = held_to(driver.scopes, driver.open(settings, context), name)
         except ValueError as error:
             raise ValueError(f"{source}memory {name!r}: {error}") from error.__cause__
     return memories
@@ -127,4 +132,20 @@ def _path(key: str, value: object, base: Path) -> Path:
         raise ValueError(
             f"'config.{key}' must be a path; put one with backslashes in single quotes"
         )
-    return base / Path(text.replace("\\", "/")).expanduser()
+    text = text.replace("\\", "/")
+    literal = base / Path(text).expanduser()
+    if isinstance(value, os.PathLike) or not _VARIABLE.search(text):
+        return literal
+    # Release 0.1 expanded nothing, so its data may be in a folder that is really named $HOME.
+    if literal.exists():
+        logger.warning("%s exists, so 'config.%s' is taken as written, unexpanded", literal, key)
+        return literal
+
+    def expand(match: re.Match[str]) -> str:
+        if match.lastindex is None:
+            return "$"
+        if not (setting := os.environ.get(name := match[match.lastindex])):
+            raise ValueError(f"'config.{key}' uses the variable {name}, which is unset or empty")
+        return setting
+
+    return base / Path(_VARIABLE.sub(expand, text)).expanduser()

@@ -29,7 +29,7 @@ class Database:
     def __init__(self, folder: Path) -> None:
         self.path = folder / "memories.sqlite3"
         # SQLite would make this process's threads take turns too, but by sleeping and polling.
-        self._turn = threading.Lock()
+        self.turn = threading.Lock()
 
     async def read(self, statement: str, *values: str) -> list[Any]:
         rows, _ = await anyio.to_thread.run_sync(self._run, statement, values, False)
@@ -42,7 +42,7 @@ class Database:
 
     def _run(self, statement: str, values: tuple[str, ...], create: bool) -> tuple[list[Any], int]:
         try:
-            with self._turn:
+            with self.turn:
                 try:
                     self.path.stat()
                 except FileNotFoundError:
@@ -90,3 +90,26 @@ def database_in(folder: str | os.PathLike[str]) -> Database:
     resolved = Path(folder).expanduser().resolve()
     with _databases_lock:
         return _databases.setdefault(resolved, Database(resolved))
+
+
+_paused = contextlib.ExitStack()
+
+
+def _pause_for_fork() -> None:
+    # A child that was forked in the middle of a statement would inherit its locks for good.
+    _databases_lock.acquire()
+    for database in list(_databases.values()):
+        _paused.enter_context(database.turn)
+
+
+def _resume_after_fork() -> None:
+    _paused.close()
+    _databases_lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_pause_for_fork,
+        after_in_parent=_resume_after_fork,
+        after_in_child=_resume_after_fork,
+    )

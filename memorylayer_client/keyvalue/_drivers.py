@@ -19,26 +19,35 @@ _GROUP = "memorylayer_client.keyvalue"
 
 @attrs.frozen(kw_only=True)
 class DriverContext:
-    """What a driver gets besides its config. `on_close` registers an async clean-up."""
+    """What a driver gets besides its config."""
 
     name: str
+    """The memory's name, which is its table's."""
     description: str
+    """The table's `description`, or empty."""
     transport: Transport | None
+    """The transport given to `open_memories`, which stays the caller's to close."""
     on_close: Callable[[Callable[[], Awaitable[object]]], object]
+    """Registers an async function to run when the memories are closed."""
 
 
 @attrs.frozen(kw_only=True)
 class Driver:
-    """A type of memory. Publish one under the entry point group `memorylayer_client.keyvalue`.
-
-    `config` is an attrs class, whose `Path` fields are taken relative to the configuration file.
-    `open` gets an instance of it, and should do no I/O.
-    """
+    """A type of memory. Publish one under the entry point group `memorylayer_client.keyvalue`."""
 
     config: type
+    """An attrs class. Its `Path` fields are taken relative to the configuration file."""
     open: Callable[[Any, DriverContext], KeyValueMemory]
-    scopes: tuple[Literal["shared", "session"], ...]
+    """Makes the memory from an instance of `config`. It should do no I/O."""
+    scopes: tuple[Literal["shared", "session"], ...] = attrs.field()
+    """The scopes that the type keeps apart. Using another one raises `ValueError`."""
     description: str = ""
+    """A line about the type, for people."""
+
+    @scopes.validator
+    def _check_scopes(self, _field: object, scopes: tuple[str, ...]) -> None:
+        if not scopes or not set(scopes) <= {"shared", "session"}:
+            raise ValueError("scopes must be a tuple of 'shared', 'session' or both")
 
 
 @attrs.frozen

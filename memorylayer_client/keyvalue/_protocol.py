@@ -8,13 +8,18 @@ import attrs
 
 @attrs.frozen(kw_only=True)
 class MemoryInfo:
-    """What a memory is. `session_id` is None in the shared scope; `location` is where it lives."""
+    """What a memory is, as `describe` gives it."""
 
     name: str
+    """The name that keeps it apart from other memories in the same place."""
     description: str
+    """What it is for, or empty."""
     type: str
+    """The kind of backend, such as `file` or `memorylayer`."""
     session_id: str | None
+    """The session whose scope this is, or None for the shared scope."""
     location: str
+    """The file or the workspace where it lives."""
 
 
 class KeyValueMemory(Protocol):

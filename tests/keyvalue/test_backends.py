@@ -84,6 +84,36 @@ async def test_a_killed_writer_leaves_a_whole_value(tmp_path):
         assert value in ([acknowledged] * 20_000, [acknowledged + 1] * 20_000)
 
 
+FORKER = """
+import asyncio, os, signal, sys, threading
+from memorylayer_client.keyvalue import FileMemory
+
+memory, busy = FileMemory(sys.argv[1]), threading.Event()
+
+async def read_on():
+    while True:
+        await memory.get("k")
+        busy.set()
+
+asyncio.run(memory.set("k", 0))
+threading.Thread(target=asyncio.run, args=[read_on()], daemon=True).start()
+for _ in range(10):
+    busy.clear()
+    busy.wait()
+    if not os.fork():
+        signal.alarm(30)
+        asyncio.run(memory.update("k", lambda n: n + 1))
+        os._exit(0)
+    assert os.wait()[1] == 0
+os._exit(0)
+"""
+
+
+async def test_a_child_that_is_forked_beside_a_busy_thread_can_write(tmp_path):
+    subprocess.run([sys.executable, "-Wignore", "-c", FORKER, tmp_path], check=True)
+    assert await FileMemory(tmp_path).get("k") == 10
+
+
 async def test_waiting_for_another_writer_does_not_block_the_event_loop(tmp_path):
     memory = FileMemory(tmp_path)
     await memory.set("k", 1)

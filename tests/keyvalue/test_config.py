@@ -1,10 +1,13 @@
 import subprocess
 import sys
+from pathlib import Path
 
+import attrs
 import pytest
 
 from memorylayer_client import TransportError
 from memorylayer_client.keyvalue import installed_drivers, open_memories
+from memorylayer_client.keyvalue._drivers import _BUILT_IN
 
 pytestmark = pytest.mark.anyio
 
@@ -63,6 +66,52 @@ def test_a_file_that_cannot_be_read_says_why(tmp_path, saved, cause):
 def test_a_mistake_names_the_memory_and_the_key(definition, cause):
     with pytest.raises(ValueError, match=f"memory 'notes': .*{cause}"):
         open_memories({"notes": definition})
+
+
+async def folder_of(folder):
+    memories = open_memories({"notes": {"type": "file", "config": {"folder": folder}}})
+    return Path((await memories["notes"].describe()).location).parent
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("$HOME/state", "home/state"),
+        ("${HOME}-2/state", "home-2/state"),
+        ("%HOME%\\state", "home/state"),
+        ("~/state", "home/state"),
+        ("$$HOME/5$/100%", "$HOME/5$/100%"),
+        (Path("$HOME"), "$HOME"),
+    ],
+)
+async def test_variables_in_a_folder_are_expanded(tmp_path, monkeypatch, written, meant):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert await folder_of(written) == tmp_path / meant
+
+
+@pytest.mark.parametrize("name", ["NOT_SET", "EMPTY"])
+async def test_a_variable_without_a_value_is_an_error(monkeypatch, name):
+    monkeypatch.setenv("EMPTY", "")
+    with pytest.raises(ValueError, match=f"'notes': 'config.folder' uses the variable {name}"):
+        await folder_of(f"${name}/state")
+
+
+@pytest.mark.parametrize("scope", ["shared", "session"])
+async def test_a_scope_that_a_driver_lacks_is_refused(tmp_path, monkeypatch, scope):
+    monkeypatch.setitem(_BUILT_IN, "file", attrs.evolve(_BUILT_IN["file"], scopes=(scope,)))
+    memory = open_memories({"a": {"type": "file", "config": {"folder": tmp_path}}})["a"]
+    uses = {"shared": lambda: memory.for_session(None), "session": lambda: memory.for_session("s")}
+    assert await uses.pop(scope)().update("k", lambda n: n + 1, 0) == 1
+    [(lacking, use)] = uses.items()
+    with pytest.raises(ValueError, match=f"memory 'a' .*no {lacking} scope"):
+        await use().set("k", 2)
+
+
+@pytest.mark.parametrize("scopes", [(), "shared", ("user",)])
+def test_a_driver_must_declare_real_scopes(scopes):
+    with pytest.raises(ValueError, match="scopes"):
+        attrs.evolve(_BUILT_IN["file"], scopes=scopes)
 
 
 async def test_only_the_transports_that_it_made_are_closed(server, transport, workspace):
