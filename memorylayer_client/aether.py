@@ -19,7 +19,7 @@ with needs_extra("aether"):
 __all__ = ["AetherTransport"]
 
 # Every other kind, SIDECAR_UNAVAILABLE and DIAL_FAILED included, can also come after delivery.
-_NEVER_RUN = {"ACL_DENIED", "DECODE_FAILED", "PAYLOAD_TOO_LARGE"}
+_NEVER_RUN = {"ACL_DENIED", "DECODE_FAILED"}
 _CONNECT_GRACE = 0.5
 
 
@@ -94,6 +94,8 @@ class AetherTransport(ProxyTransport):
                 **on_behalf_of,
             )
         except ProxyError as error:
+            if error.kind_name == "PAYLOAD_TOO_LARGE":
+                return Response(413, {}, b"Aether answered PAYLOAD_TOO_LARGE")
             # The gateway's own text is left out, since it may quote the grant.
             refused = error.kind_name in _NEVER_RUN
             raise TransportError(

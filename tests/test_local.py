@@ -8,7 +8,7 @@ import venv
 import httpx
 import pytest
 
-from memorylayer_client import HttpTransport, Store
+from memorylayer_client import Authority, HttpTransport, Store
 from memorylayer_client.local import LocalServerError
 from tests.support import SERVER_PYTHON, local_server, numbered
 
@@ -57,16 +57,64 @@ async def test_a_port_in_use_is_refused_rather_than_mistaken_for_the_server():
         await local_server(port=taken.getsockname()[1]).__aenter__()
 
 
-def test_the_command_serves_and_its_server_dies_with_it(tmp_path):
-    command = [sys.executable, "-m", "memorylayer_client.local", "--data-dir", tmp_path]
-    command += ["--python", SERVER_PYTHON or sys.executable]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            url = process.stdout.readline().strip().removeprefix("MEMORYLAYER_URL=")
-            assert httpx.get(f"{url}/v1/workspaces").status_code == 200
-        finally:
-            process.kill()
+def wait_until_stopped(url):
     with pytest.raises(httpx.TransportError):
-        for _ in range(300):
+        for _ in range(600):
             httpx.get(f"{url}/v1/workspaces")
             time.sleep(0.1)
+
+
+async def test_the_command_serves_users_and_stops_when_a_script_kills_it(tmp_path):
+    # A script's background job ignores SIGINT.
+    script = '"$@" & read -r _; kill $!; wait $!'
+    command = [sys.executable, "-m", "memorylayer_client.local", "--users"]
+    command += ["--python", SERVER_PYTHON or sys.executable]
+    with subprocess.Popen(
+        ["sh", "-c", script, "sh", *command],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env={**os.environ, "TMPDIR": str(tmp_path)},
+    ) as shell:
+        url = shell.stdout.readline().strip().removeprefix("MEMORYLAYER_URL=")
+        async with HttpTransport(url) as transport:
+            nobody = Store(transport, workspace="w")
+            alice, bob = (
+                nobody.using(authority=Authority(grant_id="any", subject_id=name))
+                for name in ("alice", "bob")
+            )
+            await alice.save_history("t", sent := numbered(1))
+            assert [await one.load_history("t") for one in (alice, bob, nobody)] == [sent, [], []]
+        shell.stdin.close()
+        assert shell.wait(60) == 0
+    wait_until_stopped(url)
+    assert list(tmp_path.iterdir()) == []
+
+
+FORKING_PARENT = """
+import os, sys
+from memorylayer_client.local import LocalServer
+
+with LocalServer(python=sys.argv[1], startup_timeout=180) as server:
+    if not os.fork():
+        sys.exit()  # This worker leaves the block.
+    os.wait()
+    if os.fork():
+        print(server.url, flush=True)
+    sys.stdin.read()  # This one outlives its parent.
+"""
+
+
+def test_a_server_outlasts_a_forked_worker_but_not_its_killed_parent(tmp_path):
+    with subprocess.Popen(
+        [sys.executable, "-c", FORKING_PARENT, SERVER_PYTHON or sys.executable],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env={**os.environ, "TMPDIR": str(tmp_path)},
+    ) as parent:
+        url = parent.stdout.readline().strip()
+        assert httpx.get(f"{url}/v1/workspaces").status_code == 200
+        assert list(tmp_path.glob("*/memorylayer.db"))
+        parent.kill()
+        wait_until_stopped(url)

@@ -23,6 +23,7 @@ class Unset(enum.Enum):
     """The default of an option for which None has a meaning of its own."""
 
     UNSET = enum.auto()
+    """The option was not given."""
 
     def __repr__(self) -> str:
         return "UNSET"
@@ -35,12 +36,17 @@ class Api:
     transport: Transport
     workspace: str = attrs.field(converter=check_workspace)
     authority: Authority | None = attrs.field()
-    retry: Retry
+    retry: Retry = attrs.field()
 
     @authority.validator
     def _check_authority(self, _field: object, value: object) -> None:
         if value is not None and not isinstance(value, Authority):
             raise ValueError(f"authority must be an Authority, not {type(value).__name__}")
+
+    @retry.validator
+    def _check_retry(self, _field: object, value: object) -> None:
+        if not isinstance(value, Retry):
+            raise ValueError("retry must be a Retry; for no retries, pass Retry(attempts=1)")
 
     @property
     def user_id(self) -> str | None:

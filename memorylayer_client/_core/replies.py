@@ -4,11 +4,13 @@ import json
 import math
 import time
 from collections.abc import Callable
+from datetime import UTC
 from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 
 from .. import _errors as errors
-from .._transport.protocol import Request, Response
+from .._transport.protocol import ADVICE_HEADER, Request, Response
+from .quirks import is_unknown_route
 
 T = TypeVar("T")
 
@@ -30,7 +32,7 @@ _WRONG_PLACE = "check that the base URL is the root of a MemoryLayer server, 0.2
 def interpret(request: Request, response: Response, parse: Callable[[Any], T]) -> T:
     """Return `parse` of a successful reply's JSON, or raise what the reply stands for."""
     if not 200 <= response.status < 300:
-        raise _refusal(request, response)
+        raise refusal(request, response)
     try:
         data = None if response.status == 204 else json.loads(response.body)
     except (ValueError, RecursionError):
@@ -49,7 +51,8 @@ def interpret(request: Request, response: Response, parse: Callable[[Any], T]) -
     )
 
 
-def _refusal(request: Request, response: Response) -> errors.APIError:
+def refusal(request: Request, response: Response) -> errors.APIError:
+    """The error that a reply outside 2xx stands for."""
     status = response.status
     try:
         body = json.loads(response.body)
@@ -59,10 +62,12 @@ def _refusal(request: Request, response: Response) -> errors.APIError:
         body = {}
     kind = _BY_STATUS.get(status, errors.ServerError if status >= 500 else errors.APIError)
     detail = _describe(body["detail"]) if "detail" in body else _excerpt(response.body)
-    if status == 404 and ("detail" not in body or detail.lower().strip(".") == "not found"):
+    if is_unknown_route(status, detail if "detail" in body else None):
         kind, detail = errors.UnknownRouteError, f"{detail} ({_WRONG_PLACE})"
     elif 300 <= status < 400:
         detail = f"redirects are not followed; {_WRONG_PLACE}"
+    if advice := response.headers.get(ADVICE_HEADER):
+        detail = f"{detail} ({advice})"
     delay = _delay(response.headers.get("retry-after", body.get("retry_after")))
     return kind(status, detail, request.method, request.path, retry_after=delay)
 
@@ -84,7 +89,9 @@ def _delay(value: Any) -> float | None:
         seconds = float(value)
     except (TypeError, ValueError, OverflowError):
         try:
-            seconds = parsedate_to_datetime(str(value)).timestamp() - time.time()
-        except ValueError:
+            date = parsedate_to_datetime(str(value))
+        except (ValueError, OverflowError):
             return None
+        # HTTP dates are in GMT, even in the form that names no zone.
+        seconds = date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time()
     return max(seconds, 0.0) if math.isfinite(seconds) else None

@@ -1,8 +1,6 @@
 """When to try again, and how long to wait."""
 
 import logging
-import random
-import re
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -10,30 +8,29 @@ import anyio
 import attrs
 
 from .._errors import APIError, MemoryLayerError, TransportError
+from .quirks import is_garbled_record
 
 T = TypeVar("T")
 
 logger = logging.getLogger("memorylayer_client")
 
-# Another client's rollback can garble a record as the server reads it, which it blames on us.
-_GARBLED = re.compile(r"\d+ validation errors? for (Workspace|ChatThread)\n")
 _not_negative = attrs.validators.ge(0.0)
 
 
 @attrs.frozen(kw_only=True)
 class Retry:
-    """How hard a client tries before it raises the last error. Times are in seconds.
-
-    The wait doubles from `initial_delay` up to `max_delay`, less up to half as jitter. A delay
-    that the server asks for is kept to, but one above `max_retry_after` ends the call at once. No
-    attempt starts more than `total_time` after the first.
-    """
+    """How hard a client tries before it raises the last error. Times are in seconds."""
 
     attempts: int = attrs.field(default=8, validator=attrs.validators.ge(1))
+    """The number of tries in all, so 1 turns retries off."""
     total_time: float = attrs.field(default=90.0, validator=_not_negative)
+    """No attempt starts later than this after the first."""
     initial_delay: float = attrs.field(default=0.1, validator=_not_negative)
+    """The first wait. Each is twice the one before, less up to half as jitter."""
     max_delay: float = attrs.field(default=5.0, validator=_not_negative)
+    """The longest wait, unless the server asks for a longer one."""
     max_retry_after: float = attrs.field(default=30.0, validator=_not_negative)
+    """A delay that the server asks for is kept to, but one above this ends the call at once."""
 
 
 DEFAULT_RETRY = Retry()
@@ -42,7 +39,7 @@ DEFAULT_RETRY = Retry()
 def is_transient(error: BaseException) -> bool:
     """Whether the same request might succeed later."""
     if isinstance(error, APIError):
-        if _GARBLED.match(error.detail):
+        if is_garbled_record(error):
             return True
         return error.status in (408, 429) or (error.status >= 500 and error.status != 501)
     return isinstance(error, TransportError) and not error.permanent
@@ -56,10 +53,10 @@ def never_ran(error: BaseException) -> bool:
 
 
 def summary(error: BaseException) -> str:
-    """A description for the log, free of anything that the server echoed."""
+    """The cause, for the log, free of anything that the server echoed."""
     if isinstance(error, APIError):
         return f"{error.method} {error.path} answered {error.status}"
-    return type(error).__name__
+    return str(error) if isinstance(error, TransportError) else type(error).__name__
 
 
 async def retrying(
@@ -94,16 +91,10 @@ async def retrying(
     def asked_for(state: tenacity.RetryCallState) -> float:
         return getattr(failure(state), "retry_after", None) or 0.0
 
-    def wait(state: tenacity.RetryCallState) -> float:
-        doubled = policy.initial_delay * 2.0 ** min(state.attempt_number - 1, 60)
-        return max(min(doubled, policy.max_delay) * random.uniform(0.5, 1), asked_for(state))
-
-    def stop(state: tenacity.RetryCallState) -> bool:
-        return (
-            state.attempt_number >= policy.attempts
-            or asked_for(state) > policy.max_retry_after
-            or anyio.current_time() + state.upcoming_sleep - started > policy.total_time
-        )
+    def out_of_time(state: tenacity.RetryCallState) -> bool:
+        # Unlike tenacity's own stops on time, this follows the event loop's clock.
+        elapsed = anyio.current_time() + state.upcoming_sleep - started
+        return elapsed > policy.total_time or asked_for(state) > policy.max_retry_after
 
     def log(state: tenacity.RetryCallState) -> None:
         cause, number, delay = summary(failure(state)), state.attempt_number, state.upcoming_sleep
@@ -111,10 +102,13 @@ async def retrying(
             level, "%s: attempt %d failed (%s); retrying in %.2f s", label, number, cause, delay
         )
 
+    half = policy.initial_delay / 2, policy.max_delay / 2
+    backoff = tenacity.wait_exponential(*half) + tenacity.wait_random_exponential(*half)
+    out_of_attempts = tenacity.stop_after_attempt(policy.attempts)
     result: T = await tenacity.AsyncRetrying(
         retry=tenacity.retry_if_exception(when),
-        wait=wait,
-        stop=stop,
+        wait=lambda state: max(backoff(state), asked_for(state)),
+        stop=lambda state: out_of_attempts(state) or out_of_time(state),
         before_sleep=log,
         sleep=anyio.sleep,
         reraise=True,

@@ -1,55 +1,151 @@
-"""A connection pool made of one-connection httpx transports.
+"""The two ways to send with httpx: on connections of our own, or on a caller's client."""
 
-httpx's own pool spends more CPU on each request the longer its queue is, and after a storm of
-asyncio cancellations it can keep every slot taken for good. A lane has no queue, and is thrown
-away after any failure.
-"""
-
-import ssl
-import urllib.request
+import functools
+import os
+import weakref
+from typing import Any
 
 import anyio
 import httpx
 
-# The server closes idle connections after 5 s, and reuse at that moment loses the request.
-_LIMITS = httpx.Limits(max_connections=1, keepalive_expiry=3.0)
+from .._errors import ReplyTooLargeError, TransportError
+from .pools import KEEP_ALIVE, here
+from .protocol import Request, Response
+from .route import Route
 
+_ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=KEEP_ALIVE)
 
-def _proxy_from_environment(url: httpx.URL) -> str | None:
-    proxies = urllib.request.getproxies()
-    proxy = proxies.get(url.scheme) or proxies.get("all")
-    if not proxy or any(map(urllib.request.proxy_bypass, (url.host, url.netloc.decode()))):
-        return None
-    return proxy if "://" in proxy else f"http://{proxy}"
+# A conversation asks for the same few URLs again and again.
+_parse_url = functools.lru_cache(1024)(httpx.URL)
 
 
 class Lanes:
-    """Hands out the lane used last, so that light traffic stays on one warm connection."""
+    """A pool made of one-connection httpx transports.
 
-    def __init__(self, url: httpx.URL, *, verify: ssl.SSLContext | bool, trust_env: bool) -> None:
-        self._proxy = _proxy_from_environment(url) if trust_env else None
-        # Loading the certificate store takes 25 ms or more, and plain HTTP has no use for it.
-        self._context = (
-            httpx.create_ssl_context(verify=verify, trust_env=trust_env)
-            if url.scheme == "https"
-            else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        )
+    httpx's own pool spends more CPU on each request the longer its queue is, and after a storm of
+    asyncio cancellations it can keep every slot taken for good. A lane has no queue, and is thrown
+    away after any failure. The lane used last goes out first, so light traffic stays on one.
+    """
+
+    def __init__(self, route: Route, extensions: dict[str, Any], max_reply_bytes: int) -> None:
+        self._route = route
+        self._extensions = extensions
+        self._max_reply_bytes = max_reply_bytes
         self._idle: list[httpx.AsyncHTTPTransport] = []
-        self._closed = False
+        self._streams: dict[httpx.AsyncHTTPTransport, tuple[object, Any]] = {}
 
-    def take(self) -> httpx.AsyncHTTPTransport:
-        if self._idle:
-            return self._idle.pop()
-        return httpx.AsyncHTTPTransport(verify=self._context, limits=_LIMITS, proxy=self._proxy)
+    async def exchange(self, request: Request, headers: dict[str, str]) -> Response:
+        route = self._route
+        # Given a stream, httpx skips its own preparation of the headers.
+        headers = route.default_headers | headers
+        if request.body or request.method != "GET":
+            headers["content-length"] = str(len(request.body))
+        built = httpx.Request(
+            request.method,
+            _parse_url(route.base + request.target),
+            headers=[(name.encode(), value.encode()) for name, value in headers.items()],
+            stream=httpx.ByteStream(request.body),
+            extensions=self._extensions,
+        )
+        lane = self._idle.pop() if self._idle else self._new_lane()
+        try:
+            reply = await lane.handle_async_request(built)
+            self._note_socket(lane, reply.extensions["network_stream"])
+            response = await _read(reply, self._max_reply_bytes)
+        except BaseException:
+            await self._discard(lane)
+            raise
+        self._idle.append(lane)
+        return response
 
-    async def release(self, lane: httpx.AsyncHTTPTransport, *, reusable: bool) -> None:
-        if reusable and not self._closed:
-            self._idle.append(lane)
-        else:
-            with anyio.CancelScope(shield=True):
-                await lane.aclose()
+    def _new_lane(self) -> httpx.AsyncHTTPTransport:
+        route = self._route
+        return httpx.AsyncHTTPTransport(verify=route.tls, limits=_ONE_CONNECTION, proxy=route.proxy)
+
+    def _note_socket(self, lane: httpx.AsyncHTTPTransport, stream: Any) -> None:
+        if lane not in self._streams or self._streams[lane][0] is not stream:
+            self._streams[lane] = stream, stream.get_extra_info("socket")
+
+    async def _discard(self, lane: httpx.AsyncHTTPTransport) -> None:
+        self._streams.pop(lane, None)
+        with anyio.CancelScope(shield=True):
+            await lane.aclose()
+
+    def sockets(self) -> list[Any]:
+        return [sock for _, sock in self._streams.values() if sock and sock.fileno() >= 0]
 
     async def aclose(self) -> None:
-        self._closed = True
         while self._idle:
-            await self.release(self._idle.pop(), reusable=False)
+            await self._discard(self._idle.pop())
+
+
+_homes: weakref.WeakKeyDictionary[httpx.AsyncClient, object] = weakref.WeakKeyDictionary()
+
+
+class CallersClient:
+    """A borrowed httpx client, which is held to the loop and process where it was first used."""
+
+    def __init__(
+        self, client: httpx.AsyncClient, base: str, extensions: dict[str, Any], max_reply_bytes: int
+    ) -> None:
+        self._client = client
+        self._base = base
+        self._extensions = extensions
+        self._max_reply_bytes = max_reply_bytes
+        self._given_in = os.getpid()
+
+    def _is_at_home(self) -> bool:
+        if self._client not in _homes and self._given_in != os.getpid():
+            # The caller may have used it before the fork, which only its private state shows.
+            state = getattr(self._client, "_state", None)
+            if getattr(state, "name", None) != "UNOPENED":
+                return False
+        return _homes.setdefault(self._client, here()) == here()
+
+    async def exchange(self, request: Request, headers: dict[str, str]) -> Response:
+        if not self._is_at_home():
+            raise TransportError(
+                "the httpx client given as client= was used on another event loop or in another "
+                "process, and its connections there could deliver someone else's reply. Leave "
+                "client= out, or make a client and a transport for each loop and process",
+                maybe_delivered=False,
+                permanent=True,
+            )
+        # In the URL, the query would be replaced by the client's own parameters.
+        built = self._client.build_request(
+            request.method,
+            self._base + request.path,
+            params=request.query,
+            headers=headers,
+            content=request.body,
+            extensions=self._extensions or None,
+        )
+        reply = await self._client.send(built, stream=True, follow_redirects=False)
+        return await _read(reply, self._max_reply_bytes)
+
+    def sockets(self) -> list[Any]:
+        return []
+
+    async def aclose(self) -> None:
+        """The client is the caller's to close."""
+
+
+async def _read(reply: httpx.Response, limit: int) -> Response:
+    headers = {k.decode("latin-1").lower(): v.decode("latin-1") for k, v in reply.headers.raw}
+    # httpx's decoding layers cost as much as the read, and the server never compresses.
+    is_plain = "content-encoding" not in headers and not reply.is_stream_consumed
+    source: Any = reply.stream if is_plain else reply.aiter_bytes()
+    chunks, size = [], 0
+    try:
+        async for chunk in source:
+            size += len(chunk)
+            if size > limit:
+                raise ReplyTooLargeError(limit)
+            chunks.append(chunk)
+    except BaseException:
+        with anyio.CancelScope(shield=True):
+            await source.aclose()
+            await reply.aclose()
+        raise
+    await reply.aclose()
+    return Response(reply.status_code, headers, b"".join(chunks))

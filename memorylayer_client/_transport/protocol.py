@@ -7,6 +7,7 @@ from urllib.parse import urlencode
 import attrs
 
 DEFAULT_MAX_REPLY_BYTES = 128 * 1024 * 1024
+ADVICE_HEADER = "x-memorylayer-client-advice"
 
 
 def _printable(_instance: object, field: "attrs.Attribute[str]", value: str) -> None:
@@ -19,25 +20,31 @@ class Authority:
     """A grant that lets the caller act on behalf of a subject, usually a user."""
 
     grant_id: str = attrs.field(repr=False, validator=_printable)
+    """The grant, for the proxy or gateway to check. It is kept out of reprs and errors."""
     subject_id: str = attrs.field(validator=_printable)
+    """Whom the calls are for. The server takes this as the user id."""
     subject_type: str = attrs.field(default="user", validator=_printable)
+    """The kind of subject, such as `user` or `agent`."""
 
 
 @attrs.frozen
 class Request:
-    """One HTTP request to the server.
-
-    `path` starts with `/v1` and is percent-encoded already; `query` is not. `route` is the
-    path's template, such as `/v1/threads/{thread_id}`, for traces and metrics.
-    """
+    """One HTTP request to the server."""
 
     method: str
+    """The HTTP method, in capitals."""
     path: str
+    """Starts with `/v1`, and is percent-encoded already."""
     query: tuple[tuple[str, str], ...] = attrs.field(default=(), kw_only=True, repr=False)
+    """Names and values, not yet encoded."""
     headers: Mapping[str, str] = attrs.field(factory=dict, kw_only=True, repr=False)
+    """The request's own headers. Credentials are the transport's to add."""
     body: bytes = attrs.field(default=b"", kw_only=True, repr=False)
+    """JSON, or empty."""
     authority: Authority | None = attrs.field(default=None, kw_only=True)
+    """Whom the request is for. A transport that drops it mixes users' data."""
     route: str | None = attrs.field(default=None, kw_only=True)
+    """The path's template, such as `/v1/threads/{thread_id}`, for traces and metrics."""
 
     @property
     def target(self) -> str:
@@ -51,11 +58,19 @@ def _lower_names(headers: Mapping[str, str]) -> Mapping[str, str]:
 
 @attrs.frozen
 class Response:
-    """The server's reply, whatever its status. Header names are put in lower case."""
+    """The server's reply, whatever its status."""
 
     status: int
+    """The HTTP status."""
     headers: Mapping[str, str] = attrs.field(factory=dict, converter=_lower_names, repr=False)
+    """The reply's headers. Their names are put in lower case."""
     body: bytes = attrs.field(default=b"", repr=False)
+    """The whole body, decompressed."""
+
+
+def with_advice(response: Response, advice: str) -> Response:
+    """Attach a likely cause that only the transport knows, for the error to mention."""
+    return attrs.evolve(response, headers={**response.headers, ADVICE_HEADER: advice})
 
 
 class Transport(Protocol):

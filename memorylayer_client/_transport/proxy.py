@@ -1,29 +1,34 @@
 """The transport that tunnels requests through a function."""
 
+import functools
 from collections.abc import Awaitable, Callable, Mapping
 
 import anyio
 import attrs
 
 from .._errors import ReplyTooLargeError, TransportError
-from .credentials import ApiKey, Credentials, checked_headers, redacted
+from .credentials import ApiKey, Credentials, checked_headers
 from .protocol import DEFAULT_MAX_REPLY_BYTES, Authority, Request, Response
 
 
 @attrs.frozen(kw_only=True)
 class ProxyRequest:
-    """A request in an envelope. `path` is encoded and includes the query.
-
-    `authority` is not among the headers: the tunnel carries it in fields of its own.
-    """
+    """A request in an envelope, for a tunnel to deliver."""
 
     target: str
+    """The name of the service at the other end."""
     method: str
+    """The HTTP method, in capitals."""
     path: str = attrs.field(repr=False)
+    """The path and the query, encoded."""
     headers: Mapping[str, str] = attrs.field(repr=False)
+    """The headers to send, credentials included."""
     body: bytes = attrs.field(repr=False)
+    """JSON, or empty."""
     timeout: float
+    """The seconds after which the call is cancelled."""
     authority: Authority | None
+    """Whom the request is for. It is not among the headers: the tunnel must carry it."""
 
 
 class ProxyTransport:
@@ -49,16 +54,20 @@ class ProxyTransport:
         self._call = call
         self._target = target
         self._timeout = timeout
-        self._credentials = Credentials(api_key, headers)
+        self._credentials = Credentials(api_key, headers, timeout)
         self._max_reply_bytes = max_reply_bytes
 
     async def send(self, request: Request) -> Response:
         """Return the reply, error statuses included, or raise `TransportError`."""
+        exchange = functools.partial(self._exchange, request)
+        return await self._credentials.send(checked_headers(request.headers), exchange)
+
+    async def _exchange(self, request: Request, headers: dict[str, str]) -> Response:
         envelope = ProxyRequest(
             target=self._target,
             method=request.method,
             path=request.target,
-            headers=await self._credentials.headers() | checked_headers(request.headers),
+            headers=headers,
             body=request.body,
             timeout=self._timeout,
             authority=request.authority,
@@ -81,7 +90,7 @@ class ProxyTransport:
             )
         if len(response.body) > self._max_reply_bytes:
             raise ReplyTooLargeError(self._max_reply_bytes)
-        return redacted(response, envelope.headers)
+        return response
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(target={self._target!r})"

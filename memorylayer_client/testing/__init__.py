@@ -1,6 +1,6 @@
 """Tools for testing transports, and programs that use this package. They need no test runner."""
 
 from ._conformance import TransportCheckError, check_transport
-from ._faults import FaultyTransport
+from ._faults import Fault, FaultyTransport
 
-__all__ = ["FaultyTransport", "TransportCheckError", "check_transport"]
+__all__ = ["Fault", "FaultyTransport", "TransportCheckError", "check_transport"]

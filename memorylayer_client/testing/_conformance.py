@@ -10,24 +10,26 @@ import anyio
 import attrs
 
 from .._core.api import Api
+from .._core.quirks import APPEND_REFUSAL
 from .._core.retry import DEFAULT_RETRY
 from .._errors import MemoryLayerError
-from .._transcript.attempts import BATCH_BYTES, REFUSAL
 from .._transport.protocol import Authority, Response, Transport
 
 _THREAD = "/v1/threads/{thread_id}"
 _MESSAGES = _THREAD + "/messages"
 _NOTES = "/v1/prompt-notes"
 _AWKWARD = "a&b=c d+e%41#?/é日"
+_LARGE_BODY_BYTES = 900_000  # As much as the Store puts in one request.
 
 
 class TransportCheckError(MemoryLayerError, AssertionError):
-    """A transport failed `check_transport`. `failures` maps each failed check to the reason."""
+    """A transport failed `check_transport`."""
 
     def __init__(self, failures: Mapping[str, str]) -> None:
         lines = [f"- {name}: {reason}" for name, reason in failures.items()]
         super().__init__("\n".join(["the transport is not safe to use:", *lines]))
         self.failures = dict(failures)
+        """The reason for each check that failed, by the check's name."""
 
 
 async def check_transport(
@@ -40,7 +42,8 @@ async def check_transport(
     """Return the names of the checks passed, or raise `TransportCheckError` with all that failed.
 
     It writes a few threads and a prompt note to `workspace` and deletes them again. Each check
-    may take `timeout` seconds.
+    may take `timeout` seconds. Given an `authority`, it also checks that requests run as its
+    subject, which takes a server that has users.
     """
     probe = _Probe(Api(transport, workspace, authority, DEFAULT_RETRY))
     checks = {
@@ -53,6 +56,8 @@ async def check_transport(
         "concurrency": probe.concurrency,
         "cancellation": probe.cancellation,
     }
+    if authority is not None:
+        checks["authority"] = probe.authority
     failures = {}
     for name, check in checks.items():
         try:
@@ -129,6 +134,15 @@ class _Probe:
         response = await self.send("DELETE", _THREAD, thread_id)
         _expect(response.status == 204, f"a DELETE gave status {response.status}, not 204")
 
+    async def authority(self) -> None:
+        reply = _json(await self.send("GET", _THREAD, await self.append(["a"])), 200, "a read")
+        owner, subject = reply["thread"].get("user_id"), self.api.user_id
+        _expect(
+            owner == subject,
+            f"a request for {subject!r} ran as {repr(owner) if owner else 'no user'}: the "
+            "transport or a proxy drops the authority, or the server has no users",
+        )
+
     async def query_encoding(self) -> None:
         thread_id = await self.append(["a", "b", "c"])
         last_two = await self.texts(thread_id, order="desc", limit=2)
@@ -157,7 +171,7 @@ class _Probe:
         _expect(response.headers.get("etag") == made["etag"], "the reply's ETag header was lost")
 
     async def large_bodies(self) -> None:
-        text = uuid.uuid4().hex * (BATCH_BYTES // 32)
+        text = uuid.uuid4().hex * (_LARGE_BODY_BYTES // 32)
         thread_id = await self.append([text])
         for _ in range(2):
             await self.append([text], thread_id)
@@ -173,7 +187,7 @@ class _Probe:
         row = {"id": uuid.uuid4().hex, "role": "user", "content": "x"}
         twice = await self.send("POST", _MESSAGES, thread_id, body={"messages": [row, row]})
         detail = _json(twice, 500, "a repeated row id")["detail"]
-        _expect(detail == REFUSAL, "the body of a 500 was replaced")
+        _expect(detail == APPEND_REFUSAL, "the body of a 500 was replaced")
 
     async def concurrency(self) -> None:
         await self._read_at_once(await self.append([str(n) for n in range(24)]))

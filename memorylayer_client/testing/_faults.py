@@ -12,6 +12,7 @@ from .._errors import TransportError
 from .._transport.protocol import Request, Response, Transport
 
 Fault = Literal["drop", "lose_reply", "delay"]
+"""A way for `FaultyTransport` to fail."""
 
 
 class FaultyTransport:
@@ -20,8 +21,6 @@ class FaultyTransport:
     `drop` never sends the request. `lose_reply` sends it and discards the reply. `delay` fails at
     once and sends it after `delay_by` later requests. Each is a probability, drawn from `seed`,
     for the requests that pass `when`. `script` decides the first such requests instead.
-
-    `requests` records all that it was given, and `faults` counts what it did.
     """
 
     def __init__(
@@ -53,7 +52,9 @@ class FaultyTransport:
         self._random = random.Random(seed)
         self._delayed: list[tuple[int, Request]] = []
         self.requests: list[Request] = []
+        """Every request that this transport was given, in order."""
         self.faults: Counter[Fault] = Counter()
+        """How many times it has caused each fault."""
 
     async def send(self, request: Request) -> Response:
         """Return the wrapped transport's reply, unless this request is chosen to fail."""

@@ -14,6 +14,7 @@ from scitrera_aether_client import AsyncServiceClient
 
 from memorylayer_client import HttpTransport, Request, TransportError
 from memorylayer_client.aether import AetherTransport
+from memorylayer_client.aiohttp import AiohttpTransport
 from tests.support import free_port, running_server, serving
 
 HERE = Path(__file__).parent
@@ -47,10 +48,18 @@ def nginx(request, tmp_path_factory):
     if program is None:
         pytest.skip("nginx is not installed")
     upstream = request.getfixturevalue("guarded_server").url
-    port = free_port()
-    config = tmp_path_factory.mktemp("nginx") / "nginx.conf"
-    template = (HERE / "nginx.conf").read_text()
-    config.write_text(template.replace("PORT", str(port)).replace("UPSTREAM", upstream))
+    port, folder = free_port(), tmp_path_factory.mktemp("nginx")
+    config, address = folder / "nginx.conf", f"127.0.0.1:{port}"
+    config.write_text((HERE / "nginx.conf").read_text().replace("ADDRESS", address))
+    sample = (HERE.parent.parent / "examples" / "nginx.conf").read_text()
+    sample = sample.replace("127.0.0.1:8080", address).replace("http://127.0.0.1:61001", upstream)
+    (folder / "sample.conf").write_text(sample.replace("_default", "acme"))
+    (folder / "memorylayer-tokens.map").write_text(
+        "".join(f'"Bearer token-of-{name}" {name};' for name in ("alice", "bob", "worker"))
+    )
+    (folder / "memorylayer-grants.map").write_text(
+        "".join(f'"worker grant-for-{name}" "user {name}";' for name in ("alice", "bob"))
+    )
     with serving([program, "-p", config.parent, "-c", config, "-e", "stderr"], port) as url:
         yield url
 
@@ -90,11 +99,11 @@ def opened_door(request, door):
     if door == "aether":
         request.getfixturevalue("guarded_server")
         return aether_door(request.getfixturevalue("relay"))
-    if door == "nginx":
-        return HttpTransport(
-            f"{request.getfixturevalue('nginx')}/memory", api_key="token-of-worker"
-        )
-    return HttpTransport(request.getfixturevalue("server").url)
+    if door.endswith("nginx"):
+        kind = AiohttpTransport if door == "aiohttp-nginx" else HttpTransport
+        return kind(f"{request.getfixturevalue('nginx')}/memory", api_key="token-of-worker")
+    kind = AiohttpTransport if door == "aiohttp" else HttpTransport
+    return kind(request.getfixturevalue("server").url)
 
 
 @contextlib.asynccontextmanager

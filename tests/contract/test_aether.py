@@ -3,13 +3,21 @@ from scitrera_aether_client import AsyncServiceClient
 from scitrera_aether_client.proto import aether_pb2
 from scitrera_aether_client.proxy import ProxyError
 
-from memorylayer_client import Authority, Request, Store, TransportError, aether
+from memorylayer_client import (
+    Authority,
+    PayloadTooLargeError,
+    Request,
+    Store,
+    TransportError,
+    aether,
+)
 from memorylayer_client.aether import AetherTransport
 from tests.support import numbered
 
 pytestmark = pytest.mark.anyio
 
 PING = Request("GET", "/v1/workspaces")
+KINDS = dict(aether_pb2.ProxyError.Kind.items())
 
 
 async def verdict(transport, request=PING):
@@ -27,14 +35,31 @@ async def test_real_failures_say_whether_the_request_may_have_run(aether_client)
     assert await verdict(AetherTransport(aether_client, timeout=1e-6)) == (True, False)
 
 
-@pytest.mark.parametrize(("name", "kind"), aether_pb2.ProxyError.Kind.items())
+@pytest.mark.parametrize(
+    ("name", "kind"), [kind for kind in KINDS.items() if "LARGE" not in kind[0]]
+)
 async def test_every_kind_of_gateway_error_is_mapped(aether_client, monkeypatch, name, kind):
     async def fail(*args, **options):
         raise ProxyError("no", kind=kind)
 
     monkeypatch.setattr(aether, "proxy_http_async", fail)
-    refused = name in ("ACL_DENIED", "DECODE_FAILED", "PAYLOAD_TOO_LARGE")
+    refused = name in ("ACL_DENIED", "DECODE_FAILED")
     assert await verdict(AetherTransport(aether_client)) == (not refused, refused)
+
+
+async def test_a_batch_that_is_too_large_is_halved(aether_client, workspace, monkeypatch):
+    async def limited(client, target, method, path, headers, body, **options):
+        if len(body) > 10_000:
+            raise ProxyError("no", kind=KINDS["PAYLOAD_TOO_LARGE"])
+        return await unlimited(client, target, method, path, headers, body, **options)
+
+    unlimited = aether.proxy_http_async
+    monkeypatch.setattr(aether, "proxy_http_async", limited)
+    store = Store(AetherTransport(aether_client), workspace=workspace)
+    await store.save_history("t", sent := numbered(20, text="x" * 1000))
+    assert await store.load_history("t") == sent
+    with pytest.raises(PayloadTooLargeError, match="Aether"):
+        await store.append_messages("t", numbered(1, "large", "x" * 10_000))
 
 
 async def test_without_a_connection_a_request_fails_as_not_delivered(aether_client):

@@ -14,7 +14,13 @@ pytestmark = [
     pytest.mark.anyio,
     pytest.mark.parametrize(
         ("door", "anyio_backend"),
-        [("http", "asyncio"), ("http", "trio"), ("nginx", "asyncio"), ("aether", "asyncio")],
+        [
+            ("http", "asyncio"),
+            ("http", "trio"),
+            ("aiohttp", "asyncio"),
+            ("nginx", "asyncio"),
+            ("aether", "asyncio"),
+        ],
     ),
 ]
 

@@ -11,7 +11,8 @@ from tests.support import ONCE, QUICK, gather, ids, is_append, numbered
 pytestmark = [
     pytest.mark.anyio,
     pytest.mark.parametrize(
-        ("door", "known_by"), [("nginx", "proxy"), ("nginx", "client"), ("aether", "client")]
+        ("door", "known_by"),
+        [("nginx", "proxy"), ("aiohttp-nginx", "client"), ("aether", "client")],
     ),
 ]
 

@@ -1,8 +1,10 @@
 import pickle
+import time
 from email.utils import formatdate
 
 import anyio
 import pytest
+import trio.testing
 
 import memorylayer_client as ml
 from memorylayer_client import HttpTransport, Retry, Store, TransportError
@@ -118,6 +120,37 @@ async def test_waits_double_up_to_their_cap_and_the_last_error_surfaces(sleeps, 
 async def test_a_429s_delay_is_kept_to(sleeps, limited, wait):
     assert await load(Scripted(limited, EMPTY), Retry(initial_delay=0)) == []
     assert sleeps == [wait]
+
+
+@pytest.fixture
+def far_from_utc():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TZ", "JST-9")
+        time.tzset()
+        yield
+    time.tzset()
+
+
+async def test_a_date_that_names_no_zone_is_in_gmt(far_from_utc):
+    in_an_hour = time.asctime(time.gmtime(time.time() + 3600))
+    with pytest.raises(ml.RateLimitError) as caught:
+        await load(Scripted(reply(429, b"", {"Retry-After": in_an_hour})))
+    assert 3000 < caught.value.retry_after <= 3600
+
+
+def test_waits_and_the_time_limit_follow_the_event_loops_clock():
+    async def give_up():
+        with pytest.raises(TransportError):
+            await load(Scripted(TransportError("lost")), Retry(attempts=10**6, total_time=60))
+        return trio.current_time()
+
+    assert 55 <= trio.run(give_up, clock=trio.testing.MockClock(autojump_threshold=0)) <= 60
+
+
+@pytest.mark.parametrize("retry", [None, 3, False])
+def test_a_retry_that_is_no_policy_is_refused_on_construction(retry):
+    with pytest.raises(ValueError, match=r"Retry\(attempts=1\)"):
+        Store(Scripted(), workspace="w", retry=retry)
 
 
 @pytest.mark.parametrize("retry", [Retry(max_retry_after=5), Retry(total_time=5)])

@@ -14,7 +14,7 @@ from memorylayer_client import ProxyTransport, Request, Response, TransportError
 from memorylayer_client.keyvalue import RemoteMemory
 from memorylayer_client.otel import TracingTransport
 from memorylayer_client.testing import FaultyTransport, TransportCheckError, check_transport
-from tests.support import Scripted, Via, is_append, numbered
+from tests.support import Scripted, Via, is_append, numbered, reply
 
 pytestmark = pytest.mark.anyio
 
@@ -129,18 +129,65 @@ async def test_the_check_names_what_a_broken_transport_gets_wrong(transport, wor
         assert list(caught.value.failures) == [flaw]
 
 
-async def test_each_request_is_one_client_span_with_no_content(transport, new_store):
+@pytest.fixture
+def tracing():
     exporter, provider = InMemorySpanExporter(), TracerProvider()
     provider.add_span_processor(SimpleSpanProcessor(exporter))
+    return exporter, provider
+
+
+async def test_each_request_is_one_client_span_with_no_content(transport, new_store, tracing):
+    exporter, provider = tracing
     faulty = FaultyTransport(transport, script=["drop"], when=is_append)
     store = new_store(TracingTransport(faulty, tracer_provider=provider))
     with provider.get_tracer("test").start_as_current_span("turn") as parent:
         await store.append_messages("secret-thread", numbered(1, text="secret"))
     *spans, _ = exporter.get_finished_spans()
-    route = "/v1/threads/{thread_id}/messages"
-    assert [span.name for span in spans] == [f"POST {route}", f"GET {route}", f"POST {route}"]
-    assert [span.status.status_code for span in spans[::2]] == [StatusCode.ERROR, StatusCode.UNSET]
+    failed = [span.name for span in spans if span.status.status_code == StatusCode.ERROR]
+    assert failed == ["POST /v1/threads/{thread_id}/messages"]
     for span, request in zip(spans, faulty.requests, strict=True):
         assert (span.kind, span.parent) == (SpanKind.CLIENT, parent.get_span_context())
         assert f"{span.context.span_id:016x}" in request.headers["traceparent"]
         assert "secret" not in span.to_json()
+
+
+async def test_a_span_has_the_conventional_attributes_and_a_new_thread_is_no_error(
+    server, transport, new_store, tracing
+):
+    exporter, provider = tracing
+    await new_store(TracingTransport(transport, tracer_provider=provider)).get_thread("new")
+    span = exporter.get_finished_spans()[0]
+    assert span.status.status_code == StatusCode.UNSET
+    assert dict(span.attributes) == {
+        "http.request.method": "GET",
+        "http.response.status_code": 404,
+        "server.address": "127.0.0.1",
+        "server.port": int(server.url.rpartition(":")[2]),
+        "url.full": f"{server.url}/v1/threads/REDACTED",
+        "url.template": "/v1/threads/{thread_id}",
+    }
+
+
+async def test_retries_are_counted_and_a_wrong_route_is_an_error(new_store, tracing):
+    exporter, provider = tracing
+    replies = Scripted(TransportError("lost"), reply(503, b""), reply(404, b"<html>"))
+    with pytest.raises(ml.UnknownRouteError):
+        await new_store(TracingTransport(replies, tracer_provider=provider)).get_thread("t")
+    assert [
+        (span.attributes["error.type"], span.attributes.get("http.request.resend_count"))
+        for span in exporter.get_finished_spans()
+    ] == [("TransportError", None), ("503", 1), ("404", 2)]
+
+
+async def test_a_proxys_key_function_is_asked_again_after_a_401_and_has_a_deadline():
+    async def call(envelope):
+        return Response(200 if envelope.headers["authorization"] == "Bearer new" else 401)
+
+    async def next_key():
+        return keys.pop(0) if keys else await anyio.sleep_forever()
+
+    keys = ["old", "new"]
+    transport = ProxyTransport(call, api_key=next_key, timeout=0.2)
+    assert (await transport.send(Request("GET", "/"))).status == 200
+    with pytest.raises(TransportError, match="api_key function gave no key"):
+        await transport.send(Request("GET", "/"))

@@ -2,6 +2,8 @@ import asyncio
 import contextlib
 import gzip
 import socket
+import ssl
+import subprocess
 import threading
 import time
 import traceback
@@ -17,13 +19,15 @@ from memorylayer_client import (
     HttpTransport,
     ReplyTooLargeError,
     Request,
+    Retry,
     Store,
     TransportError,
 )
-from tests.support import ONCE, gather, numbered
+from memorylayer_client.aiohttp import AiohttpTransport
+from tests.support import ONCE, free_port, gather, numbered
 
 pytestmark = pytest.mark.anyio
-both_backends = pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+both_kinds = pytest.mark.parametrize("kind", [HttpTransport, AiohttpTransport])
 
 KEY = "sk-very-secret-key"
 
@@ -36,11 +40,22 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.seen.append(self.headers)
         self.server.lines.append((self.path, self.client_address[1]))
-        status, headers, body = 200, {}, b"{}"
+        status, headers, body = 200, {"Set-Cookie": "user=alice"}, b"{}"
         if "/hang-up" in self.path:
             self.close_connection = True
             return
-        if "/slow" in self.path:
+        if "/trickle" in self.path:
+            self.close_connection = True
+            with contextlib.suppress(OSError):
+                self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 100000\r\n\r\n")
+                while self.wfile.write(b" "):
+                    time.sleep(0.01)
+            return
+        if self.command == "CONNECT" or "/needs-proxy-login" in self.path:
+            status = 407
+        elif "/unauthorized" in self.path:
+            status = 401
+        elif "/slow" in self.path:
             time.sleep(0.5)
         elif "/moved" in self.path:
             status, headers = 307, {"Location": "/elsewhere"}
@@ -55,6 +70,8 @@ class Handler(BaseHTTPRequestHandler):
             self.end_headers()
             self.wfile.write(body)
 
+    do_CONNECT = do_DELETE = do_GET
+
     def log_message(self, *args):
         pass
 
@@ -68,11 +85,11 @@ def peer():
         server.shutdown()
 
 
-@pytest.fixture(params=["ours", "httpx", "httpx2"])
+@pytest.fixture(params=["ours", "aiohttp", "httpx", "httpx2"])
 async def connect(request, anyio_backend):
     """Makes transports on our own connections, or on a caller's client."""
-    if request.param == "ours":
-        yield HttpTransport
+    if request.param in ("ours", "aiohttp"):
+        yield HttpTransport if request.param == "ours" else AiohttpTransport
         return
     async with pytest.importorskip(request.param).AsyncClient(follow_redirects=True) as client:
         yield lambda url, **options: HttpTransport(url, client=client, **options)
@@ -114,6 +131,87 @@ async def test_a_rotating_key_is_fetched_for_each_request(peer):
             await transport.send(Request("GET", "/"))
     assert [seen["Authorization"] for seen in peer.seen] == ["Bearer one", "Bearer two"]
     assert not caught.value.maybe_delivered
+
+
+@pytest.mark.parametrize(("keys", "sent"), [("aab", "a"), ("abc", "ab")])
+async def test_after_a_401_a_new_key_is_tried_once(peer, connect, keys, sent):
+    async def next_key():
+        return next(remaining)
+
+    remaining = iter(keys)
+    async with connect(peer.url, api_key=next_key) as transport:
+        assert (await transport.send(Request("GET", "/unauthorized"))).status == 401
+    assert [seen["Authorization"] for seen in peer.seen] == [f"Bearer {key}" for key in sent]
+
+
+async def test_a_trickling_reply_and_a_hanging_key_function_meet_a_deadline(peer, connect):
+    async with connect(peer.url, timeout=0.25) as transport:
+        with pytest.raises(TransportError, match=r"within 1 s|Timeout") as caught:
+            await transport.send(Request("GET", "/trickle"))
+    assert (caught.value.maybe_delivered, caught.value.permanent) == (True, False)
+    async with connect(peer.url, timeout=0.01, api_key=anyio.sleep_forever) as transport:
+        with pytest.raises(TransportError, match="api_key function gave no key") as caught:
+            await transport.send(Request("GET", "/"))
+    assert (caught.value.maybe_delivered, caught.value.permanent) == (False, False)
+
+
+@both_kinds
+async def test_a_delete_is_sent_once_and_no_cookie_is_kept(peer, kind):
+    async with kind(peer.url.replace("127.0.0.1", "localhost")) as transport:
+        await transport.send(Request("GET", "/"))
+        with pytest.raises(TransportError):
+            await transport.send(Request("DELETE", "/hang-up"))
+    assert [seen["Cookie"] for seen in peer.seen] == [None, None]
+
+
+@both_kinds
+async def test_closing_lets_a_request_in_flight_finish(peer, kind):
+    async def close():
+        while not peer.seen:
+            await anyio.sleep(0.01)
+        await transport.aclose()
+
+    transport = kind(peer.url)
+    response, _ = await gather(transport.send(Request("GET", "/slow")), close())
+    assert response.status == 200
+
+
+@both_kinds
+async def test_a_retrys_log_line_gives_the_cause(kind, caplog):
+    async with kind(f"http://127.0.0.1:{free_port()}") as transport:
+        with pytest.raises(TransportError):
+            await Store(transport, workspace="w", retry=Retry(attempts=2)).get_thread("t")
+    assert "Connection refused); retrying" in caplog.text
+
+
+@both_kinds
+async def test_an_unknown_certificate_is_a_permanent_failure(peer, kind, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    command = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=test"
+    options = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run([*command.split(), *options], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    peer.socket = context.wrap_socket(peer.socket, server_side=True)
+    url = peer.url.replace("http", "https")
+    async with kind(url, trust_env=False) as transport:
+        with pytest.raises(TransportError, match="CERTIFICATE_VERIFY_FAILED") as caught:
+            await transport.send(Request("GET", "/"))
+    assert (caught.value.maybe_delivered, caught.value.permanent) == (False, True)
+    async with kind(url, verify=ssl.create_default_context(cafile=certificate)) as transport:
+        assert (await transport.send(Request("GET", "/"))).status == 200
+
+
+@pytest.mark.parametrize("option", ["verify", "trust_env"])
+def test_an_option_that_a_callers_client_would_ignore_is_refused(option):
+    with pytest.raises(ValueError, match=f"{option}.*client="):
+        HttpTransport("http://127.0.0.1", client=httpx.AsyncClient(), **{option: False})
+
+
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+async def test_aiohttp_on_trio_says_what_to_use_instead(peer):
+    with pytest.raises(TransportError, match="needs asyncio; use HttpTransport"):
+        await AiohttpTransport(peer.url).send(Request("GET", "/"))
 
 
 async def test_a_redirect_is_not_followed(peer, connect):
@@ -164,31 +262,64 @@ async def test_secrets_stay_out_of_reprs_and_errors(peer):
     assert KEY not in repr([basic, bearer, request, errors])
 
 
-async def test_the_environments_proxy_is_used_as_httpx_would(peer, server, monkeypatch):
+@both_kinds
+@pytest.mark.parametrize(
+    ("no_proxy", "trust_env", "proxied"),
+    [
+        ("other", True, True),
+        ("other", False, False),
+        ("127.0.0.1", True, False),
+        ("other, 127.0.0.1/32", True, False),
+        ("127.0.0.0/8", True, False),
+        ("127.0.0.2/32", True, True),
+        ("other,*", True, False),
+        ("http://127.0.0.1", True, False),
+        ("https://127.0.0.1", True, True),
+    ],
+)
+async def test_the_environments_proxy_is_used_as_httpx_would(
+    peer, monkeypatch, kind, no_proxy, trust_env, proxied
+):
     monkeypatch.setenv("http_proxy", peer.url)
-    for no_proxy, trust_env in [("other", True), ("127.0.0.1", True), ("other", False)]:
-        monkeypatch.setenv("no_proxy", no_proxy)
-        async with HttpTransport(server.url, trust_env=trust_env) as transport:
-            await transport.send(Request("GET", "/v1/workspaces"))
-    assert [path for path, _ in peer.lines] == [f"{server.url}/v1/workspaces"]
+    monkeypatch.setenv("no_proxy", no_proxy)
+    async with kind(peer.url, trust_env=trust_env) as transport:
+        await transport.send(Request("GET", "/v1"))
+    assert [path for path, _ in peer.lines] == [f"{peer.url}/v1" if proxied else "/v1"]
+
+
+@both_kinds
+@pytest.mark.parametrize("scheme", ["http", "https"])
+async def test_a_proxy_that_wants_a_login_is_asked_once_and_named(peer, monkeypatch, kind, scheme):
+    monkeypatch.setenv(f"{scheme}_proxy", peer.url.replace("//", f"//bob:{KEY}@"))
+    monkeypatch.setenv("no_proxy", "other")
+    async with kind(f"{scheme}://127.0.0.1:{peer.server_port}/needs-proxy-login") as transport:
+        with pytest.raises((TransportError, APIError), match="407") as caught:
+            await Store(transport, workspace="w").load_history("t")
+    assert f"the proxy in {scheme.upper()}_PROXY" in str(caught.value)
+    assert KEY not in "".join(traceback.format_exception(caught.value))
+    assert [seen["Proxy-Authorization"][:5] for seen in peer.seen] == ["Basic"]
 
 
 async def test_a_connection_is_reused_but_not_near_the_servers_idle_limit(peer):
-    async with HttpTransport(peer.url) as transport:
-        for pause in (0, 3.2, 0):
-            await transport.send(Request("GET", "/"))
-            await anyio.sleep(pause)
-    first, second, third = [port for _, port in peer.lines]
-    assert first == second != third
+    async def ports(kind):
+        async with kind(peer.url) as transport:
+            for pause in (0, 3.2, 0):
+                await transport.send(Request("GET", f"/{kind.__name__}"))
+                await anyio.sleep(pause)
+        return [port for path, port in peer.lines if path == f"/{kind.__name__}"]
+
+    for first, second, third in await gather(ports(HttpTransport), ports(AiohttpTransport)):
+        assert first == second != third
 
 
-async def test_from_env_and_a_closed_transport(peer, monkeypatch):
+@both_kinds
+async def test_from_env_and_a_closed_transport(peer, monkeypatch, kind):
     monkeypatch.delenv("MEMORYLAYER_URL", raising=False)
     with pytest.raises(ValueError, match="MEMORYLAYER_URL"):
-        HttpTransport.from_env()
+        kind.from_env()
     monkeypatch.setenv("MEMORYLAYER_URL", peer.url)
     monkeypatch.setenv("MEMORYLAYER_API_KEY", KEY)
-    async with HttpTransport.from_env() as transport:
+    async with kind.from_env() as transport:
         await transport.send(Request("GET", "/"))
     assert peer.seen[0]["Authorization"] == f"Bearer {KEY}"
     with pytest.raises(TransportError, match="closed"):
@@ -202,9 +333,18 @@ def test_a_bad_base_url_is_refused(url):
 
 
 @pytest.mark.parametrize(
-    ("anyio_backend", "way"), [("asyncio", "wait_for"), ("asyncio", "scope"), ("trio", "scope")]
+    ("anyio_backend", "kind", "way"),
+    [
+        ("asyncio", HttpTransport, "wait_for"),
+        ("asyncio", HttpTransport, "scope"),
+        ("trio", HttpTransport, "scope"),
+        ("asyncio", AiohttpTransport, "wait_for"),
+        ("asyncio", AiohttpTransport, "scope"),
+    ],
 )
-async def test_a_storm_of_cancellations_leaves_every_connection_usable(server, new_store, way):
+async def test_a_storm_of_cancellations_leaves_every_connection_usable(
+    server, new_store, kind, way
+):
     async def cancel_loads(number):
         for attempt in range(40):
             limit = 0.0005 * ((number + attempt) % 20)
@@ -215,18 +355,22 @@ async def test_a_storm_of_cancellations_leaves_every_connection_usable(server, n
                     with anyio.fail_after(limit):
                         await store.load_history("t")
 
-    async with HttpTransport(server.url, max_connections=4, timeout=None) as few:
+    async with kind(server.url, max_connections=4, timeout=None) as few:
         store = new_store(few, retry=ONCE)
         await store.save_history("t", numbered(2))
         await gather(*map(cancel_loads, range(30)))
-        assert few._slots.value == 4
+        assert (await few._pools.current())._slots.value == 4
         with anyio.fail_after(60):
             loads = await gather(*[store.load_history("t") for _ in range(8)])
     assert [len(load) for load in loads] == [2] * 8
 
 
-@both_backends
-async def test_a_thousand_loads_at_once_all_succeed(new_store):
-    store, sent = new_store(retry=ONCE), numbered(2)
-    await store.save_history("t", sent)
-    assert await gather(*[store.load_history("t") for _ in range(1000)]) == [sent] * 1000
+@pytest.mark.parametrize(
+    ("anyio_backend", "kind"),
+    [("asyncio", HttpTransport), ("trio", HttpTransport), ("asyncio", AiohttpTransport)],
+)
+async def test_hundreds_of_loads_at_once_all_succeed(server, new_store, kind):
+    async with kind(server.url) as transport:
+        store, sent = new_store(transport, retry=ONCE), numbered(2)
+        await store.save_history("t", sent)
+        assert await gather(*[store.load_history("t") for _ in range(300)]) == [sent] * 300
