@@ -24,15 +24,25 @@ class MessageAddress(OpenModel):
     """Where a message came from. It is stored as given and does not route anything."""
 
     tenant_id: str | None = None
+    """The sender's tenant."""
     workspace_id: str | None = None
+    """The workspace that it was sent from."""
     user_id: str | None = None
+    """The user that it is from or for."""
     thread_id: str | None = None
+    """The thread that it was sent to."""
     app_id: str | None = None
+    """The application that sent it."""
     agent_id: str | None = None
+    """The agent that it is from or for."""
     task_id: str | None = None
+    """The task that it belongs to."""
     request_id: str | None = None
+    """The request that it belongs to."""
     ownership: str | None = None
+    """Whose the thread is: `user` or `workspace`."""
     telemetry: dict[str, Any] | None = None
+    """Tracing context."""
 
 
 @attrs.frozen(slots=False, repr=False, kw_only=True)
@@ -40,10 +50,15 @@ class MessageRef(OpenModel):
     """The messages that a message answers, edits or was spawned by."""
 
     parent_id: str | None = None
+    """The message that it follows from, in the same thread."""
     in_reply_to: str | None = None
+    """The message that it answers."""
     edits_id: str | None = None
+    """The message that it is a new version of."""
     parent_thread_id: str | None = None
+    """In a subagent's thread, the thread that started it."""
     parent_message_id: str | None = None
+    """The message in that thread that started it."""
 
 
 def _as_parts(content: str | Iterable[str | Part]) -> tuple[Part, ...]:
@@ -59,13 +74,21 @@ class ChatMessage(OpenModel):
     """
 
     id: str
+    """Unique within its thread. Saving it again stores no second copy."""
     role: str
+    """Who speaks: `user`, `assistant`, `system` or `tool`. Other writers may use others."""
     content: tuple[Part, ...] = attrs.field(default=(), converter=_as_parts)
+    """Its parts, in order. A string given here becomes a `TextPart`."""
     created_at: str | None = None
+    """The writer's time, in ISO 8601. It has no effect on the order."""
     addr: MessageAddress = attrs.field(factory=MessageAddress)
+    """Where it came from."""
     meta: dict[str, Any] = attrs.field(factory=dict)
+    """The caller's own JSON."""
     ref: MessageRef | None = None
+    """The other messages that it refers to."""
     schema_version: str = "1.0"
+    """The version of the spec that it was written in."""
 
     @classmethod
     def user(

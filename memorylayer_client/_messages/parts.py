@@ -16,9 +16,10 @@ _Progress = Literal["pending", "running", "completed", "failed", "cancelled"]
 
 @attrs.frozen(slots=False, repr=False)
 class OpenModel:
-    """A spec object. `extra` holds the keys that this version does not know."""
+    """An object of the spec, which is open to keys that it does not list."""
 
     extra: dict[str, Any] = attrs.field(factory=dict, kw_only=True)
+    """The keys that this version does not know, which are written back as they came."""
 
     def __repr__(self) -> str:
         # Most fields are usually unset, and would drown the rest.
@@ -45,10 +46,13 @@ class TextPart(OpenModel):
     """Text for people to read."""
 
     type: ClassVar[Literal["text"]] = "text"
+    """The part's type as it is stored."""
     text: str = ""
+    """The text itself."""
     annotations: tuple[dict[str, Any], ...] | None = attrs.field(
         default=None, kw_only=True, converter=attrs.converters.optional(as_tuple)
     )
+    """Notes on spans of the text, such as a provider's citations."""
 
 
 @attrs.frozen(slots=False, repr=False, kw_only=True)
@@ -56,11 +60,17 @@ class ImagePart(OpenModel):
     """An image, by reference or as a data URI."""
 
     type: ClassVar[Literal["image"]] = "image"
+    """The part's type as it is stored."""
     mime: str | None = None
+    """Its media type, such as `image/png`."""
     vfs_ref: str | None = None
+    """Its path in the platform's virtual file system."""
     uri: str | None = None
+    """Where it can be fetched."""
     data_uri: str | None = None
+    """The image itself, as a `data:` URI."""
     alt_text: str | None = None
+    """What it shows, in words."""
 
 
 @attrs.frozen(slots=False, repr=False, kw_only=True)
@@ -68,12 +78,19 @@ class FilePart(OpenModel):
     """Any other attachment, by reference."""
 
     type: ClassVar[Literal["file"]] = "file"
+    """The part's type as it is stored."""
     vfs_ref: str | None = None
+    """Its path in the platform's virtual file system."""
     uri: str | None = None
+    """Where it can be fetched, or the file itself as a `data:` URI."""
     mime: str | None = None
+    """Its media type, such as `application/pdf`."""
     file_name: str | None = None
+    """The name to show and to save it under."""
     size_bytes: int | None = None
+    """Its size."""
     purpose: Literal["attachment", "document", "generated"] | None = None
+    """Why it is in the conversation."""
 
 
 @attrs.frozen(slots=False, repr=False, kw_only=True)
@@ -81,13 +98,21 @@ class ToolCallPart(OpenModel):
     """A request to run a tool."""
 
     type: ClassVar[Literal["tool_call"]] = "tool_call"
+    """The part's type as it is stored."""
     id: str
+    """What its result names as `call_id`."""
     name: str
+    """The tool to run."""
     args: dict[str, Any] = attrs.field(factory=dict)
+    """The tool's arguments."""
     status: _Progress = "pending"
+    """How far it had got when the message was written."""
     started_at: str | None = None
+    """When it began, in ISO 8601."""
     finished_at: str | None = None
+    """When it ended, in ISO 8601."""
     meta: dict[str, Any] | None = None
+    """Anything else that its writer keeps about it."""
 
 
 @attrs.frozen(slots=False, repr=False, kw_only=True)
@@ -95,7 +120,9 @@ class ToolFailure(OpenModel):
     """Why a tool failed."""
 
     type: str | None = None
+    """The kind of failure, such as an exception's name."""
     message: str = ""
+    """What went wrong, in words."""
 
 
 @attrs.frozen(slots=False, repr=False, kw_only=True)
@@ -103,13 +130,21 @@ class ToolResultPart(OpenModel):
     """The answer to the tool call whose id is `call_id`."""
 
     type: ClassVar[Literal["tool_result"]] = "tool_result"
+    """The part's type as it is stored."""
     call_id: str
+    """The `id` of the call that it answers."""
     name: str | None = None
+    """The tool that ran."""
     output: Any = None
+    """What the tool returned, as any JSON value."""
     output_text: str | None = None
+    """The output as text. A model is given it if `output` is None."""
     is_error: bool = False
+    """Whether the tool failed."""
     error: ToolFailure | None = None
+    """Why it failed."""
     meta: dict[str, Any] | None = None
+    """Anything else that its writer keeps about it."""
 
 
 @attrs.frozen(slots=False, repr=False, kw_only=True)
@@ -117,12 +152,19 @@ class CitationPart(OpenModel):
     """A source for some of the text."""
 
     type: ClassVar[Literal["citation"]] = "citation"
+    """The part's type as it is stored."""
     id: str | None = None
+    """What the text calls this source."""
     source: str | None = None
+    """Its URL or other address."""
     title: str | None = None
+    """Its title."""
     snippet: str | None = None
+    """The passage that is cited."""
     span: tuple[int, int] | None = None
+    """The start and end of the text that it supports."""
     meta: dict[str, Any] | None = None
+    """Anything else that its writer keeps about it."""
 
 
 @attrs.frozen(slots=False, repr=False, kw_only=True)
@@ -130,9 +172,13 @@ class DynamicPart(OpenModel):
     """A widget that frontends who know its `kind` can draw."""
 
     type: ClassVar[Literal["dynamic"]] = "dynamic"
+    """The part's type as it is stored."""
     kind: str
+    """Which widget it is."""
     payload: Any = None
+    """The widget's data, as any JSON value."""
     interactive: bool = False
+    """Whether a person can act on it."""
 
 
 @attrs.frozen(slots=False, repr=False)
@@ -140,8 +186,11 @@ class ReasoningPart(OpenModel):
     """A model's thinking."""
 
     type: ClassVar[Literal["reasoning"]] = "reasoning"
+    """The part's type as it is stored."""
     text: str = ""
+    """The thinking, or the provider's summary of it."""
     redacted: bool = attrs.field(default=False, kw_only=True)
+    """Whether the provider withheld the text."""
 
 
 @attrs.frozen(slots=False, repr=False, kw_only=True)
@@ -149,15 +198,25 @@ class SubagentPart(OpenModel):
     """A pointer to the thread in which a subagent did its work."""
 
     type: ClassVar[Literal["subagent"]] = "subagent"
+    """The part's type as it is stored."""
     id: str
+    """Identifies this run of the subagent."""
     name: str
+    """The subagent's name."""
     thread_id: str
+    """The thread that holds its messages."""
     input: Any = None
+    """What it was asked, as any JSON value."""
     status: _Progress = "pending"
+    """How far it had got when the message was written."""
     summary: str | None = None
+    """What it found, in short."""
     started_at: str | None = None
+    """When it began, in ISO 8601."""
     finished_at: str | None = None
+    """When it ended, in ISO 8601."""
     meta: dict[str, Any] | None = None
+    """Anything else that its writer keeps about it."""
 
 
 @attrs.frozen(slots=False, repr=False, kw_only=True)
@@ -165,11 +224,17 @@ class ControlPart(OpenModel):
     """A signal between processes, such as `cancel` or `approve`."""
 
     type: ClassVar[Literal["control"]] = "control"
+    """The part's type as it is stored."""
     kind: str
+    """Which signal it is."""
     task_id: str | None = None
+    """The task that a `cancel` stops."""
     request_id: str | None = None
+    """The approval request that an `approve` or a `deny` answers."""
     scope: str | None = None
+    """How long an approval holds: `once`, `session` or `always`."""
     payload: Any = None
+    """Whatever else this kind of signal needs, as any JSON value."""
 
 
 @attrs.frozen(slots=False, repr=False, kw_only=True)
@@ -177,8 +242,11 @@ class FeedbackPart(OpenModel):
     """A user's rating of another message."""
 
     type: ClassVar[Literal["feedback"]] = "feedback"
+    """The part's type as it is stored."""
     sentiment: int
+    """By convention 1 for good, -1 for bad, and 0 to withdraw a rating."""
     text: str | None = None
+    """The user's reason."""
 
 
 @attrs.frozen(slots=False, repr=False, kw_only=True)
@@ -186,9 +254,13 @@ class TodoItem(OpenModel):
     """One line of a checklist."""
 
     id: str | None = None
+    """Identifies the line across versions of the list."""
     content: str = ""
+    """What is to be done."""
     status: Literal["pending", "in_progress", "completed", "cancelled"] = "pending"
+    """How far it has got."""
     active_form: str | None = None
+    """What to show while it is in progress."""
 
 
 @attrs.frozen(slots=False, repr=False, kw_only=True)
@@ -196,10 +268,15 @@ class TodoPart(OpenModel):
     """An agent's checklist."""
 
     type: ClassVar[Literal["todo"]] = "todo"
+    """The part's type as it is stored."""
     id: str | None = None
+    """Identifies the list. The latest part with this id is its current state."""
     title: str | None = None
+    """Its heading."""
     items: tuple[TodoItem, ...] = attrs.field(default=(), converter=as_tuple)
+    """All of its lines."""
     meta: dict[str, Any] | None = None
+    """Anything else that its writer keeps about it."""
 
 
 @attrs.frozen(slots=False, repr=False, kw_only=True)
@@ -207,14 +284,23 @@ class ApprovalRequestPart(OpenModel):
     """A request for a person's permission to run a tool."""
 
     type: ClassVar[Literal["approval_request"]] = "approval_request"
+    """The part's type as it is stored."""
     id: str
+    """What the answering `ControlPart` names as `request_id`."""
     tool: str
+    """The tool that is to run."""
     summary: str | None = None
+    """What it would do, in words."""
     args: Any = None
+    """The arguments that it would run with."""
     options: tuple[str, ...] = attrs.field(default=(), converter=as_tuple)
+    """The scopes that may be granted: `once`, `session` or `always`."""
     status: Literal["pending", "approved", "denied", "expired"] = "pending"
+    """What has been decided."""
     reason: str | None = None
+    """Why it was asked for or so decided."""
     meta: dict[str, Any] | None = None
+    """Anything else that its writer keeps about it."""
 
 
 @attrs.frozen(slots=False, repr=False)
@@ -222,6 +308,7 @@ class UnknownPart(OpenModel):
     """A part of any other type, with all its keys in `extra`."""
 
     type: str
+    """The part's type as it is stored."""
 
 
 Part = (
