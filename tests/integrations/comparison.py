@@ -15,6 +15,7 @@ from pydantic_core import to_jsonable_python
 from memorylayer_client import Store, TextPart, ToolCallPart, ToolResultPart
 
 _RANDOM_ID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
+_CLOCK_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|\+00:00)")
 
 
 @attrs.define
@@ -42,13 +43,14 @@ class Run:
         return {name: value for name, value in fields.items() if name not in self.varying}
 
     def seen(self):
-        """The notes, with random ids numbered as they first appear, so that sameness is kept."""
+        """The notes without their times, and with random ids numbered as they first appear."""
         numbers = {}
 
         def number(match):
             return f"<id {numbers.setdefault(match[0], len(numbers))}>"
 
-        return json.loads(_RANDOM_ID.sub(number, json.dumps(self.notes, sort_keys=True)))
+        text = _CLOCK_TIME.sub("<time>", json.dumps(self.notes, sort_keys=True))
+        return json.loads(_RANDOM_ID.sub(number, text))
 
 
 async def compare(scenario, *, reference, ours, new_store, said, thread="t", varying=()):
@@ -56,7 +58,7 @@ async def compare(scenario, *, reference, ours, new_store, said, thread="t", var
 
     `reference` is that storage, kept for the whole scenario. `ours(store)` makes ours, and is given
     a fresh Store each time. `said` is the `transcript` that the thread must end with. `varying`
-    names the fields, such as times, that differ between any two runs.
+    names the fields, such as durations, that differ between any two runs.
     """
     expected = Run(lambda: reference, varying)
     actual = Run(lambda: ours(new_store()), varying)

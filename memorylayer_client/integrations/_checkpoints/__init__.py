@@ -1,0 +1,1 @@
+"""How LangGraph's checkpoints are kept in a thread. `log` has the theory."""

@@ -1,0 +1,291 @@
+"""A checkpointer for LangGraph. Needs the `[langgraph]` extra."""
+
+import functools
+import itertools
+import os
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from .._core.api import Client
+from .._core.ids import digest
+from .._core.retry import DEFAULT_RETRY, Retry
+from .._core.workspaces import companion
+from .._extras import needs_extra
+from .._store import Store
+from .._transport.protocol import Authority, Transport
+from ._blocking import block_on, is_blocking_call
+
+with needs_extra("langgraph"):
+    from langchain_core.runnables import RunnableConfig
+    from langgraph.checkpoint.base import (
+        BaseCheckpointSaver,
+        ChannelVersions,
+        Checkpoint,
+        CheckpointMetadata,
+        CheckpointTuple,
+        DeltaChannelHistory,
+        get_checkpoint_id,
+        get_checkpoint_metadata,
+    )
+    from langgraph.checkpoint.serde.base import CipherProtocol, SerializerProtocol
+    from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+
+    from ._checkpoints.chunks import Chunks, split
+    from ._checkpoints.log import Log, Memory
+    from ._checkpoints.reader import Reader, config_for
+    from ._checkpoints.rows import Record
+    from ._checkpoints.window import Window
+
+__all__ = ["MemoryLayerSaver"]
+
+T = TypeVar("T")
+
+_PREFIX = "langgraph-"
+_REMEMBERED_THREADS = 512
+
+
+class MemoryLayerSaver(Client, BaseCheckpointSaver[Any]):
+    """Keeps a graph's checkpoints in the workspace `<workspace>.checkpoints`, apart by user.
+
+    `serde` is LangGraph's serialiser, and `verify` is as for a `Store`. Every method has an async
+    and a synchronous form. Share one saver, and its `using` copies, among tasks and threads.
+    """
+
+    def __init__(
+        self,
+        transport: Transport,
+        *,
+        workspace: str,
+        authority: Authority | None = None,
+        retry: Retry = DEFAULT_RETRY,
+        verify: bool = False,
+        serde: SerializerProtocol | None = None,
+    ) -> None:
+        Client.__init__(self, transport, workspace=workspace, authority=authority, retry=retry)
+        BaseCheckpointSaver.__init__(self, serde=serde)
+        # A synchronous call may be holding up the very loop on which an async one has a Store's
+        # lock, so each kind has a Store of its own.
+        self._async_store, self._sync_store = (
+            Store(transport, workspace=workspace, retry=retry, verify=verify) for _ in range(2)
+        )
+        self._memory_of = functools.lru_cache(_REMEMBERED_THREADS)(lambda *_place: Memory())
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        """Return the checkpoint that `config` names, or else the latest of its thread."""
+        return await self._read(self._log(config), lambda reader: reader.get_tuple(config))
+
+    async def alist(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> AsyncIterator[CheckpointTuple]:
+        """Yield a thread's checkpoints, newest first, or with no `config` those of every thread."""
+        place = (config or {}).get("configurable", {})
+        wanted = place.get("checkpoint_ns"), place.get("checkpoint_id")
+        before_id = get_checkpoint_id(before) if before else None
+
+        def search(reader: Reader) -> tuple[Reader, Sequence[Record]]:
+            return reader, [*itertools.islice(reader.search(*wanted, before_id, filter), limit)]
+
+        for log in [self._log(config)] if config and "thread_id" in place else await self._logs():
+            if limit is not None and limit <= 0:
+                return
+            reader, found = await self._read(log, search)
+            limit = None if limit is None else limit - len(found)
+            for record in found:
+                yield reader.load(record)
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        """Store a checkpoint, and return the config that names it."""
+        fields = {name: value for name, value in checkpoint.items() if name != "channel_values"}
+        values = [
+            ("checkpoint", fields),
+            ("metadata", get_checkpoint_metadata(config, metadata)),
+            *checkpoint["channel_values"].items(),
+        ]
+        return await self._put(
+            config, checkpoint["id"], values, parent_id=get_checkpoint_id(config)
+        )
+
+    async def aput_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        """Store what a task wrote after the checkpoint that `config` names."""
+        checkpoint_id = config["configurable"]["checkpoint_id"]
+        await self._put(config, checkpoint_id, writes, task_id=task_id, task_path=task_path)
+
+    async def adelete_thread(self, thread_id: str) -> None:
+        """Erase a thread's checkpoints and writes. A transcript of the same id stays."""
+        await self._log_of(thread_id).delete()
+
+    async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        """Copy every checkpoint and write of one thread to another."""
+        target = self._log_of(target_thread_id)
+        await self._log_of(source_thread_id).copy_to(target, str(target_thread_id))
+
+    async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        """Erase all but each namespace's latest checkpoint, or with `"delete"` that one too.
+
+        Ancestors that a `DeltaChannel` is rebuilt from stay. Runs may go on meanwhile.
+        """
+        if strategy not in ("keep_latest", "delete"):
+            raise ValueError(f"strategy must be 'keep_latest' or 'delete', not {strategy!r}")
+        for log in map(self._log_of, _as_text("thread_ids", thread_ids)):
+            if strategy == "delete":
+                await log.delete()
+            else:
+                await log.erase(lambda window: self._reader(window).outdated())
+
+    async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
+        """Erase the checkpoints whose metadata has one of these `run_id`s. Reads every thread."""
+        doomed = set(_as_text("run_ids", run_ids))
+        for log in await self._logs() if doomed else ():
+            await log.erase(lambda window: self._reader(window).of_runs(doomed))
+
+    async def aget_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        """Return the writes and the last whole value from which each `DeltaChannel` is rebuilt."""
+        return await self._read(
+            self._log(config),
+            lambda reader: reader.get_delta_channel_history(config=config, channels=channels),
+        )
+
+    def get_next_version(self, current: Any, channel: None) -> Any:
+        """Return a channel's next version: a number, or text if another saver began the thread."""
+        if isinstance(current, str):
+            return f"{int(current.partition('.')[0]) + 1:032}"
+        return (current or 0) + 1
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        """The synchronous `aget_tuple`."""
+        return block_on(self.aget_tuple(config))
+
+    def list(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> Iterator[CheckpointTuple]:
+        """The synchronous `alist`."""
+        found = self.alist(config, filter=filter, before=before, limit=limit)
+
+        async def take() -> CheckpointTuple | None:
+            return await anext(found, None)
+
+        while checkpoint := block_on(take()):
+            yield checkpoint
+
+    def put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        """The synchronous `aput`."""
+        return block_on(self.aput(config, checkpoint, metadata, new_versions))
+
+    def put_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        """The synchronous `aput_writes`."""
+        block_on(self.aput_writes(config, writes, task_id, task_path))
+
+    def delete_thread(self, thread_id: str) -> None:
+        """The synchronous `adelete_thread`."""
+        block_on(self.adelete_thread(thread_id))
+
+    def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        """The synchronous `acopy_thread`."""
+        block_on(self.acopy_thread(source_thread_id, target_thread_id))
+
+    def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        """The synchronous `aprune`."""
+        block_on(self.aprune(thread_ids, strategy=strategy))
+
+    def delete_for_runs(self, run_ids: Sequence[str]) -> None:
+        """The synchronous `adelete_for_runs`."""
+        block_on(self.adelete_for_runs(run_ids))
+
+    def get_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        """The synchronous `aget_delta_channel_history`."""
+        return block_on(self.aget_delta_channel_history(config=config, channels=channels))
+
+    async def _put(
+        self,
+        config: RunnableConfig,
+        checkpoint_id: str,
+        values: Iterable[tuple[str, Any]],
+        **details: Any,
+    ) -> RunnableConfig:
+        place = config["configurable"]
+        address = str(place["thread_id"]), place.get("checkpoint_ns", ""), checkpoint_id
+        serde, _ = self._serde_and_cipher()
+        chunks: Chunks = {}
+        trees = [(name, split(*serde.dumps_typed(value), chunks)) for name, value in values]
+        size = sum(map(len, chunks.values()))
+        record = Record(os.urandom(8), *address, trees, size, **details)
+        await self._log(config).append([record], chunks)
+        return config_for(*address)
+
+    async def _read(self, log: Log, ask: Callable[[Reader], T]) -> T:
+        return await log.read(lambda window: ask(self._reader(window)))
+
+    def _reader(self, window: Window) -> Reader:
+        return Reader(window, self.serde)
+
+    def _serde_and_cipher(self) -> tuple[SerializerProtocol, CipherProtocol | None]:
+        # Ciphertexts share no chunks, so the cipher is applied to whole rows instead of to values.
+        if type(self.serde) is EncryptedSerializer:
+            return self.serde.serde, self.serde.cipher
+        return self.serde, None
+
+    def _store(self) -> Store:
+        store = self._sync_store if is_blocking_call() else self._async_store
+        workspace = companion(self._api.workspace, "checkpoints")
+        return store.using(workspace=workspace, authority=self._api.authority)
+
+    def _log(self, config: RunnableConfig) -> Log:
+        return self._log_of(config["configurable"]["thread_id"])
+
+    def _log_of(self, thread_id: object) -> Log:
+        # LangGraph takes any id, and the server's routes do not.
+        return self._named_log(_PREFIX + digest(str(thread_id)))
+
+    def _named_log(self, name: str) -> Log:
+        memory = self._memory_of(self._api.workspace, self._api.authority, name)
+        return Log(self._store(), name, self._serde_and_cipher()[1], memory)
+
+    async def _logs(self) -> Iterable[Log]:
+        threads = self._store().list_threads(include_archived=True, max_items=None)
+        # A caller with no user is listed everyone's threads, but can read only its own.
+        names = {thread.id: None async for thread in threads if thread.id.startswith(_PREFIX)}
+        return map(self._named_log, names)
+
+
+def _as_text(name: str, ids: Iterable[object]) -> Sequence[str]:
+    if isinstance(ids, str):
+        raise ValueError(f"{name} must be a list, not a string")
+    return [str(one) for one in ids]
