@@ -43,17 +43,29 @@ class Skill:
     """Instructions, in `body`, that an agent loads when `description` fits its task."""
 
     id: str
+    """The server's id, for an edit's `resource_id`."""
     name: str
+    """What the agent calls it by."""
     description: str
+    """When to use it."""
     version: str
+    """The author's version label."""
     body: str
+    """The instructions, followed by any addenda that have been accepted."""
     allowed_tools: tuple[str, ...]
+    """The tools that it may use, each once."""
     license: str | None
+    """The terms of its use."""
     compatibility: str | None
+    """What it needs of its surroundings."""
     metadata: dict[str, Any]
+    """Whatever its author attached."""
     workspace_id: str
+    """Where it is kept: this workspace, or "_global"."""
     etag: str
+    """Names this version, for an edit's `expected_etag`. Addenda do not change it."""
     bundle_hash: str
+    """A digest of its files."""
 
 
 @attrs.frozen(kw_only=True)
@@ -65,16 +77,27 @@ class McpServer:
     """
 
     id: str
+    """The server's id for this entry."""
     name: str
+    """What the agent calls it by."""
     description: str | None
+    """What it offers."""
     transport: Literal["stdio", "http", "sse", "streamable-http"]
+    """How to talk to it."""
     command: str | None
+    """The program to start, for stdio."""
     args: tuple[str, ...] = attrs.field(repr=False)
+    """That program's arguments."""
     env: Mapping[str, str] = attrs.field(converter=_hide)
+    """That program's environment variables."""
     url: str | None = attrs.field(repr=False)
+    """Where it listens, unless it is stdio."""
     headers: Mapping[str, str] = attrs.field(converter=_hide)
+    """What to send with each request to `url`."""
     metadata: dict[str, Any]
+    """Whatever its author attached."""
     updated_at: datetime
+    """When it last changed."""
 
 
 @attrs.frozen(kw_only=True)
@@ -82,12 +105,15 @@ class Catalog:
     """Skills and MCP servers, each sorted by name. `revision` changes when any of them does."""
 
     skills: tuple[Skill, ...]
+    """The enabled skills that nothing shadows."""
     mcp_servers: tuple[McpServer, ...]
+    """The enabled MCP servers that have a command or a URL."""
     revision: str
+    """A digest to compare with an earlier load's."""
 
 
 def split_tools(text: str) -> list[str]:
-    """Split at commas and spaces, except those in parentheses, as in `Bash(git add:*)`."""
+    """Split at commas and spaces outside parentheses, as in `Bash(git add:*)`. No repeats."""
     tools, depth = [""], 0
     for char in text:
         if depth == 0 and (char == "," or char.isspace()):
@@ -95,7 +121,7 @@ def split_tools(text: str) -> list[str]:
         else:
             depth = max(depth + (char == "(") - (char == ")"), 0)
             tools[-1] += char
-    return [tool for tool in tools if tool]
+    return [tool for tool in dict.fromkeys(tools) if tool]
 
 
 def winners(entries: list[Json], user_id: str | None) -> list[Json]:
@@ -154,7 +180,7 @@ class CatalogProvider(Client):
         failure = None
         try:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(fetch, "/v1/skills", "skill", {})
+                tasks.start_soon(fetch, "/v1/skills", "skill", {"include_addenda": True})
                 tasks.start_soon(fetch, "/v1/mcp-servers", "mcp_server", {"reveal_secrets": True})
         except ExceptionGroup as group:
             failure = group.exceptions[0]

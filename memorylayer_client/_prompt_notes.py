@@ -14,15 +14,25 @@ class PromptNote:
     """Text to put in a prompt, if it is `enabled`."""
 
     id: str
+    """The server's id, for an edit's `resource_id`."""
     key: str
+    """Its author's name for it, unique in the workspace."""
     title: str
+    """A heading for people."""
     content: str
+    """The text, exactly as it was written."""
     enabled: bool
+    """Whether it belongs in prompts now."""
     schema_version: int
+    """The version of its form. Go's harness uses only 1."""
     metadata: dict[str, Any]
+    """Whatever its author attached."""
     revision: int
+    """How many times it has been written."""
     etag: str
+    """Names this version, for an edit's `expected_etag`."""
     updated_at: datetime
+    """When it last changed."""
 
 
 class PromptNoteProvider(HeadsProvider):
