@@ -19,24 +19,43 @@ class AgentSpecification:
     """A subagent: `key` is its type and `instructions` its prompt. `max_turns` 0 means unset."""
 
     id: str
+    """The server's id, for an edit's `resource_id`."""
     key: str
+    """The subagent's type, unique in the workspace."""
     name: str
+    """Its name for people."""
     description: str
+    """What it does."""
     instructions: str
+    """Its system prompt."""
     invocation_guidance: str
+    """When to call it, or empty."""
     model: str
+    """The model to run it on, or empty for the caller's choice."""
     max_turns: int
+    """The most turns that it may take, or 0 for the caller's choice."""
     allowed_tools: tuple[str, ...]
+    """The tools that it may use."""
     denied_tools: tuple[str, ...]
+    """The tools that it must not use."""
     skills: tuple[str, ...]
+    """The names of the skills that it gets."""
     mcp_servers: tuple[str, ...]
+    """The names of the MCP servers that it gets."""
     permission_mode: _PermissionMode
+    """How its tool calls are approved."""
     exec_policy_hint: str
+    """Advice for the host on how to run its commands."""
     background: bool
+    """Whether its caller goes on without waiting."""
     metadata: dict[str, Any]
+    """Whatever its author attached."""
     revision: int
+    """How many times it has been written."""
     etag: str
+    """Names this version, for an edit's `expected_etag`."""
     updated_at: datetime
+    """When it last changed."""
 
     @property
     def full_description(self) -> str:
@@ -45,24 +64,30 @@ class AgentSpecification:
         return f"{self.description}\nWhen to use: {guidance}" if guidance else self.description
 
 
+def load_fault(fields: Json) -> str | None:
+    """Return why no loader, here or in Go, takes an enabled specification with these fields."""
+    texts = [fields[name] for name in ("name", "description", "instructions")]
+    version, mode = fields.get("schema_version", 1), fields.get("permission_mode", "inherit")
+    faults = {
+        f"it has schema version {version}, and only 1 is known": version != 1,
+        "its name, description or instructions are blank": not all(map(str.strip, texts)),
+        f"its instructions are over {_MAX_INSTRUCTION_BYTES} bytes": (
+            len(fields["instructions"].encode()) > _MAX_INSTRUCTION_BYTES
+        ),
+        "max_turns is negative": fields.get("max_turns", 0) < 0,
+        "its permission mode is unknown": mode not in get_args(_PermissionMode),
+    }
+    is_loaded = fields.get("enabled", True)
+    return next((fault for fault, found in faults.items() if found and is_loaded), None)
+
+
 def _specification(raw: Json) -> AgentSpecification:
     name = f"agent specification {raw.get('key')!r}"
     if raw.get("schema_version") != 1:
         raise DecodeError(f"{name} has schema version {raw.get('schema_version')}; only 1 is known")
     spec = decode(raw, AgentSpecification, name)
-    faults = {
-        "its name, description or instructions are blank": not (
-            spec.name.strip() and spec.description.strip() and spec.instructions.strip()
-        ),
-        f"its instructions are over {_MAX_INSTRUCTION_BYTES} bytes": (
-            len(spec.instructions.encode()) > _MAX_INSTRUCTION_BYTES
-        ),
-        "max_turns is negative": spec.max_turns < 0,
-        "its permission mode is unknown": spec.permission_mode not in get_args(_PermissionMode),
-    }
-    for fault, found in faults.items():
-        if found:
-            raise DecodeError(f"{name} is invalid: {fault}")
+    if fault := load_fault(raw):
+        raise DecodeError(f"{name} is invalid: {fault}")
     return spec
 
 

@@ -2,7 +2,8 @@
 
 from ._agent_specifications import AgentSpecification, AgentSpecificationProvider
 from ._catalog import Catalog, CatalogProvider, McpServer, Skill
-from ._memory.recaller import MemoryHit, Recaller
+from ._memory.hits import MemoryHit
+from ._memory.recaller import Recaller
 from ._prompt_notes import PromptNote, PromptNoteProvider
 from ._refinement.editor import RefinementResourceEditor
 from ._refinement.models import (

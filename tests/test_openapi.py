@@ -39,11 +39,15 @@ async def use_everything(make, workspace, raw):
     memory = await recaller.remember("text", tags=["a"], user_id="alice")
     for query in ("text", ""):
         await recaller.recall(query, tags=["a"], types=["semantic"], min_relevance=0)
+    await recaller.update(memory.id, "other text")
+    await recaller.memories().collect()
     await recaller.forget(memory.id)
+    await recaller.forget(memory.id, erase=True)
 
     editor = make(ml.RefinementResourceEditor)
     for name, kind in KINDS.items():
         choices = {"permission_mode": "ask", "source_mode": "server", "enabled": True}
+        choices["schema_version"] = 1
         every = {field: choices.get(field, of_type()) for field, of_type in kind.optional.items()}
         first = step = await editor.apply(f"create-{name}", samples.creation(name, **every))
         for action in ("replace", "delete", "restore"):

@@ -7,7 +7,7 @@ from memorylayer_client import (
     PromptNoteProvider,
     RefinementResourceEditor,
 )
-from tests.samples import change, creation
+from tests.samples import change, content, creation
 from tests.support import Scripted, Via, reply
 
 pytestmark = pytest.mark.anyio
@@ -68,7 +68,9 @@ async def test_disabled_specifications_are_skipped_even_if_invalid(make, create)
 
 
 @pytest.mark.parametrize("fields", [{"schema_version": 2}, {"instructions": "日" * 30_000}])
-async def test_an_invalid_specification_is_named(make, create, fields):
-    await create("agent_specification", "broken", **fields)
+async def test_an_invalid_specification_is_named(make, raw, fields):
+    body = content("agent_specification") | {"key": "broken", **fields}
+    headers = {"Idempotency-Key": "op", "If-None-Match": "*"}
+    raw.post("/v1/agent-specifications", json=body, headers=headers).raise_for_status()
     with pytest.raises(DecodeError, match="'broken'"):
         await make(AgentSpecificationProvider).load()

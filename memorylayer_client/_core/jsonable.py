@@ -12,6 +12,8 @@ from uuid import UUID
 # The server stores deeper values, then fails to serialise them from a depth of about 255.
 MAX_DEPTH = 240
 _MAX_INT_BITS = 14_000
+# The most that an integer column holds, or a Go worker reads into an integer field.
+MAX_INT64 = 2**63 - 1
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 

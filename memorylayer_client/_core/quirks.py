@@ -6,7 +6,7 @@ an error, this is the file to change.
 
 import re
 
-from .._errors import APIError, InvalidRequestError, NotFoundError, ServerError
+from .._errors import APIError, ConflictError, InvalidRequestError, NotFoundError, ServerError
 
 APPEND_REFUSAL = "Failed to append messages"
 
@@ -51,3 +51,13 @@ def is_garbled_record(error: BaseException) -> bool:
 def is_stale_sequence(error: BaseException) -> bool:
     """Whether an observation was refused because its sequence has not grown."""
     return isinstance(error, InvalidRequestError) and "sequence must advance" in error.detail
+
+
+def is_failed_memory_delete(error: BaseException) -> bool:
+    """Whether a memory's delete failed inside the server, as when another record refers to it."""
+    return isinstance(error, ServerError) and error.detail == "Failed to delete memory"
+
+
+def is_spent_idempotency_key(error: BaseException) -> bool:
+    """Whether a 409 is about the idempotency key, and not the resource's own key."""
+    return isinstance(error, ConflictError) and error.detail.startswith("idempotency key ")

@@ -1,95 +1,33 @@
 """Searching a workspace's memories, and adding to them."""
 
-import contextlib
-import uuid
 from collections.abc import Iterable, Mapping
-from datetime import datetime
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
-import attrs
-
-from .._core.api import Api, Client, ignore
-from .._core.converter import decode
-from .._core.ids import digest, text_list
+from .._core.api import Client
+from .._core.identity import calling_user
 from .._core.jsonable import jsonable
-from .._core.paging import check_count
+from .._core.paging import DEFAULT_MAX_ITEMS, Pager, check_count
 from .._core.retry import DEFAULT_RETRY, Retry
-from .._core.revisions import Json, without_create_mark
-from .._errors import ConflictError, NotFoundError
+from .._core.revisions import Json, contend
+from .._errors import ConflictError, MemoryLayerError, NotFoundError, PreconditionFailedError
 from .._threads import records as threads
 from .._transport.protocol import Authority, Transport
-from .requests import list_memories, memories, memory_owner, search_memories
-
-_Type = Literal["episodic", "semantic", "procedural", "working"]
-_MAX_HITS = 100
-
-
-@attrs.frozen(kw_only=True)
-class MemoryHit:
-    """A memory. `score` ranks a search's hits and may exceed 1; `relevance` runs from 0 to 1.
-
-    Both are None where there was no query.
-    """
-
-    id: str
-    content: str
-    score: float | None
-    relevance: float | None
-    type: _Type
-    tags: tuple[str, ...]
-    user_id: str | None
-    workspace_id: str
-    metadata: dict[str, Any]
-    created_at: datetime
+from .._views.claims import note_holder
+from . import erasing, listing, requests, searching, writing
+from .hits import MemoryHit, MemoryType, to_hit
+from .lineage import Lineage
+from .selection import Selection, check_types, choose_user, clean_tags
 
 
-def _hit(raw: Json) -> MemoryHit:
-    metadata = without_create_mark(raw.get("metadata") or {})
-    scores = {"score": raw.get("boosted_score"), "relevance": raw.get("relevance_score")}
-    return decode(raw | scores | {"metadata": metadata}, MemoryHit, f"memory {raw.get('id')}")
+def _check_text(text: str) -> str:
+    if not isinstance(text, str) or not text.strip():
+        raise ValueError("the text to remember must not be blank")
+    return str(jsonable(text.strip(), "text"))
 
 
-def _tags(tags: Iterable[str]) -> list[str]:
-    """The tags as the server stores them."""
-    return sorted({tag.strip().lower() for tag in text_list("tags", tags)} - {""})
-
-
-def _types(types: Iterable[str]) -> list[str]:
-    chosen = text_list("types", types)
-    if unknown := set(chosen) - set(get_args(_Type)):
-        raise ValueError(f"memory type {unknown.pop()!r} is not one of {get_args(_Type)}")
-    return chosen
-
-
-@attrs.define
-class _Filter:
-    """The caller's conditions, which the server does not always apply."""
-
-    api: Api
-    tags: list[str]
-    types: list[str]
-    user_id: str | None
-    _sources: dict[str, Json | None] = attrs.Factory(dict)
-
-    def matches(self, hit: MemoryHit) -> bool:
-        return (
-            set(self.tags) <= set(hit.tags)
-            and (not self.types or hit.type in self.types)
-            and self.user_id in (None, hit.user_id)
-        )
-
-    async def is_current(self, raw: Json) -> bool:
-        """Whether the memory that this one was cut from still holds it. Pieces outlive theirs."""
-        if not (source_id := raw.get("source_memory_id")):
-            return True
-        if source_id not in self._sources:
-            home = attrs.evolve(self.api, workspace=raw["workspace_id"])
-            self._sources[source_id] = await memories(home).find(source_id)
-        source = self._sources[source_id]
-        if source is None or source["deleted_at"]:
-            return False
-        verbatim = "source_span_start" in raw["metadata"]
-        return not verbatim or "".join(raw["content"].split()) in "".join(source["content"].split())
+def _check_fraction(name: str, value: float) -> None:
+    if not isinstance(value, int | float) or not 0 <= value <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, not {value!r}")
 
 
 class Recaller(Client):
@@ -107,6 +45,7 @@ class Recaller(Client):
         super().__init__(transport, workspace=workspace, authority=authority, retry=retry)
         threads.home(self._api, ownership)
         self._ownership = ownership
+        self._knows_keyed_writes = False
 
     async def recall(
         self,
@@ -114,125 +53,162 @@ class Recaller(Client):
         *,
         limit: int = 10,
         tags: Iterable[str] = (),
-        types: Iterable[_Type] = (),
+        types: Iterable[MemoryType] = (),
         user_id: str | None = None,
         min_relevance: float | None = None,
         include_global: bool = False,
+        include_shared: bool = False,
     ) -> list[MemoryHit]:
         """Return up to `limit` memories, best first, or newest first for an empty query.
 
         A hit has all of `tags` and one of `types`. `user_id` defaults to the calling user; with
-        no user at all, everyone's memories match. `limit` is at most 100.
+        no user at all, everyone's memories match. `include_shared` adds those that have no user,
+        such as the ones that the server distils from any user's chats. `limit` is at most 100.
         """
-        check_count("limit", limit, _MAX_HITS)
+        check_count("limit", limit, requests.MAX_HITS)
         if not isinstance(query, str):
             raise ValueError(f"query must be text, not {type(query).__name__}")
-        if min_relevance is not None and not 0 <= min_relevance <= 1:
-            raise ValueError(f"min_relevance must be from 0 to 1, not {min_relevance}")
-        wanted = _Filter(self._api, _tags(tags), _types(types), user_id or self._api.user_id)
+        if min_relevance is not None:
+            _check_fraction("min_relevance", min_relevance)
+        wanted = Selection(self._api, tags, types, user_id, include_shared, include_global)
         # For these the server lists recent memories itself, but ignores the filters.
         if query.strip() in ("", "*", "**"):
-            return await self._recent(wanted, limit, include_global)
-        options = {
-            "query": query,
-            "tags": wanted.tags,
-            "types": wanted.types,
-            "user_id": wanted.user_id,
-            "min_relevance": min_relevance,
-            "include_global": include_global,
-            "include_global_user": include_global,
-        }
-        for asked in dict.fromkeys((limit, _MAX_HITS)):
-            found = await search_memories(self._api, options | {"limit": asked})
-            current = [_hit(raw) for raw in found if await wanted.is_current(raw)]
-            if len(current) == len(found):
-                break
-        # A keyword match gets past the server's floor.
-        floor = min_relevance or 0
-        return [h for h in current if wanted.matches(h) and (h.relevance or 0) >= floor][:limit]
+            return await listing.newest(wanted, limit)
+        return await searching.search(wanted, query, limit, min_relevance)
 
-    async def _recent(self, wanted: _Filter, limit: int, include_global: bool) -> list[MemoryHit]:
-        # The server matches a tag against JSON text, so only a plain one can narrow the listing.
-        tag = next((tag for tag in wanted.tags if tag.isascii() and tag.isalnum()), None)
-        hits: list[MemoryHit] = []
-        asked_who = wanted.user_id is not None
-        others = ("_global", "_global_user") if include_global else ()
-        for workspace in dict.fromkeys((self._api.workspace, *others)):
-            if workspace == "_global_user" and not wanted.user_id:
-                continue
-            enough = len(hits) + limit
-            async for raw in list_memories(attrs.evolve(self._api, workspace=workspace), tag=tag):
-                hit = _hit(raw)
-                if hit.user_id is not None and not asked_who:
-                    owner, asked_who = await memory_owner(self._api, raw), True
-                    if owner is not None:
-                        wanted.user_id = owner
-                        return await self._recent(wanted, limit, include_global)
-                if wanted.matches(hit) and await wanted.is_current(raw):
-                    hits.append(hit)
-                    if len(hits) == enough:
-                        break
-        return sorted(hits, key=lambda hit: hit.created_at, reverse=True)[:limit]
+    def memories(
+        self,
+        *,
+        tags: Iterable[str] = (),
+        types: Iterable[MemoryType] = (),
+        user_id: str | None = None,
+        include_global: bool = False,
+        include_shared: bool = False,
+        include_archived: bool = True,
+        page_size: int = requests.MAX_LISTED,
+        max_items: int | None = DEFAULT_MAX_ITEMS,
+    ) -> Pager[MemoryHit]:
+        """Return a pager of every memory that passes `recall`'s filters, newest first.
+
+        Global ones follow the workspace's. A page may be empty, and its archived memories come
+        on top of `page_size`.
+        """
+        wanted = Selection(self._api, tags, types, user_id, include_shared, include_global)
+        return listing.list_selected(wanted, wanted.homes, include_archived, page_size, max_items)
+
+    async def get(self, memory_id: str) -> MemoryHit | None:
+        """Return a memory, or None if it is forgotten, or another workspace's or user's."""
+        head = await self._live(memory_id)
+        return None if head is None else await self._hit(head)
 
     async def remember(
         self,
         text: str,
         *,
-        type: _Type = "semantic",
+        type: MemoryType = "semantic",
         tags: Iterable[str] = (),
         user_id: str | None = None,
         importance: float = 0.5,
         metadata: Mapping[str, Any] | None = None,
+        pinned: bool = False,
     ) -> MemoryHit:
-        """Store a memory and return it. An identical call returns the one that is there."""
-        if not isinstance(text, str) or not text.strip():
-            raise ValueError("the text to remember must not be blank")
-        if not 0 <= importance <= 1:
-            raise ValueError(f"importance must be from 0 to 1, not {importance}")
+        """Store a memory and return it. An identical call returns the one that is there.
+
+        `pinned=True` keeps it from decaying, also if it was there already.
+        """
+        _check_fraction("importance", importance)
+        if not isinstance(metadata, Mapping | None):
+            raise ValueError("metadata must be a mapping")
+        # Stored keys are digests of exactly these fields.
         fields = {
-            "content": text.strip(),
-            "type": _types([type])[0],
-            "tags": _tags(tags),
-            "user_id": user_id or self._api.user_id,
+            "content": _check_text(text),
+            "type": check_types([type])[0],
+            "tags": clean_tags(tags),
+            "user_id": choose_user(self._api, user_id),
             "importance": importance,
             "metadata": metadata or {},
         }
-        body, collection = jsonable(fields, "memory"), memories(self._api)
+        body = jsonable(fields, "memory")
+        if not self._knows_keyed_writes:
+            await requests.require_keyed_writes(self._api)
+            self._knows_keyed_writes = True
+        return to_hit(await writing.store(self._api, body, pinned=bool(pinned)))
 
-        async def create(variant: object) -> Json | None:
-            # A plain write would overwrite any similar memory, even another user's, and could not
-            # be repeated. Using one key for both purposes means that a duplicate is turned away
-            # before the insert, whose failure would roll back other clients' writes.
-            key = f"remember/{digest(body, variant)}"
-            written = await collection.create(body | {"logical_key": key}, key=key)
-            if not written.replayed:
-                return written.resource
-            head = await collection.find(written.resource["id"])
-            intact = head and not head["deleted_at"] and head["content"] == body["content"]
-            return head if intact else None
+    async def update(
+        self, memory_id: str, text: str, *, expected_etag: str | None = None
+    ) -> MemoryHit:
+        """Give a memory a new text and return it. Its other fields stay, whoever changes them.
 
-        # A key is spent once its memory is forgotten or changed, or another user has taken it.
-        for variant in range(3):
-            try:
-                if stored := await create(variant):
-                    return _hit(stored)
-            except ConflictError:
-                continue
-        key = f"remember/{uuid.uuid4().hex}"
-        return _hit((await collection.create(body | {"logical_key": key}, key=key)).resource)
+        With a hit's `etag` as `expected_etag`, a change since then raises
+        `PreconditionFailedError`. A memory that `get` does not give raises `NotFoundError`.
+        """
+        content, path = _check_text(text), f"{requests.ROUTE}/{memory_id}"
 
-    async def forget(self, memory_id: str) -> bool:
-        """Delete one of this workspace's memories, and say whether it was there."""
-        # The delete route ignores the workspace, so the look comes first.
-        head = await memories(self._api).find(memory_id)
-        if head is None or head["deleted_at"]:
+        async def attempt() -> Json | None:
+            head = await self._live(memory_id)
+            if head is None or expected_etag not in (None, head["etag"]):
+                return head
+            return await writing.revise(self._api, head, content=content)
+
+        head = await contend(self._api, "updating a memory", attempt)
+        if head is None:
+            raise NotFoundError(404, f"Memory not found: {memory_id}", "GET", path)
+        if head["content"] != content:
+            raise PreconditionFailedError(412, "it has changed since it was read", "PUT", path)
+        return await self._hit(head)
+
+    async def forget(self, memory_id: str, *, erase: bool = False) -> bool:
+        """Delete one of this workspace's memories, and say whether it was there.
+
+        The server keeps the text unless `erase` is true, which also removes the memory's pieces
+        and revisions, even after a plain forget. If the server will not let go of something, the
+        rest is erased and a `MemoryLayerError` names it.
+        """
+        if erase:
+            return await self._erase(memory_id)
+        head = await self._live(memory_id)
+        if head is None:
             return False
-        if head["user_id"] and await memory_owner(self._api, head) not in (None, head["user_id"]):
-            return False
-        request = self._api.request("DELETE", "/v1/memories/{id}", memory_id)
-        with contextlib.suppress(NotFoundError):  # An attempt whose reply was lost has deleted it.
-            await self._api.call(request, ignore)
+        key = head["logical_key"]
+        if key is None:
+            # Once deleted, a memory with no key can be neither restored nor erased.
+            await erasing.erase(self._api, memory_id)
+            return True
+        if not key.startswith(writing.KEY_PREFIX):
+            await note_holder(self._api, "memory", key, head)
+        await erasing.delete(self._api, memory_id)
         return True
+
+    async def _erase(self, memory_id: str) -> bool:
+        head = await requests.memories(self._api).find(memory_id)
+        if head is not None and not await self._may_touch(head):
+            return False
+        rows = listing.list_all(self._api, [head["user_id"] if head else None])
+        pieces = await listing.pieces_of(rows, memory_id, head)
+        doomed = [piece["id"] for piece in pieces if await self._may_touch(piece)]
+        doomed += [memory_id] if head else []
+        if refusals := [why for one in doomed if (why := await erasing.erase(self._api, one))]:
+            raise MemoryLayerError(
+                f"erasure is incomplete: {'; '.join(refusals)}. Deleting the workspace removes it"
+            )
+        return bool(doomed)
+
+    async def _live(self, memory_id: str) -> Json | None:
+        # The routes that write ignore the workspace and the user, so a look comes before each.
+        head = await requests.memories(self._api).find(memory_id)
+        return head if head and not head["deleted_at"] and await self._may_touch(head) else None
+
+    async def _may_touch(self, raw: Json) -> bool:
+        if raw["user_id"] is None:
+            return True
+        owner = await requests.memory_owner(self._api, raw)
+        if owner == "" and raw["deleted_at"]:
+            # It may have been their last memory, and no search shows a deleted one.
+            owner = await calling_user(self._api)
+        return owner in (None, raw["user_id"])
+
+    async def _hit(self, head: Json) -> MemoryHit:
+        return to_hit(head, archived=await Lineage(self._api).is_archived(head))
 
     async def ensure_thread(
         self,

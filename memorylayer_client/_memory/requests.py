@@ -1,47 +1,122 @@
-"""Reading memories, for both the recaller and the refinement editor."""
+"""The server's memory routes, for both the recaller and the refinement editor."""
 
+import contextlib
 import uuid
+from collections.abc import Iterable
+
+import attrs
 
 from .._core.api import Api
 from .._core.identity import has_user
 from .._core.offsets import json_pager
 from .._core.paging import Pager
 from .._core.revisions import Collection, Json
+from .._errors import NotFoundError
 
-_ROUTE = "/v1/memories"
-_MAX_PAGE = 200
+ROUTE = "/v1/memories"
+MAX_LISTED = 200
+MAX_HITS = 100
 
 
 def memories(api: Api) -> Collection:
-    return Collection(api, _ROUTE, "memory")
+    return Collection(api, ROUTE, "memory")
 
 
-def list_memories(api: Api, *, tag: str | None = None, page_size: int = _MAX_PAGE) -> Pager[Json]:
+async def require_keyed_writes(api: Api) -> None:
+    """Raise `UnknownRouteError` on a server before 0.2, which would take a keyed write as plain."""
+    with contextlib.suppress(NotFoundError):
+        await memories(api).revisions("none").page()
+
+
+def list_active(api: Api, *, tag: str | None = None, page_size: int = MAX_LISTED) -> Pager[Json]:
     """Return a pager, newest first. The server lists every user's, and matches tags loosely."""
-    return json_pager(api, _ROUTE, "memories", {"tag": tag}, page_size, _MAX_PAGE)
+    return json_pager(api, ROUTE, "memories", {"tag": tag}, page_size, MAX_LISTED)
 
 
-async def search_memories(api: Api, options: Json) -> list[Json]:
-    body = {
-        # Related memories would be added without regard to the filters.
-        "include_associations": False,
-        "include_relations": False,
-        "traverse_depth": 0,
-        # The server caches by request, and neither a change nor a delete clears that cache.
-        "exclude_ids": [f"uncached-{uuid.uuid4().hex}"],
-        **options,
-    }
-    request = api.request("POST", f"{_ROUTE}/recall", body=body)
-    return await api.call(request, lambda reply: [dict(raw) for raw in reply["memories"]])
+async def overwrite(api: Api, memory_id: str, fields: Json) -> Json:
+    """Set some fields, whatever the memory's version. The route ignores the workspace."""
+    request = api.request("PUT", ROUTE + "/{id}", memory_id, body=fields)
+    return await api.call(request, lambda reply: dict(reply["memory"]))
+
+
+@attrs.define
+class Search:
+    """One query, asked again and again for the memories that it has not given yet.
+
+    The server takes a window of candidates at an offset, drops the excluded ones, keeps the best,
+    and shows only one of each family of pieces. So a short reply is no sign of the end.
+    """
+
+    api: Api
+    options: Json
+    seen: set[str] = attrs.Factory(set)
+    exhausted: bool = False
+    _offset: int = 0
+
+    async def more(self, limit: int = MAX_HITS) -> list[Json]:
+        body = {
+            # Before 0.2 the server reads the workspace from here alone.
+            "workspace_id": self.api.workspace,
+            "include_global": False,
+            "include_global_user": False,
+            # Related memories would be added without regard to the filters.
+            "include_associations": False,
+            "include_relations": False,
+            "traverse_depth": 0,
+            # Without these, a year in the query becomes a filter on the memories' own dates.
+            "event_after": "0001-01-01T00:00:00Z",
+            "event_before": "9999-01-01T00:00:00Z",
+            # The server caches by request, and neither a change nor a delete clears that cache.
+            "exclude_ids": [f"uncached-{uuid.uuid4().hex}", *self.seen],
+            "limit": limit,
+            "offset": self._offset,
+            **self.options,
+        }
+        found, candidates = await self.api.call(
+            self.api.request("POST", f"{ROUTE}/recall", body=body),
+            lambda reply: (
+                [raw for raw in reply["memories"] if raw["id"] not in self.seen],
+                int(reply["total_count"]),
+            ),
+        )
+        self.seen.update(raw["id"] for raw in found)
+        if not found or candidates <= len(found):
+            # The whole window has been seen. If it cannot have been full, it was the last.
+            self._offset += limit
+            self.exhausted = len(self.seen) < self._offset
+        return found
+
+
+def searchable(tags: Iterable[str]) -> list[str]:
+    """Return the tags that the server can filter by. It matches them against escaped JSON."""
+    return [tag for tag in tags if tag.isascii() and tag.isprintable() and not {*'"\\'} & {*tag}]
+
+
+def passed_user_filter(raw: Json) -> bool:
+    """Whether a hit is the searching user's own. A match on a name alone may be anyone's."""
+    return not {"vector", "keyword"}.isdisjoint(raw.get("match_signals") or ())
 
 
 async def memory_owner(api: Api, known: Json) -> str | None:
     """Return the caller's user id: None for no user, and "" for one who owns no memory here.
 
-    `known` is any memory of the workspace. A search returns only the caller's own.
+    `known` is any memory that the caller can read. Where only a proxy knows the user, a search
+    tells, since the server confines it to them.
     """
     if api.user_id is not None or not await has_user(api):
         return api.user_id
-    options = {"query": known["content"][:200] + " .", "min_relevance": 0, "limit": 1}
-    hits = await search_memories(api, options | {"include_global": False})
-    return str(hits[0]["user_id"]) if hits else ""
+    options = {
+        # In lower case it holds no names, and with a full stop it is never the wildcard.
+        "query": known["content"][:200].lower() + " .",
+        "min_relevance": 0,
+        "include_archived": True,
+        "include_global": True,
+        "include_global_user": True,
+    }
+    hits = await Search(api, options).more(1)
+    return str(hits[0]["user_id"]) if hits and passed_user_filter(hits[0]) else ""
+
+
+def stored_user(user_id: str | None) -> str | None:
+    """Return the user that the server files a caller's memories under: none for a program."""
+    return None if user_id and user_id.startswith(("ag::", "sv::")) else user_id

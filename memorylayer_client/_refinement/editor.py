@@ -7,7 +7,8 @@ import attrs
 from .._core.api import Client
 from .._core.revisions import Collection, Json, Written, idempotency_key
 from .._errors import ConflictError, NotFoundError
-from .creation import create_once
+from .._views.claims import note_holder
+from .creation import Creation
 from .kinds import KINDS, Kind
 from .models import Action, Edit, Mutation, ResourceKind
 from .rules import check_choice, check_key
@@ -52,7 +53,8 @@ class RefinementResourceEditor(Client):
         check_key("resource_key", name)
         body[kind.key_field] = name
         if edit.resource_kind == "memory":
-            return await create_once(collection, name, body | {"user_id": self._api.user_id}, key)
+            body["user_id"] = self._api.user_id
+            return await Creation(collection, name, body, key).carry_out()
         if edit.resource_kind != "skill":
             return await collection.create(body, key=key)
         if not _SKILL_NAME.fullmatch(name):
@@ -61,7 +63,7 @@ class RefinementResourceEditor(Client):
             )
         if body.pop("enabled", True) is False:
             raise ValueError("the server creates every skill enabled; disable it with a replace")
-        return await create_once(collection, name, body, key)
+        return await Creation(collection, name, body, key).carry_out()
 
     async def _change(
         self, collection: Collection, kind: Kind, edit: Edit, body: Json | None, key: str
@@ -69,6 +71,8 @@ class RefinementResourceEditor(Client):
         item_id, etag = edit.resource_id, edit.expected_etag
         if not item_id or not etag:
             raise ValueError(f"a {edit.action} needs resource_id and expected_etag")
+        if not isinstance(etag, str) or not re.fullmatch(r"[ -~]+", etag):
+            raise ValueError(f"expected_etag {etag!r:.80} is not an ETag")
         method, suffix = {
             "replace": ("PUT", kind.replace_suffix),
             "delete": kind.delete,
@@ -79,6 +83,8 @@ class RefinementResourceEditor(Client):
         if head.get(kind.key_field) != edit.resource_key:
             detail = f"its key is {head.get(kind.key_field)!r}, not {edit.resource_key!r}"
             raise ConflictError(409, detail, method, path)
+        if edit.action == "delete" and edit.resource_kind in ("memory", "skill"):
+            await note_holder(self._api, kind.envelope, edit.resource_key, head)
         try:
             written = await collection.change(
                 method, item_id, suffix, etag=etag, key=key, body=body

@@ -5,10 +5,12 @@ from typing import Any
 
 import attrs
 
+from .._agent_specifications import load_fault
 from .._core.converter import decode
 from .._core.jsonable import jsonable
 from .._core.revisions import Json, without_create_mark
 from .models import Edit, ResourceSnapshot
+from .rules import check_numbers, check_schema_version, portable_content
 
 
 @attrs.frozen(kw_only=True)
@@ -19,7 +21,6 @@ class Kind:
     optional: Mapping[str, type]
     key_field: str = "key"
     metadata_field: str = "metadata"
-    has_schema_version: bool = True
     replace_suffix: str = ""
     delete: tuple[str, str] = ("DELETE", "")
 
@@ -30,28 +31,31 @@ class Kind:
         if not isinstance(content, dict):
             raise ValueError(f"{name} must be a dict for a {edit.action}")
         allowed: dict[str, Any] = {**self.required, **self.optional, "metadata": dict}
-        if self.has_schema_version:
-            allowed["schema_version"] = int
-        body = {}
         for field, value in content.items():
             if field not in allowed:
                 raise ValueError(f"{name} has the unknown field {field!r}; known: {list(allowed)}")
-            if value is not None:
-                if type(value) is not allowed[field]:
-                    raise ValueError(f"{name}: {field} must be a {allowed[field].__name__}")
-                body[self.metadata_field if field == "metadata" else field] = value
+            if value is not None and type(value) is not allowed[field]:
+                raise ValueError(f"{name}: {field} must be a {allowed[field].__name__}")
+        body = {field: value for field, value in content.items() if value is not None}
         if missing := [field for field in self.required if field not in body]:
             raise ValueError(f"{name} lacks {missing}")
-        return body
+        check_schema_version(f"{name}: schema_version", body.get("schema_version"))
+        check_numbers(name, body)
+        if edit.resource_kind == "agent_specification" and (fault := load_fault(body)):
+            raise ValueError(f"{name} would make every load fail: {fault}")
+        return portable_content(edit.resource_kind, edit.action, body)
 
     def snapshot(self, raw: Json) -> ResourceSnapshot:
+        metadata = without_create_mark(raw.get(self.metadata_field) or {})
+        content = {field: raw.get(field) for field in (*self.required, *self.optional)}
         fields = {
             "resource_id": raw["id"],
             "resource_key": raw.get(self.key_field),
             "etag": raw["etag"],
             "schema_version": raw.get("schema_version", 1),
-            "content": {field: raw.get(field) for field in (*self.required, *self.optional)},
-            "metadata": without_create_mark(raw.get(self.metadata_field) or {}),
+            # Go undoes a replace by sending the content alone.
+            "content": content | {self.metadata_field: metadata},
+            "metadata": metadata,
             "deleted": raw.get("deleted_at") is not None,
         }
         return decode(fields, ResourceSnapshot, f"{self.envelope} {raw['id']}")
@@ -62,7 +66,7 @@ KINDS = {
         route="/v1/prompt-notes",
         envelope="note",
         required={"title": str, "content": str},
-        optional={"enabled": bool},
+        optional={"enabled": bool, "schema_version": int},
     ),
     "agent_specification": Kind(
         route="/v1/agent-specifications",
@@ -80,16 +84,16 @@ KINDS = {
             "exec_policy_hint": str,
             "background": bool,
             "enabled": bool,
+            "schema_version": int,
         },
     ),
     "memory": Kind(
         route="/v1/memories",
         envelope="memory",
         required={"content": str, "type": str},
-        optional={"subtype": str, "tags": list, "pinned": bool},
+        optional={"subtype": str, "tags": list, "pinned": bool, "refinement_metadata": dict},
         key_field="logical_key",
         metadata_field="refinement_metadata",
-        has_schema_version=False,
         replace_suffix="/semantic",
         delete=("POST", "/delete"),
     ),
@@ -107,7 +111,6 @@ KINDS = {
             "enabled": bool,
         },
         key_field="name",
-        has_schema_version=False,
         replace_suffix="/manifest",
         delete=("POST", "/delete"),
     ),

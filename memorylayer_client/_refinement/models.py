@@ -31,9 +31,13 @@ class Evidence:
     """Something that shows why a refinement is needed."""
 
     kind: EvidenceKind
+    """What sort of thing it is."""
     reference: str
+    """Where to find it, such as a message's id."""
     description: str
+    """What it shows."""
     content_hash: str | None = None
+    """A digest of it, to tell later whether it has changed."""
 
 
 @attrs.frozen(kw_only=True)
@@ -41,8 +45,11 @@ class ExternalReference:
     """A task or an approval in another system."""
 
     system: str
+    """The other system's name."""
     id: str
+    """The task's or the approval's id there."""
     attempt_id: str | None = None
+    """Which run of it is meant."""
 
 
 @attrs.frozen(kw_only=True)
@@ -50,12 +57,19 @@ class ResourceSnapshot:
     """A resource at one revision. `content` holds the fields that a replace sets."""
 
     resource_key: str
+    """The key, or a skill's name."""
     resource_id: str | None = None
+    """The server's id."""
     etag: str | None = None
+    """Names this revision."""
     schema_version: int | None = None
+    """The version of the resource's form."""
     content: dict[str, Any] | None = None
+    """All that a replace needs to bring this revision back, metadata included."""
     metadata: dict[str, Any] | None = None
+    """The metadata on its own."""
     deleted: bool = False
+    """Whether the resource was deleted at this revision."""
 
 
 @attrs.frozen(kw_only=True)
@@ -67,18 +81,31 @@ class Edit:
     """
 
     action: Action
+    """What to do."""
     resource_kind: ResourceKind
+    """What to do it to."""
     resource_key: str
+    """The key, or a skill's name: ASCII letters, digits, '.', '_', '/' and '-'."""
     reason: str
+    """Why, for the audit trail."""
     content: dict[str, Any] | None = None
+    """The resource's whole content."""
     resource_id: str | None = None
+    """The server's id for the resource."""
     expected_etag: str | None = None
+    """The revision that the edit was made for."""
     applied: bool | None = None
+    """Whether it was carried out, or None before any attempt."""
     error: str | None = None
+    """Why it was not."""
     before: ResourceSnapshot | None = None
+    """The resource as the edit found it."""
     after: ResourceSnapshot | None = None
+    """The resource as the edit left it."""
     before_etag: str | None = None
+    """The ETag of `before`."""
     after_etag: str | None = None
+    """The ETag of `after`."""
 
 
 @attrs.frozen(kw_only=True)
@@ -90,9 +117,13 @@ class Mutation:
     """
 
     edit: Edit
+    """The edit with its result, ready for a record."""
     before: ResourceSnapshot | None
+    """The resource as the edit found it, or None for a create."""
     after: ResourceSnapshot
+    """The resource as the edit left it."""
     replayed: bool
+    """Whether an earlier call did the work."""
 
     def reverse(self, reason: str) -> Edit:
         """Return the edit that undoes this one, unless the resource has changed again."""
@@ -100,9 +131,12 @@ class Mutation:
         content = None
         if self.edit.action == "replace" and self.before is not None:
             action = "replace"
-            content = {**(self.before.content or {}), "metadata": self.before.metadata or {}}
-            if (self.before.schema_version or 1) != 1:
-                content["schema_version"] = self.before.schema_version
+            content = dict(self.before.content or {})
+            # A snapshot that 0.1 recorded has these beside its content.
+            if content.keys().isdisjoint(("metadata", "refinement_metadata")):
+                content["metadata"] = self.before.metadata or {}
+                if (self.before.schema_version or 1) != 1:
+                    content["schema_version"] = self.before.schema_version
         return Edit(
             action=action,
             resource_kind=self.edit.resource_kind,
@@ -122,21 +156,37 @@ class Refinement:
     """
 
     key: str
+    """Unique in the workspace, with the same characters as a resource's key."""
     refinement_id: str
+    """Ties the steps of one refinement together."""
     phase: Phase
+    """Which step this is."""
     outcome: Outcome
+    """How the step ended. Each phase has its own outcomes."""
     trigger: str
+    """What set it off, in a few words."""
     summary: str
+    """What changes."""
     rationale: str
+    """Why."""
     expected_outcome: str
+    """What should be better afterwards."""
     evidence: tuple[Evidence, ...] = attrs.field(converter=as_tuple)
+    """What shows the need. At least one piece."""
     edits: tuple[Edit, ...] = attrs.field(default=(), converter=as_tuple)
+    """The changes. At least one, unless the outcome is `no_op`."""
     scope: Scope = "workspace"
+    """How far the change reaches."""
     parent_record_id: str | None = None
+    """The record of the step before."""
     rollback_of_record_id: str | None = None
+    """The application that is being undone."""
     task_ref: ExternalReference | None = None
+    """The task that did this step."""
     approval_ref: ExternalReference | None = None
+    """The approval that allowed it."""
     metadata: dict[str, Any] = attrs.field(factory=dict)
+    """Whatever the writer attaches."""
 
 
 @attrs.frozen(kw_only=True)
@@ -144,11 +194,17 @@ class RefinementRecord(Refinement):
     """A step as the server stored it. It never changes."""
 
     id: str
+    """The server's id, for `get` and for later steps to refer to."""
     workspace_id: str
+    """Where it is kept."""
     etag: str
+    """The server's digest of it."""
     schema_version: int
+    """2 if it has a restore, and otherwise usually 1."""
     created_by: str | None
+    """Who stored it, if the server knows."""
     created_at: datetime
+    """When it was stored."""
 
 
 @attrs.frozen
@@ -156,4 +212,6 @@ class AppendResult:
     """The stored record. `replayed` means that this operation had stored it already."""
 
     record: RefinementRecord
+    """The step as the server holds it."""
     replayed: bool
+    """Whether an earlier call stored it."""

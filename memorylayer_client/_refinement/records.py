@@ -1,14 +1,16 @@
 """The append-only log of refinements."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Callable, Iterable
 
 from .._core.api import Api, Client
 from .._core.converter import decode
 from .._core.ids import text_list
 from .._core.paging import DEFAULT_MAX_ITEMS, Pager
 from .._core.revisions import Collection, Json, idempotency_key
+from .._errors import ConflictError
 from .models import AppendResult, Outcome, Phase, Refinement, RefinementRecord, ResourceKind, Scope
-from .rules import check_choice, record_body
+from .rules import check_choice, portable_content, record_body
 
 _MAX_FILTER_TEXT = 200
 
@@ -32,6 +34,44 @@ def _text(name: str, value: str | None) -> str | None:
     return (value or "").strip() or None
 
 
+def _each_edit(body: Json, change: Callable[[Json], Json]) -> Json:
+    return body | {"edits": [edit | change(edit) for edit in body["edits"]]}
+
+
+def _portable(edit: Json) -> Json:
+    content = edit["content"]
+    return {"content": content and portable_content(edit["resource_kind"], edit["action"], content)}
+
+
+def _old_snapshots(edit: Json) -> Json:
+    """Version 0.1 left these fields out of a snapshot's content."""
+    left_out = ("metadata", "refinement_metadata", "schema_version")
+    return {
+        side: snapshot | {"content": {k: v for k, v in content.items() if k not in left_out}}
+        for side in ("before", "after")
+        if (snapshot := edit[side]) and (content := snapshot["content"])
+    }
+
+
+def _old_reversal(edit: Json) -> Json:
+    """Version 0.1 worded the content from `Mutation.reverse` this way."""
+    content = {
+        "metadata" if field == "refinement_metadata" else field: value
+        for field, value in (edit["content"] or {}).items()
+        if (field, value) != ("schema_version", 1)
+    }
+    return {"content": content or edit["content"]}
+
+
+def _earlier_forms(body: Json) -> list[Json]:
+    forms = [_each_edit(body, _portable)]
+    old = _each_edit(body, _old_snapshots)
+    for form in (body, old, _each_edit(old, _old_reversal)):
+        if form not in forms:
+            forms.append(form)
+    return forms[1:]
+
+
 class RefinementRecordStore(Client):
     """Records what was proposed, decided, applied and rolled back. It applies nothing itself."""
 
@@ -40,8 +80,18 @@ class RefinementRecordStore(Client):
 
         A taken key, or an operation id that was used for another record, raises `ConflictError`.
         """
-        records = _records(self._api)
-        written = await records.create(record_body(refinement), key=idempotency_key(operation_id))
+        records, key = _records(self._api), idempotency_key(operation_id)
+        body = record_body(refinement)
+        try:
+            written = await records.create(_each_edit(body, _portable), key=key)
+        except ConflictError as conflict:
+            # Only the very same request is replayed, and 0.1 or Go may have sent it otherwise.
+            for earlier in _earlier_forms(body):
+                with contextlib.suppress(ConflictError):
+                    written = await records.create(earlier, key=key)
+                    break
+            else:
+                raise conflict
         return AppendResult(_record(written.resource), written.replayed)
 
     async def get(self, record_id: str) -> RefinementRecord | None:

@@ -1,11 +1,17 @@
-"""The server's rules for a record, checked before it is sent. Reading applies none of them."""
+"""The rules for a record, checked before it is sent. Reading applies none of them.
 
+They are the server's and the Go package's together. Go is the stricter, one record that it refuses
+fails its whole page, and a record can never be deleted.
+"""
+
+import json
+import sys
 from typing import Any, get_args
 
 import attrs
 
 from .._core.converter import structure, unstructure
-from .._core.jsonable import jsonable
+from .._core.jsonable import MAX_INT64, dump, jsonable
 from .._core.revisions import RESOURCE_KEY, Json
 from .models import Action, EvidenceKind, Phase, Refinement, ResourceKind, Scope
 
@@ -31,6 +37,34 @@ def check_key(name: str, key: str) -> None:
             f"{name} {key!r:.80} must be 1 to 200 ASCII letters, digits, '.', '_', '/' or '-', "
             "and start with a letter or digit"
         )
+
+
+def check_schema_version(name: str, version: int | None) -> None:
+    # The server puts it in an integer column, and rolls back when it does not fit.
+    if version is not None and not 1 <= version <= MAX_INT64:
+        raise ValueError(f"{name} must be from 1 to {MAX_INT64}")
+
+
+def check_numbers(name: str, body: Json) -> None:
+    """Refuse a number that Go cannot read. It takes each one in free-form JSON for a float."""
+
+    def check(digits: str) -> None:
+        if abs(int(digits)) > sys.float_info.max:
+            raise ValueError(f"{name} has a number too large for a float; give it as text")
+
+    json.loads(dump(body), parse_int=check)
+
+
+def portable_content(kind: str, action: str, content: Json) -> Json:
+    """Return an edit's content in a form that means the same to Go as it does here."""
+    content = dict(content)
+    if kind == "memory" and "metadata" in content:
+        # Only a create can set the memory's own `metadata`, by giving both fields.
+        if action != "create" or "refinement_metadata" not in content:
+            content["refinement_metadata"] = content.pop("metadata")
+    elif kind == "skill" and action == "replace" and content.get("enabled") is None:
+        content["enabled"] = True  # Go would disable the skill.
+    return content
 
 
 def _check_texts(place: str, fields: Json, **limits: int) -> None:
@@ -62,7 +96,7 @@ def record_body(refinement: Refinement) -> Json:
         raise ValueError(f"a record needs 1 to {_MAX_ENTRIES} pieces of evidence")
     if not (body["outcome"] != "no_op") <= len(body["edits"]) <= _MAX_ENTRIES:
         raise ValueError(f"a record needs 1 to {_MAX_ENTRIES} edits, or none if it is a no_op")
-    if phase == "rollback" and not body["rollback_of_record_id"]:
+    if phase == "rollback" and not (body["rollback_of_record_id"] or "").strip():
         raise ValueError("a rollback needs rollback_of_record_id")
     for at, evidence in enumerate(body["evidence"]):
         check_choice(f"evidence[{at}].kind", evidence["kind"], EvidenceKind)
@@ -70,6 +104,14 @@ def record_body(refinement: Refinement) -> Json:
     for at, edit in enumerate(body["edits"]):
         check_choice(f"edits[{at}].action", edit["action"], Action)
         check_choice(f"edits[{at}].resource_kind", edit["resource_kind"], ResourceKind)
-        _check_texts(f"edits[{at}].", edit, resource_key=200, reason=4096)
+        check_key(f"edits[{at}].resource_key", edit["resource_key"])
+        _check_texts(f"edits[{at}].", edit, reason=4096)
+        for side in ("before", "after"):
+            version = (edit[side] or {}).get("schema_version")
+            check_schema_version(f"edits[{at}].{side}.schema_version", version)
+    for name in ("task_ref", "approval_ref"):
+        if body[name] is not None:
+            _check_texts(f"{name}.", body[name], system=100, id=500)
+    check_numbers("the refinement", body)
     restores = any(edit["action"] == "restore" for edit in body["edits"])
     return body | {"schema_version": 2 if restores else 1}

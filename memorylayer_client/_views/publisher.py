@@ -7,7 +7,7 @@ import attrs
 from .._core.api import Client
 from .._core.converter import decode, structure
 from .._core.ids import digest, path_segment
-from .._core.jsonable import jsonable
+from .._core.jsonable import MAX_INT64, jsonable
 from .._core.quirks import is_stale_sequence
 from .._core.revisions import MAX_PAGE, Collection, Json, contend
 from .._core.workspaces import ensure_workspace
@@ -36,8 +36,8 @@ def _check(view: WorkspaceView, seen: ViewObservation) -> None:
         raise ValueError(f"execution_site must be one of {get_args(ExecutionSite)}")
     if (seen.tool_host_id is None) != (seen.execution_site is None):
         raise ValueError("give both tool_host_id and execution_site, or neither")
-    if seen.sequence < 0:
-        raise ValueError("sequence must not be negative")
+    if not 0 <= seen.sequence <= MAX_INT64:
+        raise ValueError(f"sequence must not be negative, or over {MAX_INT64}")
     if any(time.tzinfo is None for time in times):
         raise ValueError("observed_at and expires_at need a time zone")
     if seen.expires_at is not None and seen.expires_at <= seen.observed_at:

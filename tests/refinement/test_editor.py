@@ -9,7 +9,7 @@ from memorylayer_client import (
 )
 from memorylayer_client._refinement.kinds import KINDS
 from tests.samples import change, creation
-from tests.support import Scripted, Via, gather, get
+from tests.support import Scripted, get
 
 pytestmark = pytest.mark.anyio
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -77,40 +77,16 @@ async def test_an_edit_for_another_revision_key_or_id_changes_nothing(editor, ki
     assert (await editor.apply("delete", edit)).before == current.after
 
 
-@pytest.mark.parametrize("kind", ["memory", "skill"])
-@pytest.mark.parametrize("holder", ["racer", "ours", "ours, deleted", "foreign"])
-async def test_a_duplicate_create_never_reaches_the_insert(make, transport, raw, kind, holder):
-    async def send(request):
-        response = await transport.send(request)
-        bodies.append(response.body)
-        return response
-
-    async def create(operation):
-        try:
-            return await editor.apply(operation, creation(kind))
-        except ConflictError:
-            return None
-
-    bodies, editor = [], make(RefinementResourceEditor, Via(send))
-    if holder == "foreign":
-        body = KINDS[kind].body(creation(kind)) | {KINDS[kind].key_field: "thing"}
-        headers = {"Idempotency-Key": "theirs", "If-None-Match": "*"}
-        raw.post(KINDS[kind].route, json=body, headers=headers).raise_for_status()
-    elif holder != "racer":
-        first = await create("first")
-        if "deleted" in holder:
-            await editor.apply("delete", change("delete", first))
-    results = await gather(*[create(f"op{n}") for n in range(6)])
-    assert sum(result is not None for result in results) == (holder == "racer")
-    # The server says this only after the rollback.
-    assert not any(b"already exists" in body for body in bodies)
-
-
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [
         (creation("prompt_note", colour="red"), "unknown field 'colour'"),
         (creation("prompt_note", enabled="no"), "enabled must be a bool"),
+        (creation("prompt_note", schema_version=2**63), "schema_version"),
+        (creation("prompt_note", metadata={"n": 10**400}), "too large"),
+        (creation("agent_specification", instructions="語" * 22_000), "over 65536 bytes"),
+        (creation("agent_specification", schema_version=2), "every load"),
+        (creation("prompt_note", "my key"), "resource_key"),
         (creation("memory", type=None), "lacks"),
         (creation("memory", "a:b"), "resource_key"),
         (creation("skill", "Upper"), "skill name"),

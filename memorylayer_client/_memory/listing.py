@@ -1,0 +1,145 @@
+"""Listing memories, newest first, with the archived ones that the server's list leaves out."""
+
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+
+import attrs
+
+from .._core.api import Api
+from .._core.paging import Page, Pager, check_count, read_token, write_token
+from .._core.revisions import Json
+from .hits import MemoryHit, to_hit
+from .lineage import Lineage
+from .requests import MAX_LISTED, Search, list_active, searchable
+from .selection import Selection
+
+# Only a search shows an archived memory, and only if its similarity to the query is not negative.
+# These queries have no word for the keyword search to match, and embed in different directions.
+_PROBES = ("?", "—", "\U0001f642")
+
+
+@attrs.frozen
+class _Cursor:
+    active: str | None = None  # The token of the server's own list.
+    until: datetime | None = None  # Archived memories later than this have been given.
+
+
+@attrs.frozen
+class _Place:
+    home: int = 0
+    token: str | None = None
+
+
+def created(raw: Json) -> datetime:
+    return datetime.fromisoformat(raw["created_at"])
+
+
+def list_all(
+    api: Api,
+    users: Iterable[str | None],
+    *,
+    tag: str | None = None,
+    page_size: int = MAX_LISTED,
+) -> Pager[Json]:
+    """Return a pager of everyone's active memories, and the archived ones of `users`.
+
+    None among `users` stands for the caller: everyone, if the server sees no user.
+    """
+    active = list_active(api, tag=tag, page_size=page_size)
+
+    async def fetch(token: str | None) -> Page[Json]:
+        at = _Cursor() if token is None else read_token(token, _Cursor)
+        page = await active.page(at.active)
+        times = [*map(created, page.items), *([at.until] if at.until else [])]
+        since = min(times) if page.next_token else None
+        period = {"created_after": since, "created_before": at.until, "tags": [tag] if tag else []}
+        rows = list(page.items)
+        for user_id in dict.fromkeys(users):
+            rows += await _archived(api, period | {"user_id": user_id}, rows)
+        rows.sort(key=created, reverse=True)
+        if since is None:
+            return Page(tuple(rows), None)
+        following = _Cursor(page.next_token, since - timedelta(microseconds=1))
+        return Page(tuple(rows), write_token(following))
+
+    label = f"memories of workspace {api.workspace}"
+    return Pager(fetch, key=lambda raw: raw["id"], label=label, max_items=None)
+
+
+async def _archived(api: Api, filters: Json, known: list[Json]) -> list[Json]:
+    # A hit counts as a use and so holds off decay. Excluding the active ones spares them that.
+    seen = {raw["id"] for raw in known if filters["user_id"] in (None, raw["user_id"])}
+    found: list[Json] = []
+    for probe in _PROBES:
+        options = filters | {"query": probe, "min_relevance": 0, "include_archived": True}
+        search = Search(api, options, seen)
+        while not search.exhausted:
+            found += await search.more()
+    unranked = dict.fromkeys(("boosted_score", "relevance_score"))
+    return [raw | unranked for raw in found if raw["status"] != "active"]
+
+
+async def pieces_of(rows: Pager[Json], source_id: str, source: Json | None) -> list[Json]:
+    """Return those of `rows` that were cut from one memory, which may be gone."""
+    pieces = []
+    async for raw in rows:
+        if raw["source_memory_id"] == source_id:
+            pieces.append(raw)
+        elif source is not None and created(raw) < created(source):
+            break
+    return pieces
+
+
+def list_selected(
+    wanted: Selection,
+    homes: list[Api],
+    include_archived: bool,
+    page_size: int,
+    max_items: int | None,
+) -> Pager[MemoryHit]:
+    """Return a pager of the memories that are wanted, one workspace after another."""
+    check_count("page_size", page_size, MAX_LISTED)
+    tag = next(iter(searchable(wanted.tags)), None)
+    users = [wanted.user_id, *([None] if wanted.include_shared else [])]
+    listings = [
+        list_all(home, users, tag=tag, page_size=page_size)
+        if include_archived
+        else list_active(home, tag=tag, page_size=page_size)
+        for home in homes
+    ]
+
+    async def choose(raw: Json, lineage: Lineage) -> MemoryHit | None:
+        if not await wanted.admits(raw):
+            return None
+        if not await lineage.is_stale(raw):
+            return to_hit(raw, archived=await lineage.is_archived(raw))
+        # An edited source counts again, and where it is archived only its pieces lead to it.
+        source = await lineage.source(raw)
+        is_hidden = source is not None and source["status"] != "active" and not include_archived
+        return await choose(source, lineage) if source and is_hidden else None
+
+    async def fetch(token: str | None) -> Page[MemoryHit]:
+        at = _Place() if token is None else read_token(token, _Place)
+        if at.home not in range(len(listings)):
+            raise ValueError("the page token did not come from this listing")
+        page = await listings[at.home].page(at.token)
+        lineage = Lineage(wanted.api)
+        hits = {hit.id: hit for raw in page.items if (hit := await choose(raw, lineage))}
+        following = _Place(at.home + (page.next_token is None), page.next_token)
+        is_last = following.home == len(listings)
+        return Page(tuple(hits.values()), None if is_last else write_token(following))
+
+    label = f"memories of workspace {wanted.api.workspace}"
+    return Pager(fetch, key=lambda hit: hit.id, label=label, max_items=max_items)
+
+
+async def newest(wanted: Selection, limit: int) -> list[MemoryHit]:
+    """Return the newest of the memories that a recall may give."""
+    hits: list[MemoryHit] = []
+    for home in wanted.homes:
+        enough = len(hits) + limit
+        async for hit in list_selected(wanted, [home], False, MAX_LISTED, None):
+            hits.append(hit)
+            if len(hits) == enough:
+                break
+    return sorted(hits, key=lambda hit: hit.created_at, reverse=True)[:limit]

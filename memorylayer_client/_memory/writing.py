@@ -1,0 +1,109 @@
+"""Storing a memory once, and changing one without undoing another writer's change.
+
+A plain write would overwrite any similar memory, even another user's, and could not be repeated.
+So a memory is stored under a key made from its fields, which is its idempotency key as well: the
+server then turns a duplicate away before the insert, whose failure would roll back other clients'
+writes.
+"""
+
+import contextlib
+import re
+import time
+import uuid
+
+from .._core.api import Api
+from .._core.identity import has_user
+from .._core.ids import digest
+from .._core.revisions import Json, contend
+from .._errors import ConflictError
+from .requests import Search, memories, overwrite, passed_user_filter, stored_user
+
+KEY_PREFIX = "remember/"
+
+_SENTENCE_END = re.compile(r"[.;?!](?:\s|$)")
+_REPLACED_FIELDS = ("content", "type", "subtype", "tags", "refinement_metadata", "pinned")
+_DERIVED_METADATA = {"entities", "entity_types", "speaker", "tier_method", "tier_source_spans"}
+
+
+async def store(api: Api, fields: Json, *, pinned: bool) -> Json:
+    """Return the one live memory with these fields, creating or restoring it if need be."""
+
+    async def attempt() -> Json:
+        head = await _place(api, fields)
+        if head["deleted_at"]:
+            written = await memories(api).change("POST", head["id"], "/restore", etag=head["etag"])
+            head = written.resource
+        if head["importance"] < fields["importance"]:
+            # Decay has been at work, and would otherwise archive it within days.
+            await overwrite(api, head["id"], {"importance": fields["importance"]})
+            head["importance"] = fields["importance"]
+        return await revise(api, head, type=fields["type"], pinned=pinned or head["pinned"])
+
+    return await contend(api, "remembering", attempt)
+
+
+async def _place(api: Api, fields: Json) -> Json:
+    """Return a memory with this text that is not archived, but may have been forgotten."""
+    # With an LLM the server splits a text of several sentences, and merges the facts into other
+    # users' memories. It spares a working memory, and does not look again when the type changes.
+    is_splittable = len(_SENTENCE_END.findall(fields["content"])) > 1
+    body = fields | {"type": "working"} if is_splittable else fields
+    collection = memories(api)
+    for variant in _variants():
+        key, head = KEY_PREFIX + digest(fields, variant), None
+        with contextlib.suppress(ConflictError):
+            written = await collection.create(body | {"logical_key": key}, key=key)
+            if not written.replayed:
+                return written.resource
+            head = await collection.find(written.resource["id"])
+        # A key is spent once its memory is archived or changed, or another user has taken it.
+        if head and (head["content"] != fields["content"] or head["status"] != "active"):
+            head = None
+        if variant == 0 and (head is None or head["deleted_at"]):
+            head = await _search_for(api, fields) or head
+        if head is not None:
+            return head
+    key = KEY_PREFIX + uuid.uuid4().hex
+    return (await collection.create(body | {"logical_key": key}, key=key)).resource
+
+
+def _variants() -> list[object]:
+    # Racers agree on the hour, and nobody walks through the keys that earlier hours spent.
+    hour = int(time.time() // 3600)
+    return [0, 1, 2, *([hour, number] for number in range(10))]
+
+
+async def _search_for(api: Api, fields: Json) -> Json | None:
+    """Return a live memory with these fields, whatever its key."""
+    user_id = fields["user_id"]
+    options = {"query": fields["content"] + " .", "user_id": user_id, "recency_weight": 0}
+    for raw in await Search(api, options | {"min_relevance": 0}).more(5):
+        metadata = {
+            name: value
+            for name, value in raw["metadata"].items()
+            if name in fields["metadata"] or name not in _DERIVED_METADATA
+        }
+        found = raw | {"metadata": metadata, "boosted_score": None, "relevance_score": None}
+        same = all(found[name] == fields[name] for name in ("content", "type", "tags", "metadata"))
+        if same and passed_user_filter(raw) and await _is_callers(api, raw, user_id):
+            return found
+    return None
+
+
+async def _is_callers(api: Api, raw: Json, user_id: str | None) -> bool:
+    # With no user at all, a search covers everyone's memories.
+    return raw["user_id"] == stored_user(user_id) or (user_id is None and await has_user(api))
+
+
+async def revise(api: Api, head: Json, **changes: object) -> Json:
+    """Return the memory with some fields changed, or raise `ConflictError` if `head` is old."""
+    if all(head[name] == value for name, value in changes.items()):
+        return head
+    if head["logical_key"] is None:
+        # The server has no conditional write for these, but this one touches nothing else.
+        return await overwrite(api, head["id"], changes)
+    body = {name: head[name] for name in _REPLACED_FIELDS} | changes
+    written = await memories(api).change(
+        "PUT", head["id"], "/semantic", etag=head["etag"], body=body
+    )
+    return written.resource

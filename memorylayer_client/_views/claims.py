@@ -1,0 +1,74 @@
+"""Claims on the keys of memories and skills, kept as the observations of one view.
+
+The server cannot say whether a deleted resource holds a key, and a create that finds out the hard
+way rolls back other clients' writes. An observation has an ETag and is read by its name, so it can
+serve as a lock while a key is being created, and afterwards as a pointer to the key's holder.
+"""
+
+import contextlib
+import uuid
+from datetime import UTC, datetime, timedelta
+
+import attrs
+
+from .._core.api import Api
+from .._core.ids import digest
+from .._core.revisions import Json, contend
+from .._core.workspaces import ensure_workspace
+from .._errors import NotFoundError, PermissionDeniedError
+from .routes import observations, views
+
+_VIEW_ID = "memorylayer-client.claims"
+_LEASE = timedelta(minutes=5)
+
+
+@attrs.define
+class Claim:
+    """The record of one key. Each write raises `ConflictError` if another came first."""
+
+    api: Api
+    name: str
+    record: Json | None
+
+    @classmethod
+    async def read(cls, api: Api, kind: str, key: str, user_id: str | None) -> "Claim":
+        claim = cls(api, digest(kind, key, user_id), None)
+        with contextlib.suppress(PermissionDeniedError):
+            claim.record = await observations(api, _VIEW_ID).find(claim.name)
+        return claim
+
+    @property
+    def state(self) -> Json:
+        return self.record["metadata"] if self.record else {}
+
+    async def write(self, **state: str) -> None:
+        body = {"generation": uuid.uuid4().hex, "sequence": 0, "metadata": state}
+        body["observed_at"] = datetime.now(UTC).isoformat()
+        etag = self.record["etag"] if self.record else None
+        claims = observations(self.api, _VIEW_ID)
+        # A caller who may not write views goes without the protection, and not without the create.
+        with contextlib.suppress(PermissionDeniedError):
+            try:
+                written = await claims.change("PUT", self.name, etag=etag, body=body)
+            except NotFoundError:
+                await ensure_workspace(self.api)
+                await views(self.api).create({"view_id": _VIEW_ID, "kind": "overlay"}, key=_VIEW_ID)
+                written = await claims.change("PUT", self.name, etag=etag, body=body)
+            self.record = written.resource
+
+    def is_held_against(self, operation: str) -> bool:
+        """Whether another operation is creating the key, and has not had time to die."""
+        if self.record is None or self.state.get("operation", operation) == operation:
+            return False
+        return datetime.now(UTC) - datetime.fromisoformat(self.record["observed_at"]) < _LEASE
+
+
+async def note_holder(api: Api, kind: str, key: str, resource: Json) -> None:
+    """Record which resource holds a key, so that it can be found once it is deleted."""
+
+    async def attempt() -> None:
+        claim = await Claim.read(api, kind, key, resource["user_id"])
+        if claim.state.get("holder") != resource["id"]:
+            await claim.write(holder=resource["id"])
+
+    await contend(api, f"noting the holder of {kind} {key!r}", attempt)

@@ -1,0 +1,312 @@
+import json
+import uuid
+
+import anyio
+import attrs
+import httpx
+import pytest
+
+from memorylayer_client import (
+    ConflictError,
+    HttpTransport,
+    NotFoundError,
+    PreconditionFailedError,
+    Recaller,
+    UnknownRouteError,
+)
+from tests.memory.helpers import texts
+from tests.support import Scripted, Via, gather, get, ids, local_server, reply
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_a_hit_is_typed(recaller):
+    stored = await recaller.remember("The deploy runs on Fridays", tags=["Ops"], metadata={"a": 1})
+    [hit] = await recaller.recall("when does the deploy run")
+    assert (hit.id, hit.type, hit.tags, hit.metadata["a"]) == (stored.id, "semantic", ("ops",), 1)
+    assert hit.score > 0
+    assert hit.created_at == stored.created_at
+
+
+@pytest.mark.parametrize("query", ["favourite drink", "", "*"])
+@pytest.mark.parametrize("bobs", ["coffee", "tea"])
+async def test_each_user_recalls_only_their_own_fact(recaller, query, bobs):
+    facts = {
+        user: f"My favourite drink in the morning before work is a large cup of {drink}"
+        for user, drink in [("alice", "tea"), ("bob", bobs)]
+    }
+    for user, fact in facts.items():
+        await recaller.remember(fact, user_id=user)
+    for user, fact in facts.items():
+        assert await texts(recaller, query, user_id=user) == [fact]
+
+
+async def test_forgotten_and_changed_text_does_not_come_back(recaller, raw):
+    stored = await recaller.remember("The door code is 1234")
+    assert await texts(recaller, "door code") == ["The door code is 1234"]
+    raw.put(f"/v1/memories/{stored.id}", json={"content": "The door code is 9999"})
+    assert await texts(recaller, "door code") == ["The door code is 9999"]
+    assert [await recaller.forget(stored.id) for _ in range(2)] == [True, False]
+    assert await texts(recaller, "door code") == await texts(recaller, "") == []
+
+
+async def test_pieces_cut_from_a_memory_go_when_it_is_changed_or_forgotten():
+    story = " ".join(
+        f"Zebra number {n} lives by the river and eats grass all day." for n in range(30)
+    )
+    with local_server(env={"MEMORYLAYER_ENRICHMENT_POLICY": "deterministic"}) as server:
+        async with HttpTransport(server.url) as transport:
+            recaller = Recaller(transport, workspace="w")
+            first, second = await recaller.remember(story), await recaller.remember(story + " End.")
+            with anyio.fail_after(30):
+                while len(await recaller.recall("")) < 8:
+                    await anyio.sleep(0.1)
+            await recaller.forget(first.id)
+            httpx.put(f"{server.url}/v1/memories/{second.id}", json={"content": "No animals here"})
+            for query in ("zebra river", ""):
+                assert set(await texts(recaller, query)) <= {"No animals here"}
+
+            # Each of the old pieces matches this query better than the new text does.
+            third = await recaller.remember(story + " Fin.")
+            await recaller.update(third.id, "A zebra was seen once")
+            query = "zebra lives by the river and eats grass all day"
+            assert await texts(recaller, query, limit=1) == ["A zebra was seen once"]
+
+            for memory in (first, second, third):
+                assert await recaller.forget(memory.id, erase=True)
+            assert httpx.get(f"{server.url}/v1/memories?workspace_id=w").json()["memories"] == []
+
+
+async def test_remembering_again_gives_one_memory_even_after_forgetting(make, forgetful):
+    recaller = make(Recaller, forgetful)
+    for _ in range(5):
+        stored = await recaller.remember("Tabs, not spaces")
+        assert ids(await recaller.recall("")) == [stored.id]
+        assert await recaller.forget(stored.id)
+    twice = [await recaller.remember("Spaces, not tabs") for _ in range(2)]
+    assert twice[0].id == twice[1].id
+
+
+async def test_forget_leaves_another_workspaces_memory_alone(recaller):
+    stored = await recaller.remember("Mine")
+    assert not await recaller.using(workspace="another").forget(stored.id)
+    assert await texts(recaller, "") == ["Mine"]
+
+
+@pytest.mark.parametrize("query", ["release", ""])
+async def test_filters_hold_with_and_without_a_query(recaller, query):
+    await recaller.remember("release steps", type="procedural", tags=["a_b", "日本"])
+    await recaller.remember("release party", type="episodic", tags=["axb"])
+    assert await texts(recaller, query, tags=["A_B"]) == ["release steps"]
+    assert await texts(recaller, query, types=["episodic"]) == ["release party"]
+    assert await texts(recaller, query, tags=["axb"], types=["procedural"]) == []
+    assert await texts(recaller, query, tags=["日本"]) == ["release steps"]
+
+
+async def test_an_empty_query_gives_the_newest_and_looks_past_the_first_page(recaller, multiply):
+    await recaller.remember("old", user_id="alice")
+    multiply(await recaller.remember("note"), 202)
+    for text in ("newer", "newest"):
+        await recaller.remember(text)
+    assert await texts(recaller, "", limit=2) == ["newest", "newer"]
+    assert await texts(recaller, "", user_id="alice") == ["old"]
+    assert len(await recaller.memories().collect()) == 206
+
+
+async def test_a_keyword_match_does_not_get_past_the_minimum_relevance(recaller):
+    for text in (
+        "kiwi",
+        "kiwi and a great many other words about nothing at all",
+        "kiwi pie recipe",
+    ):
+        await recaller.remember(text)
+    every = await recaller.recall("kiwi", min_relevance=0)
+    best = await recaller.recall("kiwi", min_relevance=0.9)
+    assert len(best) < len(every) == 3
+    assert all(hit.relevance >= 0.9 for hit in best)
+
+
+async def test_global_memories_come_only_on_request(recaller):
+    word = uuid.uuid4().hex
+    await recaller.using(workspace="_global").remember(f"policy {word}", tags=[word])
+    for query in (word, ""):
+        assert await texts(recaller, query) == []
+        assert await texts(recaller, query, tags=[word], include_global=True) == [f"policy {word}"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"limit": 0}, {"limit": 101}, {"tags": "ab"}, {"types": ["x"]}, {"min_relevance": 2}],
+)
+async def test_bad_options_are_refused(recaller, options):
+    with pytest.raises(ValueError, match=next(iter(options)).rstrip("s")):
+        await recaller.recall("x", **options)
+
+
+async def test_ensure_thread_mints_or_confirms(recaller, raw):
+    parent = await recaller.ensure_thread(title="Main")
+    child = await recaller.ensure_thread(parent_id=parent.id)
+    assert get(raw, f"/v1/threads/{child.id}")["thread"]["parent_thread"] == parent.id
+    assert await recaller.ensure_thread(child.id, parent_id=parent.id) == child
+    with pytest.raises(ConflictError, match="parent"):
+        await recaller.ensure_thread(parent.id, parent_id=child.id)
+    with pytest.raises(NotFoundError):
+        await recaller.ensure_thread("made-up")
+
+
+@pytest.mark.parametrize("query", ["drives a 2019 Honda", "Honda from 1999 to 2005", "2019"])
+async def test_a_year_in_the_query_is_a_word_like_any_other(recaller, query):
+    await recaller.remember("drives a 2019 Honda")
+    assert await texts(recaller, query) == ["drives a 2019 Honda"]
+
+
+@pytest.mark.parametrize("erase", [False, True])
+async def test_forgetting_three_times_and_remembering_twice_leaves_one(recaller, erase):
+    for _ in range(3):
+        assert await recaller.forget((await recaller.remember("Tabs")).id, erase=erase)
+    await gather(*[recaller.remember("Tabs") for _ in range(3)])
+    stored = await recaller.remember("Tabs")
+    assert ids(await recaller.memories().collect()) == [stored.id]
+
+
+@pytest.mark.parametrize("text", ["Likes tea", "Likes tea. Dislikes coffee."])
+async def test_remembering_an_archived_text_brings_it_back_once(recaller, decay, text):
+    for _ in range(5):
+        stored = await recaller.remember(text)
+        assert (await recaller.remember(text)).id == stored.id
+        assert ids(await recaller.recall("tea")) == ids(await recaller.recall("")) == [stored.id]
+        decay(stored)
+        assert await recaller.recall("tea") == await recaller.recall("") == []
+        assert (await recaller.get(stored.id)).archived
+
+
+async def test_remembering_again_undoes_decay_so_far(recaller, sql):
+    stored = await recaller.remember("Likes tea", importance=0.8)
+    sql("UPDATE memories SET importance = 0.1 WHERE id = ?", stored.id)
+    await recaller.remember("Likes tea", importance=0.8)
+    assert (await recaller.get(stored.id)).importance == 0.8
+
+
+async def test_pinning_holds_for_a_new_memory_and_one_that_is_there(recaller, raw):
+    loose = await recaller.remember("Likes tea")
+    pinned = [await recaller.remember(text, pinned=True) for text in ("Likes tea", "Hates rain")]
+    assert pinned[0].id == loose.id == (await recaller.remember("Likes tea")).id
+    assert [memory["pinned"] for memory in get(raw, "/v1/memories")["memories"]] == [True, True]
+
+
+async def test_archived_memories_do_not_crowd_out_a_live_one(recaller, sql, workspace):
+    for number in range(12):
+        await recaller.remember(f"green tea {number}")
+    sql("UPDATE memories SET status = 'archived' WHERE workspace_id = ?", workspace)
+    await recaller.remember("now prefers black tea to anything else")
+    assert await texts(recaller, "green tea", limit=1) == ["now prefers black tea to anything else"]
+
+
+@pytest.mark.parametrize("keyed", [True, False])
+async def test_an_update_changes_the_text_alone(make, forgetful, raw, keyed):
+    recaller, fields = make(Recaller, forgetful), {"tags": ["car"], "metadata": {"a": 1}}
+    if keyed:
+        memory_id = (await recaller.remember("drives a honda", pinned=True, **fields)).id
+    else:
+        body = {"content": "drives a honda", "type": "semantic", "pinned": True, **fields}
+        memory_id = raw.post("/v1/memories", json=body).json()["memory"]["id"]
+    before = await recaller.get(memory_id)
+    after = await recaller.update(memory_id, " rides bicycles ", expected_etag=before.etag)
+    assert after == await recaller.get(memory_id)
+    assert attrs.evolve(after, content=before.content, etag=before.etag) == before
+    assert await texts(recaller, "honda") == []
+    assert await texts(recaller, "bicycles") == ["rides bicycles"]
+    with pytest.raises(PreconditionFailedError):
+        await recaller.update(memory_id, "walks", expected_etag=before.etag)
+
+
+@pytest.mark.parametrize("meanwhile", ["retagged", "forgotten"])
+async def test_an_update_keeps_a_change_that_got_in_before_it(
+    make, transport, recaller, raw, meanwhile
+):
+    async def send(request):
+        if request.method == "PUT" and meanwhile == "retagged" and not done:
+            done.append(raw.put(f"/v1/memories/{stored.id}", json={"tags": ["theirs"]}))
+        elif request.method == "PUT" and not done:
+            done.append(await recaller.forget(stored.id))
+        return await transport.send(request)
+
+    stored, done = await recaller.remember("one"), []
+    if meanwhile == "retagged":
+        updated = await make(Recaller, Via(send)).update(stored.id, "two")
+        assert (updated.content, updated.tags) == ("two", ("theirs",))
+    else:
+        with pytest.raises(NotFoundError):
+            await make(Recaller, Via(send)).update(stored.id, "two")
+        assert await recaller.get(stored.id) is None
+
+
+async def test_an_updated_memory_is_recalled_even_if_it_was_archived(recaller, decay):
+    decay(stored := await recaller.remember("drives a honda"))
+    assert not (await recaller.update(stored.id, "rides bicycles")).archived
+    assert await texts(recaller, "bicycles") == ["rides bicycles"]
+
+
+async def test_another_workspace_or_user_can_neither_get_nor_change_a_memory(recaller, acting_for):
+    stored = await acting_for("alice").remember("Mine")
+    for other in (recaller.using(workspace="another"), acting_for("bob")):
+        assert await other.get(stored.id) is None
+        assert await other.memories(include_shared=True).collect() == []
+        assert not await other.forget(stored.id, erase=True)
+        with pytest.raises(NotFoundError):
+            await other.update(stored.id, "Theirs")
+    assert (await recaller.get(stored.id)).content == "Mine"
+
+
+@pytest.mark.parametrize("page_size", [1, 3, 200])
+async def test_memories_lists_the_archived_ones_in_their_places(recaller, decay, sql, page_size):
+    stored = [
+        await recaller.remember(f"note {n}", user_id="alice" if n % 2 else None, tags=["a"])
+        for n in range(9)
+    ][::-1]
+    for position in (0, 3, 4, 8):
+        decay(stored[position])
+    listed = await recaller.memories(page_size=page_size).collect()
+    assert ids(listed) == ids(stored)
+    assert [at for at, hit in enumerate(listed) if hit.archived] == [0, 3, 4, 8]
+    assert {hit.score for hit in listed} == {None}
+    hers = recaller.memories(user_id="alice", tags=["A"], page_size=page_size)
+    assert ids(await hers.collect()) == ids(stored[1::2])
+    assert len(await recaller.memories(include_archived=False).collect()) == 5
+    used = "SELECT sum(access_count) FROM memories WHERE workspace_id = ? AND status = 'active'"
+    assert sql(used, listed[0].workspace_id) == [(0,)]
+
+
+async def test_memories_lists_more_archived_ones_than_a_search_gives(recaller, multiply):
+    multiply(await recaller.remember("note"), 320, status="archived")
+    assert len(await recaller.memories().collect()) == 321
+
+
+@pytest.mark.parametrize("query", ["when is the office open", ""])
+async def test_shared_memories_come_on_request_and_other_users_never(recaller, query):
+    await recaller.remember("The office is open until six")
+    await recaller.remember("My office is open on Sundays", user_id="bob")
+    await recaller.remember("The office key is in my bag", user_id="alice")
+    assert await texts(recaller, query, user_id="alice") == ["The office key is in my bag"]
+    assert set(await texts(recaller, query, user_id="alice", include_shared=True)) == {
+        "The office key is in my bag",
+        "The office is open until six",
+    }
+
+
+async def test_a_shared_memory_is_found_behind_many_users_better_matches(recaller, multiply):
+    await recaller.remember("Guests get tea and biscuits at the reception desk")
+    multiply(await recaller.remember("green tea", user_id="bob"), 400)
+    found = await texts(recaller, "green tea", user_id="alice", include_shared=True)
+    assert found == ["Guests get tea and biscuits at the reception desk"]
+
+
+async def test_a_server_before_0_2_gets_the_workspace_in_the_body_and_no_write(make, workspace):
+    old = Scripted(
+        reply(200, {"memories": [], "total_count": 0}), reply(404, {"detail": "Not Found"})
+    )
+    assert await make(Recaller, old).recall("tea") == []
+    assert json.loads(old.requests[0].body)["workspace_id"] == workspace
+    with pytest.raises(UnknownRouteError, match=r"0\.2 or later"):
+        await make(Recaller, old).remember("tea")
+    assert [request.method for request in old.requests[1:]] == ["GET"]
