@@ -1,4 +1,4 @@
-"""The same work done three ways: by us, by the official SDK with the spec's codec, and bare."""
+"""The same work done on our two transports, by the official SDK with the spec's codec, and bare."""
 
 import contextlib
 import json
@@ -10,7 +10,8 @@ import scitrera_messaging_spec as spec
 from memorylayer import MemoryLayerClient
 from scitrera_messaging_spec.memorylayer import from_memorylayer_message, to_memorylayer_payloads
 
-from memorylayer_client import ChatMessage, HttpTransport, Store
+from memorylayer_client import ChatMessage, HttpTransport, Store, Transport
+from memorylayer_client.aiohttp import AiohttpTransport
 
 WORKSPACE = "bench"
 
@@ -42,8 +43,7 @@ class Contender(Protocol):
 
 
 class Ours:
-    def __init__(self, transport: HttpTransport) -> None:
-        self.transport = transport
+    def __init__(self, transport: Transport) -> None:
         self.store = Store(transport, workspace=WORKSPACE)
 
     def message(self, data: dict[str, Any]) -> Any:
@@ -96,8 +96,14 @@ class Floor:
 async def contenders(url: str) -> AsyncIterator[dict[str, Contender]]:
     params = {"workspace_id": WORKSPACE}
     async with (
-        HttpTransport(url) as transport,
+        HttpTransport(url) as on_httpx,
+        AiohttpTransport(url) as on_aiohttp,
         MemoryLayerClient(url, workspace_id=WORKSPACE, timeout=120) as official,
         httpx.AsyncClient(base_url=f"{url}/v1/threads", params=params, timeout=120) as bare,
     ):
-        yield {"ours": Ours(transport), "official": Official(official), "floor": Floor(bare)}
+        yield {
+            "httpx": Ours(on_httpx),
+            "aiohttp": Ours(on_aiohttp),
+            "official": Official(official),
+            "floor": Floor(bare),
+        }

@@ -12,7 +12,7 @@ import sys
 import time
 import tracemalloc
 import uuid
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,18 +27,43 @@ from .contenders import WORKSPACE, Contender, contenders, sample
 
 Job = Callable[[], Awaitable[object]]
 
+PARTS = ["import", "load", "turn", "bursts", "growth"]
+# Longer than any client, or the server, keeps an idle connection.
+IDLE_SECONDS = 6.0
 IMPORTS = {
-    "ours": "from memorylayer_client import ChatMessage, HttpTransport, Store",
+    "httpx": "from memorylayer_client import ChatMessage, HttpTransport, Store",
+    "aiohttp": "from memorylayer_client import ChatMessage, Store, aiohttp",
     "official": "import memorylayer, scitrera_messaging_spec.memorylayer",
     "floor": "import httpx, json",
 }
 
 
 class Timing(NamedTuple):
-    """Medians, in milliseconds."""
+    """In milliseconds."""
 
     cpu: float
     wall: float
+
+
+async def timed(job: Job) -> Timing:
+    cpu, wall = time.process_time(), time.perf_counter()
+    await job()
+    return Timing(1000 * (time.process_time() - cpu), 1000 * (time.perf_counter() - wall))
+
+
+def medians(samples: Mapping[str, list[Timing]]) -> dict[str, Timing]:
+    """Each contender's medians, leaving out the round that warmed it up."""
+    return {
+        name: Timing(*map(statistics.median, zip(*taken[1:], strict=True)))
+        for name, taken in samples.items()
+    }
+
+
+def shuffled(names: Collection[str], rounds: int) -> Iterator[str]:
+    """The names in a new order each round, with one more round to warm up."""
+    chance = random.Random(0)
+    for _ in range(rounds + 1):
+        yield from chance.sample(list(names), len(names))
 
 
 def collect_garbage(_name: str) -> None:
@@ -48,20 +73,26 @@ def collect_garbage(_name: str) -> None:
 async def race(
     jobs: Mapping[str, Job], rounds: int, before: Callable[[str], None] | None = None
 ) -> dict[str, Timing]:
-    """Run the jobs in a new order each round, after one round to warm up."""
     samples: dict[str, list[Timing]] = {name: [] for name in jobs}
-    chance = random.Random(0)
-    for _ in range(rounds + 1):
-        for name in chance.sample(list(jobs), len(jobs)):
-            if before:
-                before(name)
-            cpu, wall = time.process_time(), time.perf_counter()
-            await jobs[name]()
-            samples[name].append(Timing(time.process_time() - cpu, time.perf_counter() - wall))
-    return {
-        name: Timing(*(1000 * statistics.median(column) for column in zip(*taken[1:], strict=True)))
-        for name, taken in samples.items()
-    }
+    for name in shuffled(jobs, rounds):
+        if before:
+            before(name)
+        samples[name].append(await timed(jobs[name]))
+    return medians(samples)
+
+
+async def bursts(jobs: Mapping[str, Job], rounds: int) -> list[dict[str, Timing]]:
+    """Time each job after its client has been idle, and again straight afterwards."""
+    after_idling: dict[str, list[Timing]] = {name: [] for name in jobs}
+    back_to_back: dict[str, list[Timing]] = {name: [] for name in jobs}
+    last_used = dict.fromkeys(jobs, anyio.current_time())
+    for name in shuffled(jobs, rounds):
+        await anyio.sleep_until(last_used[name] + IDLE_SECONDS)
+        for samples in (after_idling, back_to_back):
+            collect_garbage(name)
+            samples[name].append(await timed(jobs[name]))
+        last_used[name] = anyio.current_time()
+    return [medians(after_idling), medians(back_to_back)]
 
 
 async def new_thread(client: Contender, size: int) -> tuple[str, list[object]]:
@@ -70,10 +101,9 @@ async def new_thread(client: Contender, size: int) -> tuple[str, list[object]]:
     return thread_id, transcript
 
 
-async def loads(
-    clients: dict[str, Contender], threads: int, size: int, rounds: int
-) -> dict[str, Timing]:
-    ids = [(await new_thread(clients["ours"], size))[0] for _ in range(threads)]
+async def loads(clients: dict[str, Contender], threads: int, size: int) -> dict[str, Job]:
+    """Return a job for each client that loads some threads, all at once."""
+    ids = [(await new_thread(clients["httpx"], size))[0] for _ in range(threads)]
 
     async def load(client: Contender, thread_id: str) -> None:
         assert len(await client.load(thread_id, size)) == size
@@ -83,11 +113,7 @@ async def loads(
             for thread_id in ids:
                 tasks.start_soon(load, client, thread_id)
 
-    return await race(
-        {name: functools.partial(load_all, c) for name, c in clients.items()},
-        rounds,
-        collect_garbage,
-    )
+    return {name: functools.partial(load_all, client) for name, client in clients.items()}
 
 
 async def turns(client: Contender, size: int, count: int, *, threads: int = 1) -> Job:
@@ -118,7 +144,15 @@ def imports(rounds: int) -> dict[str, Timing]:
     return {name: Timing(statistics.median(times), float("nan")) for name, times in taken.items()}
 
 
-async def growth(url: str) -> None:
+async def growth(url: str, ours: Contender) -> None:
+    print("\n| Growth, on HttpTransport | Large | Small | Ratio |\n|---|---|---|---|")
+    jobs = {
+        "2000": await turns(ours, 2000, 100, threads=2),
+        "20": await turns(ours, 20, 100, threads=20),
+    }
+    long, short = (await race(jobs, 100)).values()
+    compare("A turn at 2,000 messages against 20: CPU ms", long.cpu, short.cpu)
+
     saved: dict[str, str] = {}
     transcript: list[ChatMessage] = []
 
@@ -159,35 +193,36 @@ def compare(label: str, large: float, small: float) -> None:
 
 async def main(options: argparse.Namespace) -> None:
     print(f"Python {platform.python_version()} on {platform.machine()}; medians in ms\n")
-    print("| Work | Ours | Official | Floor | Official / ours |\n|---|---|---|---|---|")
+    print("| Work | httpx | aiohttp | Official | Floor | Official / httpx | Official / aiohttp |")
+    print("|---" * 7 + "|")
     results: dict[str, dict[str, Timing]] = {}
 
     def report(label: str, timings: dict[str, Timing]) -> None:
         results[label] = timings
         for clock in ("cpu", "wall")[: 1 if label == "Import" else 2]:
-            ours, official, floor = (getattr(timing, clock) for timing in timings.values())
-            figures = f"{ours:.2f} | {official:.2f} | {floor:.2f} | {official / ours:.2f}x"
-            print(f"| {label}: {clock} | {figures} |", flush=True)
+            times = {name: getattr(timing, clock) for name, timing in timings.items()}
+            cells = [f"{taken:.2f}" for taken in times.values()]
+            cells += [f"{times['official'] / times[ours]:.2f}x" for ours in ("httpx", "aiohttp")]
+            print(f"| {label}: {clock} | {' | '.join(cells)} |", flush=True)
 
-    report("Import", imports(21))
+    if "import" in options.only:
+        report("Import", imports(21))
     async with (
         LocalServer(python=options.server_python) as server,
         contenders(server.url) as clients,
     ):
-        report("Load 1,000 messages", await loads(clients, 1, 1000, 41))
-        jobs = {name: await turns(client, 20, 400) for name, client in clients.items()}
-        report("Save a turn", await race(jobs, 400))
-        report("500 small loads at once", await loads(clients, 500, 4, 7))
-
-        print("\n| Growth, ours alone | Large | Small | Ratio |\n|---|---|---|---|")
-        ours = clients["ours"]
-        jobs = {
-            "2000": await turns(ours, 2000, 100, threads=2),
-            "20": await turns(ours, 20, 100, threads=20),
-        }
-        long, short = (await race(jobs, 100)).values()
-        compare("A turn at 2,000 messages against 20: CPU ms", long.cpu, short.cpu)
-        await growth(server.url)
+        if "load" in options.only:
+            jobs = await loads(clients, 1, 1000)
+            report("Load 1,000 messages", await race(jobs, 41, collect_garbage))
+        if "turn" in options.only:
+            jobs = {name: await turns(client, 20, 400) for name, client in clients.items()}
+            report("Save a turn", await race(jobs, 400))
+        if "bursts" in options.only:
+            after_idling, back_to_back = await bursts(await loads(clients, 500, 4), options.bursts)
+            report("500 loads at once, back to back", back_to_back)
+            report("500 loads at once, after six idle seconds", after_idling)
+        if "growth" in options.only:
+            await growth(server.url, clients["httpx"])
     if options.chart:
         cpu = {label: {name: t.cpu for name, t in row.items()} for label, row in results.items()}
         options.chart.write_text(draw(cpu))
@@ -197,4 +232,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--server-python")
     parser.add_argument("--chart", type=Path, help="write an SVG chart here")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--bursts", type=int, default=7, help="rounds of bursts (default: 7)")
     anyio.run(main, parser.parse_args())
