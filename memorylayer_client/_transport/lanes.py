@@ -50,7 +50,7 @@ class Lanes:
         lane = self._idle.pop() if self._idle else self._new_lane()
         try:
             reply = await lane.handle_async_request(built)
-            self._note_socket(lane, reply.extensions["network_stream"])
+            self._note_socket(lane, reply.extensions.get("network_stream"))
             response = await _read(reply, self._max_reply_bytes)
         except BaseException:
             await self._discard(lane)
@@ -63,7 +63,8 @@ class Lanes:
         return httpx.AsyncHTTPTransport(verify=route.tls, limits=_ONE_CONNECTION, proxy=route.proxy)
 
     def _note_socket(self, lane: httpx.AsyncHTTPTransport, stream: Any) -> None:
-        if lane not in self._streams or self._streams[lane][0] is not stream:
+        # A test library that patches httpx gives no stream.
+        if stream and (lane not in self._streams or self._streams[lane][0] is not stream):
             self._streams[lane] = stream, stream.get_extra_info("socket")
 
     async def _discard(self, lane: httpx.AsyncHTTPTransport) -> None:

@@ -9,7 +9,6 @@ the thread's loop or process is not the one that the pool was made for. A pool i
 - in a forked child, by giving up the inherited descriptors without a word to the server.
 """
 
-import asyncio
 import os
 import sys
 import threading
@@ -18,7 +17,6 @@ from collections.abc import AsyncGenerator, Callable
 from typing import Any, Protocol
 
 import anyio
-import sniffio
 
 from .protocol import Request, Response
 
@@ -38,7 +36,8 @@ class Connections(Protocol):
 
 def here() -> tuple[int, object]:
     """The running process and event loop."""
-    return os.getpid(), anyio.lowlevel.current_token()
+    token = anyio.lowlevel.current_token()
+    return os.getpid(), getattr(token, "native_token", token)  # anyio 4.10 does not wrap it.
 
 
 class Pool:
@@ -50,8 +49,6 @@ class Pool:
         self.retired = False
         self._slots = anyio.Semaphore(size, fast_acquire=True)
         self._borrowers = 0
-        on_asyncio = sniffio.current_async_library() == "asyncio"
-        self._loop = asyncio.get_running_loop() if on_asyncio else None
         _every_pool[id(self)] = self
 
     async def __aenter__(self) -> Connections:
@@ -81,7 +78,8 @@ class Pool:
 
     def abandon(self, _keeper: object) -> None:
         """Close the sockets if their loop is gone. A loop that is open may still be using them."""
-        if self._loop is not None and self._loop.is_closed():
+        _, loop = self.home
+        if hasattr(loop, "is_closed") and loop.is_closed():
             for sock in self.connections.sockets():
                 # asyncio hands out its sockets in a wrapper that cannot close them.
                 getattr(sock, "_sock", sock).close()

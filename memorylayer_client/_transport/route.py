@@ -16,16 +16,18 @@ class Route:
 
     def __init__(self, base_url: str, *, verify: ssl.SSLContext | bool, trust_env: bool) -> None:
         url = _parse(base_url)
-        self.base = str(url.copy_with(userinfo=b"")).rstrip("/")
-        self.basic_auth = _basic_auth(url)
-        self.default_headers = {
+        self.base: str = str(url.copy_with(userinfo=b"")).rstrip("/")
+        self.basic_auth: dict[str, str] = _basic_auth(url)
+        self.default_headers: dict[str, str] = {
             "host": url.netloc.decode(),
             "user-agent": "memorylayer-async-client",
             "accept-encoding": "gzip",
         }
-        self.proxy, self.proxy_setting = _proxy_for(url) if trust_env else _NO_PROXY
+        proxy, setting = _proxy_for(url) if trust_env else _NO_PROXY
+        self.proxy: str | None = proxy
+        self.proxy_setting: str | None = setting
         # Loading the certificate store takes 25 ms or more, and plain HTTP has no use for it.
-        self.tls = (
+        self.tls: ssl.SSLContext = (
             httpx.create_ssl_context(verify=verify, trust_env=trust_env)
             if url.scheme == "https"
             else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

@@ -28,7 +28,7 @@ class TransportCheckError(MemoryLayerError, AssertionError):
     def __init__(self, failures: Mapping[str, str]) -> None:
         lines = [f"- {name}: {reason}" for name, reason in failures.items()]
         super().__init__("\n".join(["the transport is not safe to use:", *lines]))
-        self.failures = dict(failures)
+        self.failures: dict[str, str] = dict(failures)
         """The reason for each check that failed, by the check's name."""
 
 
@@ -57,7 +57,7 @@ async def check_transport(
         "cancellation": probe.cancellation,
     }
     if authority is not None:
-        checks["authority"] = probe.authority
+        checks = {"authority": probe.authority, **checks}
     failures = {}
     for name, check in checks.items():
         try:

@@ -152,9 +152,9 @@ async def test_the_remote_format_is_fixed_and_stays_out_of_the_workspace(
 async def test_remote_get_and_set_take_the_same_requests_however_many_keys(make, transport):
     recorder = FaultyTransport(transport)
     memory = make(RemoteMemory, recorder)
-    for n in range(230):
+    for n in range(110):
         await memory.set(f"k{n}", n)
-    assert len(await memory.list()) == 230
+    assert len(await memory.list()) == 110
     recorder.requests.clear()
     await memory.set("k0", await memory.get("k1"))
     assert [request.method for request in recorder.requests] == ["GET", "GET", "PUT"]

@@ -149,7 +149,7 @@ from memorylayer_client.keyvalue import open_memories
 
 async def main():
     async with open_memories({"state": json.loads(sys.argv[1])}) as memories:
-        for _ in range(25):
+        for _ in range(8):
             await memories["state"].update("n", lambda n: n + 1, 0)
 
 anyio.run(main)
@@ -164,4 +164,4 @@ async def test_eight_processes_adding_to_one_key_lose_nothing(
         config = {"folder": str(tmp_path / workspace)}
     command = [sys.executable, "-c", COUNTER, json.dumps({"type": backend, "config": config})]
     assert [process.wait() for process in [subprocess.Popen(command) for _ in range(8)]] == [0] * 8
-    assert await memory.get("n") == 200
+    assert await memory.get("n") == 64

@@ -202,6 +202,15 @@ async def test_an_unknown_certificate_is_a_permanent_failure(peer, kind, tmp_pat
         assert (await transport.send(Request("GET", "/"))).status == 200
 
 
+async def test_a_library_that_patches_httpx_sees_the_requests(peer, monkeypatch):
+    async def mocked(self, request):
+        return httpx.Response(200, text=request.url.path)
+
+    monkeypatch.setattr(httpx.AsyncHTTPTransport, "handle_async_request", mocked)
+    async with HttpTransport(peer.url) as transport:
+        assert (await transport.send(Request("GET", "/v1"))).body == b"/v1"
+
+
 @pytest.mark.parametrize("option", ["verify", "trust_env"])
 def test_an_option_that_a_callers_client_would_ignore_is_refused(option):
     with pytest.raises(ValueError, match=f"{option}.*client="):

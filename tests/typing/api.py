@@ -1,0 +1,64 @@
+"""A user's code, which mypy and pyright check and nothing runs.
+
+Both report an ignore comment that is not needed, so each one below asserts an error.
+"""
+
+# pyright: strict, reportUnnecessaryTypeIgnoreComment=true
+
+from typing import assert_type
+
+import httpx
+
+from memorylayer_client import (
+    Authority,
+    ChatMessage,
+    HttpTransport,
+    ProxyRequest,
+    ProxyTransport,
+    Response,
+    Retry,
+    Store,
+    Transport,
+)
+from memorylayer_client.aiohttp import AiohttpTransport
+from memorylayer_client.keyvalue import FileMemory, KeyValueMemory, RemoteMemory
+from memorylayer_client.local import LocalServer
+from memorylayer_client.otel import TracingTransport
+from memorylayer_client.testing import Fault, FaultyTransport
+
+
+async def token() -> str:
+    return "token"
+
+
+async def call(request: ProxyRequest) -> Response:
+    return Response(200, {}, request.body)
+
+
+def from_env_takes_the_constructors_options() -> None:
+    assert_type(HttpTransport.from_env(), HttpTransport)
+    assert_type(HttpTransport.from_env(api_key=token, timeout=httpx.Timeout(5)), HttpTransport)
+    assert_type(AiohttpTransport.from_env(timeout=None, max_connections=8), AiohttpTransport)
+    HttpTransport.from_env(timout=5)  # type: ignore[call-arg]
+    HttpTransport.from_env(max_connections="8")  # type: ignore[arg-type]
+    AiohttpTransport.from_env(client=httpx.AsyncClient())  # type: ignore[call-arg]
+
+
+def every_transport_is_one(script: list[Fault | None]) -> list[Transport]:
+    proxy = ProxyTransport(call, api_key=token)
+    wrapped = TracingTransport(FaultyTransport(proxy, script=script))
+    return [HttpTransport("url"), AiohttpTransport("url"), proxy, wrapped]
+
+
+def every_memory_is_one(transport: Transport) -> list[KeyValueMemory]:
+    return [FileMemory("folder").for_session("s"), RemoteMemory(transport, workspace="w")]
+
+
+async def blocks_and_copies_keep_their_types() -> None:
+    with LocalServer(users=True) as server:
+        async with AiohttpTransport(server.url) as transport:
+            assert_type(transport, AiohttpTransport)
+            store = Store(transport, workspace="w", retry=Retry(attempts=1))
+            alice = store.using(authority=Authority(grant_id="g", subject_id="alice"))
+            assert_type(await alice.load_history("t"), list[ChatMessage])
+            Store(transport, workspace="w", retry=None)  # type: ignore[arg-type]
