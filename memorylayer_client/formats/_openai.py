@@ -153,8 +153,6 @@ def _read_block(block: Json) -> Part:
         return TextPart(block["text"], extra=leftovers(_NAME, block, "type", "text"))
     if kind == "refusal":
         return TextPart(block["refusal"], extra={_NAME: {"type": kind}})
-    if kind in ("tool_use", "tool_result", "thinking", "input_text", "output_text"):
-        raise ValueError(f"a block of type {kind!r} is for from_anthropic or from_responses")
     if kind not in ("image_url", "input_audio", "file"):
         return _parts.opaque(_NAME, block)
     inner = block[kind]

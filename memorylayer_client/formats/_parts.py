@@ -7,6 +7,7 @@ whose type is the format's name.
 
 import base64
 import json
+import mimetypes
 import re
 from typing import Any
 from urllib.parse import unquote_to_bytes
@@ -16,12 +17,19 @@ from .._messages.parts import FilePart, ImagePart, Part, TextPart, ToolCallPart,
 from ._reading import Json
 
 IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+_BLOCK_TYPES = {
+    "openai": ("image_url", "file"),
+    "responses": ("input_text", "output_text", "input_image", "input_file"),
+    "anthropic": ("image", "document", "tool_use", "tool_result", "thinking"),
+}
 # The SDKs' helpers add these to replies, and the APIs refuse them in requests.
 _SDK_ONLY = ("parsed", "parsed_arguments", "parsed_output", "index", "created_by")
 
 
 def others(block: Json, *taken: str) -> Json:
     """Return the keys of a block that say something and are not among `taken`."""
+    if not isinstance(block, dict):
+        raise ValueError(f"{block!r:.40} must be an object")
     skipped = (*taken, *_SDK_ONLY)
     return {key: value for key, value in block.items() if key not in skipped and value is not None}
 
@@ -39,6 +47,10 @@ def own(format_name: str, part: Part) -> Json:
 
 
 def opaque(format_name: str, block: Json) -> UnknownPart:
+    """Return a block that the format's reader does not know, unless another format's does."""
+    for reader, kinds in _BLOCK_TYPES.items():
+        if reader != format_name and block.get("type") in kinds:
+            raise ValueError(f"a block of type {block['type']!r} is for from_{reader}")
     return UnknownPart(format_name, extra={format_name: block})
 
 
@@ -113,7 +125,10 @@ class Media:
         is_image = isinstance(part, ImagePart)
         address = (part.data_uri if isinstance(part, ImagePart) else None) or part.uri or ""
         self.name = part.alt_text if isinstance(part, ImagePart) else part.file_name
-        self.mime = _mime_in(address) or part.mime or ""
+        mime = _mime_in(address) or part.mime or ""
+        if not mime and not is_image:
+            mime = mimetypes.guess_type(self.name or address)[0] or ""
+        self.mime = {"image/jpg": "image/jpeg", "image/*": ""}.get(mime, mime)
         self.link = address if address.lower().startswith(("http://", "https://")) else None
         self.base64: str | None = None
         if address.startswith("data:"):
@@ -122,7 +137,8 @@ class Media:
             self.base64 = data if is_encoded else base64.b64encode(unquote_to_bytes(data)).decode()
         self.is_image = self.mime in IMAGE_TYPES or (is_image and not self.mime and not self.base64)
         self.url = data_url(self.mime, self.base64) if self.base64 else self.link
-        self._label = self.name or part.vfs_ref or (None if self.base64 else address) or self.mime
+        labels = (self.name, part.vfs_ref, self.mime if self.base64 else address)
+        self._label = ", ".join(filter(None, labels))
         self._noun = "image" if is_image else "file"
 
     def text(self) -> str | None:

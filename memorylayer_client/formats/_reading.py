@@ -69,11 +69,9 @@ def _listed(messages: Any) -> list[Any]:
 def _dumped(value: Any, depth: int = 6) -> Any:
     """SDK objects turn up inside dicts too, as in `{"role": ..., "content": reply.content}`."""
     if hasattr(value, "model_dump"):
-        # A discriminator that has a default is unset in an object that the caller built.
-        tags = {tag: getattr(value, tag) for tag in ("type", "state") if hasattr(value, tag)}
-        return tags | value.model_dump(
-            mode="json", by_alias=True, exclude_unset=True, warnings=False
-        )
+        # The providers' models, which have `to_dict`, default every absent field to None.
+        is_sparse = hasattr(value, "to_dict")
+        return value.model_dump(mode="json", by_alias=True, exclude_unset=is_sparse, warnings=False)
     if depth and isinstance(value, Mapping):
         return {key: _dumped(item, depth - 1) for key, item in value.items()}
     if depth and isinstance(value, list | tuple):

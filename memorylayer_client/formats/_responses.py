@@ -212,7 +212,7 @@ def _read_output(item: Json, block: Json, continues: bool) -> Part:
 
 def _read_block(block: Json) -> Part:
     kind = block["type"]
-    if kind == "input_text":
+    if kind in ("input_text", "output_text", "text"):
         return TextPart(block["text"], extra=leftovers(_NAME, block, "type", "text"))
     if kind == "input_image":
         extra = leftovers(_NAME, block, "type", "image_url")

@@ -5,6 +5,7 @@ UI knows is stored under "ui" in a part's `extra`. What the UI has no field for 
 "memorylayer" in a part's provider metadata, or in a message's metadata.
 """
 
+import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -147,7 +148,8 @@ def _write_outcome(result: Json) -> Json:
     if error.get("type") == "denied":
         return {"state": "output-denied"}
     if result["is_error"] or error:
-        return {"state": "output-error", "errorText": error.get("message") or str(output or "")}
+        text = output if isinstance(output, str | None) else json.dumps(output, ensure_ascii=False)
+        return {"state": "output-error", "errorText": error.get("message") or text or ""}
     return {"state": "output-available", "output": output}
 
 

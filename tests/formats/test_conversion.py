@@ -4,6 +4,9 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionMessage, ParsedChatCompletionMessage
 from openai.types.responses import ResponseOutputItem
 from pydantic import TypeAdapter
+from pydantic_ai import Agent
+from pydantic_ai.ui.vercel_ai import VercelAIAdapter
+from pydantic_ai.ui.vercel_ai.request_types import UIMessage
 
 from memorylayer_client import ChatMessage, FilePart, ImagePart
 from memorylayer_client.formats import (
@@ -96,9 +99,38 @@ def test_an_attachment_that_a_provider_cannot_take_is_named_to_the_model():
         ChatMessage.user(ImagePart(vfs_ref="vfs://1", alt_text="A cat")),
         ChatMessage.user(FilePart(uri="data:text/csv,a%2Cb", file_name="a.csv")),
     ]
-    expected = ["[Attached image: A cat. It cannot be shown here.]", "[Attached file: a.csv]\na,b"]
+    expected = [
+        "[Attached image: A cat, vfs://1. It cannot be shown here.]",
+        "[Attached file: a.csv, text/csv]\na,b",
+    ]
     assert [message["content"] for message in to_openai(thread)] == expected
     assert [message["content"] for message in to_responses(thread)] == expected
+
+
+@pytest.mark.parametrize(
+    ("part", "kind"),
+    [
+        (ImagePart(uri="https://example.com/a", mime="image/*"), "image"),
+        (ImagePart(data_uri="data:image/jpg;base64,AAAA"), "image"),
+        (FilePart(uri="https://example.com/a.pdf"), "document"),
+    ],
+)
+def test_an_attachment_with_a_loose_media_type_is_still_given(part, kind):
+    assert to_anthropic([ChatMessage.user(part)])["messages"][0]["content"][0]["type"] == kind
+
+
+async def test_pydantic_ais_ui_messages_convert_both_ways():
+    def look() -> str:
+        return "Seen"
+
+    def kinds(messages):
+        return [part.part_kind for message in messages for part in message.parts]
+
+    said = (await Agent("test", tools=[look]).run("Hi")).all_messages()
+    thread = from_ui_messages(VercelAIAdapter.dump_messages(said))
+    assert [m["role"] for m in to_openai(thread)] == ["user", "assistant", "tool", "assistant"]
+    shown = [UIMessage.model_validate(message) for message in to_ui_messages(thread)]
+    assert kinds(VercelAIAdapter.load_messages(shown)) == kinds(said)
 
 
 def test_arguments_are_stored_once_and_an_edit_of_them_shows():
@@ -133,6 +165,8 @@ def test_anthropic_gets_a_summary_as_the_opening_turn():
         (from_openai, UI, "'content' is missing"),
         (from_responses, OPENAI[2:], "from_openai"),
         (from_anthropic, OPENAI[2:], "from_openai"),
+        (from_anthropic, OPENAI[1:2], "'image_url' is for from_openai"),
+        (from_responses, ANTHROPIC["messages"], "'image' is for from_anthropic"),
         (from_anthropic, ["Hi"], "it is a str"),
         (from_ui_messages, OPENAI, "'id' is missing"),
         (from_ui_messages, [UI[0] | {"id": ""}], "generateMessageId"),
