@@ -26,6 +26,13 @@ def server(tmp_path_factory):
         yield started
 
 
+@pytest.fixture(scope="session")
+def users_server():
+    """A server that takes a request's authority for its user."""
+    with running_server(users=True) as started:
+        yield started
+
+
 @pytest.fixture
 def workspace():
     return f"w{uuid.uuid4().hex[:12]}"

@@ -1,0 +1,248 @@
+"""What must be true of a schedule's calls and of the thread that they leave, as a plain list."""
+
+from collections import Counter
+from itertools import combinations, pairwise
+
+SAVES = ("save", "append", "save_update", "exclusive", "replace")
+UPDATES = ("update", "save_update", "replace")
+
+
+def ids(messages):
+    return [message.id for message in messages]
+
+
+async def everything(schedule, followers):
+    problems, loaded = [], {}
+    for user in schedule.users:
+        store = schedule.new_store("reader", user)
+        final = loaded[user] = await store.load_history("t", window=None)
+        history = History(schedule, user, final)
+        problems += [*history.problems(), *await readers_agree(schedule, user, store, final)]
+    problems += await followers.check(loaded)
+    for user in schedule.users:
+        problems += await one_row_each(schedule, user, loaded[user])
+    return problems
+
+
+async def readers_agree(schedule, user, store, final):
+    problems, chance = [], schedule.chance
+    for size in (1, chance.randint(2, 12)):
+        if (window := await store.load_history("t", window=size)) != final[-size:]:
+            problems.append(f"a window of {size} is {ids(window)}, of {ids(final)}")
+    size, backward = chance.choice([2, 5, 50]), {"newest_first": True}
+    if (paged := await store.messages("t", page_size=size).collect()) != final:
+        problems.append(f"pages of {size} give {ids(paged)}, not {ids(final)}")
+    if "update" in schedule.mix:
+        paged = await store.messages("t", page_size=size, **backward).collect()
+        # Small pages do not read far enough to see every overlap, but still give each message once.
+        times = [row.json["created_at"] for row in schedule.network.model.rows_of((user, "t"))]
+        exact = size == 50 or times == sorted(times)
+        if paged != final[::-1] and (exact or Counter(ids(paged)) != Counter(ids(final))):
+            problems.append(f"scrolling back by {size} gives {ids(paged)}, of {ids(final)}")
+    return problems
+
+
+async def one_row_each(schedule, user, final):
+    """Other clients see each message once: at once if all went well, or else after one save."""
+    calls = [call for call in schedule.calls if call.kind != "load"]
+    in_turn = all(a.ended <= b.started and a.store == b.store for a, b in pairwise(calls))
+    failed = any(call.outcome != "ok" for call in calls)
+    late = any(exchange.doubtful for exchange in schedule.network.exchanges)
+    if (
+        failed
+        or late
+        or not (in_turn or ("update" not in schedule.mix and len(schedule.users) == 1))
+    ):
+        store = schedule.new_store("tidier", user, window=None)
+        await store.save_history("t", await store.load_history("t"))
+    rows = [row.json for row in schedule.network.model.rows_of((user, "t"))]
+    stored = Counter(row["content"][0]["text"] for row in rows)
+    is_wrong = final and stored != Counter(message.text for message in final)
+    return [f"the rows of {user} are {stored}, for {ids(final)}"] if is_wrong else []
+
+
+class History:
+    def __init__(self, schedule, user, final):
+        self.user, self.final = user, {message.id: message for message in final}
+        self.order = {name: n for n, name in enumerate(self.final)}
+        self.calls = [call for call in schedule.calls if call.user == user]
+        self.rolls_back = schedule.odds["rollback"] > 0
+        self.writes = {call: [] for call in self.calls}
+        for exchange in schedule.network.exchanges:
+            if exchange.call in self.writes and exchange.request.method != "GET":
+                self.writes[exchange.call].append(exchange)
+
+    def problems(self):
+        for call in self.calls:
+            if call.outcome == "ok" and call.kind in SAVES:
+                yield from self.kept_in_order(call)
+            if call.outcome == "ok" and call.kind in UPDATES:
+                yield from self.updated(call)
+            if check := getattr(self, f"after_{call.kind}", None):
+                yield from check(call)
+        for message in self.final.values():
+            if message.text.split("/")[1] != self.user:
+                yield f"{self.user} has {message.text}"
+
+    def last_effect(self, call):
+        """When the last of its writes landed, which may be long after it ended."""
+        return max([call.ended, *(exchange.ended for exchange in self.writes[call])])
+
+    def takes_out(self, call, name):
+        if call.kind == "exclusive":  # It takes its own rows back if it finds that it has lost.
+            deletes = [e for e in self.writes[call] if e.request.path.split("/")[-1][:2] == "ml"]
+            return call.outcome != "ok" and bool(deletes) and name in ids(call.messages)
+        named = call.kind in ("remove", "replace") and name in call.names
+        return named or call.kind in ("clear", "delete")
+
+    def may_be_gone(self, name, since, store=None):
+        """Whether someone asked for the message to go, with effect after that time.
+
+        A Store must outlive its own late DELETE of a row. It cannot know of another Store's, and
+        nothing outlives a late DELETE of the thread.
+        """
+        takers = [call for call in self.calls if self.takes_out(call, name)]
+        for call in takers:
+            own = call.store == store and call.kind in ("remove", "clear")
+            if (call.ended if own else self.last_effect(call)) > since:
+                return True
+        # Once a message has been taken out, its row id is free again for another's tidying to hit.
+        return bool(takers) and any(
+            exchange.request.method == "DELETE"
+            and exchange.ended > since
+            and exchange.sender != store
+            for exchanges in self.writes.values()
+            for exchange in exchanges
+            if exchange.reply.status == 204
+        )
+
+    def undisturbed(self, name):
+        return not self.may_be_gone(name, -1)
+
+    def reported(self, call):
+        """The messages that a call vouches for, and that nobody has taken out since."""
+        replaced = getattr(call.result, "replaced", ())
+        for name in ids(call.messages):
+            # A warm Store does not see what others have deleted, or what their late requests did.
+            fresh = call.cold or name in call.result.appended or call.kind == "append"
+            if name in replaced:
+                continue
+            if self.undisturbed(name) or (
+                fresh and not self.may_be_gone(name, call.started, call.store)
+            ):
+                yield name
+
+    def was_replaced(self, name):
+        return any(call.kind == "replace" and name in call.names for call in self.calls)
+
+    def kept_in_order(self, call):
+        for name in getattr(call.result, "replaced", ()):
+            if not self.was_replaced(name):
+                yield f"{call.store} was told that {name} had been replaced"
+        # An append does not look, and so cannot tell that a message was replaced earlier.
+        names = [
+            n for n in self.reported(call) if call.kind != "append" or not self.was_replaced(n)
+        ]
+        if lost := [name for name in names if name not in self.final]:
+            yield f"{call.store} saved {lost} at {call.started:.4f}, and they are lost"
+        misplaced = getattr(call.result, "misplaced", ())
+        names = [name for name in names if name in self.final and name not in misplaced]
+        names = [name for name in names if self.final[name].role == "user"]
+        if any(self.order[a] > self.order[b] for a, b in pairwise(names)):
+            yield f"{call.store} saved {names} at {call.started:.4f}; the order is {[*self.final]}"
+
+    def updated(self, call):
+        """The text is this call's, or that of a write that did not end before this one began."""
+        for message in call.messages:
+            looked = call.cold or call.kind != "save_update" or message.id in call.result.updated
+            if looked and message.id in self.final and self.undisturbed(message.id):
+                rivals = [c for c in self.calls if self.last_effect(c) >= call.started]
+                texts = [m.text for c in rivals if c.kind in UPDATES for m in c.messages]
+                if self.final[message.id].text not in texts:
+                    yield f"the update to {message.text} at {call.started:.4f} is lost"
+
+    def may_be_back(self, name, since, kinds=(*SAVES, "update")):
+        return any(
+            call.kind in kinds
+            and self.last_effect(call) > since
+            # A write with a mark to carry may copy the thread's last message.
+            and (name in ids(call.messages) or call.kind == "replace")
+            for call in self.calls
+        )
+
+    def after_remove(self, call):
+        for name in call.names if call.outcome == "ok" else ():
+            explained = self.may_be_back(name, call.started) or self.was_replaced(name)
+            if name in self.final and not explained:
+                yield f"{name} was removed at {call.started:.4f}, and is there"
+
+    def after_clear(self, call):
+        for name, message in self.final.items() if call.outcome == "ok" else ():
+            if message.role == "user" and not self.may_be_back(name, call.started):
+                yield f"{name} outlived the clear at {call.started:.4f}"
+
+    def after_replace(self, call):
+        new = ids(call.messages)
+        old = [name for name in call.names if name not in new]
+        others = [one for one in self.calls if one.kind in ("remove", "clear", "delete")]
+        if call.outcome == "ok" and new and not others:
+            for name in old:
+                revived = any(c.kind == "replace" and name in ids(c.messages) for c in self.calls)
+                if name in self.final and not revived and self.was_saved_before(name, call):
+                    yield f"{name} was replaced at {call.started:.4f}, and is back"
+        if not self.rolls_back and any(self.undisturbed(n) and n not in self.final for n in new):
+            for name in old:
+                takers = [one for one in self.calls if self.takes_out(one, name)]
+                if (
+                    takers == [call]
+                    and self.was_saved_before(name, call)
+                    and name not in self.final
+                ):
+                    yield f"{name} went before {new} were stored"
+
+    def was_saved_before(self, name, call):
+        saves = [one for one in self.calls if one.kind in SAVES and one.outcome == "ok"]
+        return any(one.ended < call.started and name in ids(one.messages) for one in saves)
+
+    def after_exclusive(self, call):
+        if call.outcome != "ok" or not call.result.appended:
+            return
+        mine = set(ids(call.messages))
+        for other in self.calls:
+            if other.kind != "exclusive" or other.outcome != "ok" or not other.result.appended:
+                continue
+            theirs = set(ids(other.messages))
+            both = [*call.result.appended, *other.result.appended]
+            apart = mine.isdisjoint(other.result.appended) and theirs.isdisjoint(
+                call.result.appended
+            )
+            if apart and self.stored_end(call) == self.stored_end(other) and self.is_calm(both):
+                yield f"{call.result.appended} and {other.result.appended} both won"
+
+    def stored_end(self, call):
+        return [name for name in ids(call.messages) if name not in call.result.appended][-1:]
+
+    def is_calm(self, names):
+        return not self.rolls_back and all(map(self.undisturbed, names))
+
+    def after_load(self, call):
+        if call.outcome != "ok":
+            return
+        seen = ids(call.result)
+        if len(set(seen)) < len(seen):
+            yield f"a load gave {seen}"
+        if any(message.text.split("/")[1] != self.user for message in call.result):
+            yield f"{self.user} loaded another user's messages"
+        sure = {
+            name
+            for one in self.calls
+            if one.kind in SAVES and one.outcome == "ok" and one.ended < call.started
+            for name in ids(one.messages)
+            if name in self.final and self.undisturbed(name)
+        }
+        known = [name for name in seen if name in sure]
+        if any(self.order[a] > self.order[b] for a, b in combinations(known, 2)):
+            yield f"a load at {call.started:.4f} gave {seen}; the order is {[*self.final]}"
+        first = -1 if call.names == [None] else min((self.order[n] for n in known), default=1e9)
+        if missing := sorted(n for n in sure if self.order[n] > first and n not in seen):
+            yield f"a load at {call.started:.4f} gave {seen}, without {missing}"

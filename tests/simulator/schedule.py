@@ -1,0 +1,263 @@
+"""One seeded schedule: several Stores of two users at work on threads of one name."""
+
+import contextlib
+import importlib
+import json
+import logging
+import random
+from itertools import count
+from unittest import mock
+
+import attrs
+import trio
+import trio.testing
+
+from memorylayer_client import Authority, ChatMessage, MemoryLayerError, Retry, Store
+from tests.simulator import checks
+from tests.simulator.followers import Followers
+from tests.simulator.network import Network
+
+GROWING = {"save": 10, "append": 3, "load": 3, "restart": 1}
+REMOVING = {"remove": 2, "clear": 0.6, "delete": 0.6}
+CHANGING = {
+    "update": 2,
+    "save_update": 1,
+    "replace": 2,
+    "undo": 0.5,
+    "exclusive": 4,
+    "compact": 0.5,
+}
+# Sizes are scaled down in some schedules, so that short threads take several batches and pages.
+SMALL = {"BATCH_ROWS": 4, "OVERLAP_ROWS": 24, "SPARE_ROWS": 4, "_LOOKAHEAD": 16}
+SCALED = ["table", "reading", "pages", "knowledge", "drafts", "plan", "loop"]
+
+
+@attrs.define(eq=False)
+class Call:
+    """One call to a Store, with what it was given and what came of it."""
+
+    kind: str
+    user: str
+    store: str
+    messages: list = attrs.Factory(list)
+    names: list = attrs.Factory(list)
+    started: float = 0.0
+    ended: float = 0.0
+    outcome: str = "cancelled"  # Or "ok", or the error's class.
+    result: object = None
+    cold: bool = False  # The Store's first call.
+
+
+class Worker:
+    def __init__(self, schedule, name, user):
+        self.schedule, self.chance, self.name, self.user = schedule, schedule.chance, name, user
+        self.transcript, self.replaced, self.lives = [], [], count()
+        self.restart()
+
+    def restart(self):
+        self.store_name, self.cold = f"{self.name}.{next(self.lives)}", True
+        self.store = self.schedule.new_store(self.store_name, self.user)
+
+    async def work(self, steps):
+        for _ in range(steps):
+            await trio.sleep(self.chance.uniform(0, self.schedule.pause))
+            mix = self.schedule.mix
+            [kind] = self.chance.choices(list(mix), list(mix.values()))
+            await getattr(self, f"do_{kind}")()
+
+    async def call(self, kind, method, *args, messages=(), names=(), **options):
+        """Make a call, and mostly repeat it after a failure, perhaps as a restarted worker."""
+        while True:
+            call = Call(kind, self.user, self.store_name, list(messages), list(names))
+            call.started, call.cold, self.cold = trio.current_time(), self.cold, False
+            self.schedule.calls.append(call)
+            self.schedule.network.calls[trio.lowlevel.current_task()] = call
+            self.schedule.log(self.store_name, "CALLS", kind, [m.text for m in messages], names)
+            cancels = self.chance.random() < self.schedule.cancels
+            with trio.move_on_after(self.chance.uniform(0, 0.012) if cancels else 60):
+                try:
+                    call.result = await getattr(self.store, method)("t", *args, **options)
+                    call.outcome = "ok"
+                except MemoryLayerError as error:
+                    call.outcome, call.result = type(error).__name__, error
+            call.ended = trio.current_time()
+            shown = [m.text for m in call.result] if kind == "load" and call.outcome == "ok" else 0
+            self.schedule.log(self.store_name, "ENDS", kind, call.outcome, shown or call.result)
+            if call.outcome in ("ok", "StaleHistoryError") or self.chance.random() < 0.2:
+                return call
+            if self.chance.random() < 0.3:
+                self.restart()
+
+    def new(self):
+        """New messages, or now and then the next ones of a script that all workers share."""
+        size = self.chance.choice([1, 1, 2, 2, 3, 6])
+        if self.chance.random() < self.schedule.sharing:
+            held = {message.id for message in self.transcript}
+            names = [name for n in range(200) if (name := f"s{n}") not in held][:size]
+        else:
+            names = [f"m{next(self.schedule.numbers[self.user])}" for _ in range(size)]
+        return [ChatMessage(id=name, role="user", content=f"{name}/{self.user}") for name in names]
+
+    def edited(self, message):
+        text = f"{message.id}/{self.user}/v{next(self.schedule.numbers[self.user])}"
+        return attrs.evolve(message, content=text)
+
+    def some(self):
+        plain = [message for message in self.transcript if message.role == "user"]
+        return plain[-1:] if self.chance.random() < 0.5 else self.chance.sample(plain, bool(plain))
+
+    async def do_restart(self):
+        self.restart()
+
+    async def do_save(self, kind="save", **options):
+        self.transcript = self.transcript + self.new()
+        messages = self.transcript[-self.chance.choice([1000, 1000, 8]) :]
+        return await self.call(kind, "save_history", messages, messages=messages, **options)
+
+    async def do_append(self):
+        new = self.new()
+        self.transcript = self.transcript + new
+        await self.call("append", "append_messages", new, messages=new)
+
+    async def do_load(self):
+        window = self.chance.choice([None, None, 3, 10])
+        call = await self.call("load", "load_history", names=[window], window=window)
+        if call.outcome == "ok":
+            self.transcript = list(call.result)
+
+    async def do_remove(self):
+        names = [message.id for message in self.some()]
+        await self.call("remove", "remove_messages", names, names=names)
+        if self.chance.random() < 0.7:
+            self.transcript = [message for message in self.transcript if message.id not in names]
+
+    async def do_clear(self, kind="clear", method="delete_history"):
+        await self.call(kind, method)
+        if self.chance.random() < 0.5:
+            self.transcript = []
+
+    async def do_delete(self):
+        await self.do_clear("delete", "delete_thread")
+
+    def _edit_one(self):
+        changed = {message.id: self.edited(message) for message in self.some()}
+        self.transcript = [changed.get(message.id, message) for message in self.transcript]
+        return list(changed.values())
+
+    async def do_update(self):
+        for message in self._edit_one():
+            await self.call("update", "update_message", message, messages=[message])
+
+    async def do_save_update(self):
+        self._edit_one()
+        await self.do_save("save_update", update=True)
+
+    async def do_replace(self, new=None):
+        size = self.chance.choice([1, 1, 2, 3])
+        new = (self.new() if self.chance.random() < 0.9 else []) if new is None else new
+        old, self.transcript = self.transcript[-size:], self.transcript[:-size] + new
+        self.replaced, names = old, [message.id for message in old]
+        await self.call("replace", "replace_messages", names, new, messages=new, names=names)
+
+    async def do_undo(self):
+        held = {message.id for message in self.transcript}
+        await self.do_replace([message for message in self.replaced if message.id not in held])
+
+    async def do_exclusive(self):
+        await self.do_load()
+        if (await self.do_save("exclusive", exclusive=True)).outcome != "ok":
+            await self.do_load()
+
+    async def do_compact(self):
+        for message in self.some():
+            await self.call("compact", "compact", f"summary/{self.user}", through=message.id)
+
+
+class Schedule:
+    """`changing=False` keeps to the calls that release 0.1 has."""
+
+    def __init__(self, seed, *, changing=True):
+        self.seed, self.chance, self.calls, self.trace = seed, random.Random(seed), [], []
+        chance, self.error = self.chance, None
+        self.users = ["alice", "bob"][: chance.choice([1, 1, 2])]
+        self.numbers = {user: count(1) for user in self.users}
+        self.mix = GROWING | (REMOVING if chance.random() < 0.55 else {})
+        self.mix |= CHANGING if chance.random() < 0.6 and changing else {}
+        self.small = chance.random() < 0.5 and changing
+        self.sharing, self.pause = chance.choice([0, 0, 0.5, 1]), chance.choice([0.002, 0.01, 0.05])
+        self.cancels = chance.choice([0, 0.15])
+        faults = ["drop", "unanswered", "late", "500"]
+        self.odds = {name: chance.choice([0, 0.03, 0.08]) for name in faults}
+        self.odds["rollback"] = chance.choice([0, 0, 0.03])
+        self.verify = bool(self.odds["rollback"]) or chance.random() < 0.1
+
+    def log(self, *words):
+        self.trace.append((trio.current_time(), words))
+
+    def new_store(self, name, user, **options):
+        return Store(
+            self.network.transport(name),
+            workspace="w",
+            authority=Authority(grant_id=name, subject_id=user),
+            retry=Retry(
+                attempts=self.chance.choice([1, 4, 8, 8]), initial_delay=0.002, max_delay=0.02
+            ),
+            verify=self.verify,
+            **options,
+        )
+
+    def run(self):
+        """Return what went wrong, as sentences."""
+        clock = trio.testing.MockClock(autojump_threshold=0)
+        with contextlib.ExitStack() as patches:
+            # The switch and the generator that trio keeps for replaying a run.
+            patches.enter_context(
+                mock.patch("trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING", True)
+            )
+            patches.enter_context(mock.patch("trio._core._run._r", random.Random(self.seed)))
+            patches.callback(random.setstate, random.getstate())
+            random.seed(self.seed)
+            logging.disable(logging.WARNING)
+            patches.callback(logging.disable, logging.NOTSET)
+            for name in SCALED if self.small else ():
+                module = importlib.import_module(f"memorylayer_client._transcript.{name}")
+                sizes = {key: size for key, size in SMALL.items() if hasattr(module, key)}
+                patches.enter_context(mock.patch.dict(vars(module), sizes))
+            try:
+                return trio.run(self._main, clock, clock=clock)
+            except Exception as error:
+                self.error = error
+                return [f"it raised {error!r}"]
+
+    async def _main(self, clock):
+        self.network, followers = Network(clock, self.chance, self.odds, self.log), Followers(self)
+        async with trio.open_nursery() as background:
+            background.start_soon(self.network.run)
+            followers.start(background)
+            async with trio.open_nursery() as workers:
+                for number in range(self.chance.randint(1, 3) + len(self.users) - 1):
+                    worker = Worker(self, f"w{number}", self.users[number % len(self.users)])
+                    workers.start_soon(worker.work, self.chance.randint(3, 8))
+            await self.network.settle()
+            self.log("checks", "begin")
+            problems = await checks.everything(self, followers)
+            background.cancel_scope.cancel()
+        return problems
+
+    def report(self, problems):
+        lines = [f"{time:.4f} {' '.join(map(_short, words))}" for time, words in self.trace]
+        setting = f"odds {self.odds}, verify {self.verify}, small {self.small}"
+        return "\n".join([*lines, f"seed {self.seed}: {setting}", *problems])
+
+
+def _short(word):
+    if not isinstance(word, bytes):
+        return str(word).replace("/v1/threads", "").replace("workspace_id=w", "")
+    data = json.loads(word or "{}")
+    rows = [
+        f"{row.get('message_index', '')}:{row['id'][:9]}:{row['content'][0]['text']}"
+        + str(row["metadata"]["scitrera"].get("memorylayer_client_mark", ""))[56:]
+        for row in data.get("messages", ())
+    ]
+    rest = [f"{key}={data[key]}" for key in data if "count" in key or key == "detail"]
+    return " ".join(rows + rest)
