@@ -2,6 +2,7 @@
 
 import typing as _typing
 
+from ._core.api import Unset
 from ._core.paging import Page, Pager
 from ._core.retry import Retry
 from ._errors import (
@@ -20,6 +21,7 @@ from ._errors import (
     RateLimitError,
     ReplyTooLargeError,
     ServerError,
+    StaleHistoryError,
     StaleObservationError,
     TransportError,
     UnknownRouteError,
@@ -48,15 +50,19 @@ from ._messages.parts import (
 )
 from ._store import Store
 from ._threads.records import Thread
-from ._transcript.history import SaveResult
+from ._transcript.steps import SaveResult
+from ._transport.credentials import ApiKey
 from ._transport.http import HttpTransport
 from ._transport.protocol import Authority, Request, Response, Transport
 from ._transport.proxy import ProxyRequest, ProxyTransport
+
+__version__ = "0.2.0"
 
 __all__ = [
     "APIError",
     "AgentSpecification",
     "AgentSpecificationProvider",
+    "ApiKey",
     "AppendResult",
     "ApprovalRequestPart",
     "AuthenticationError",
@@ -114,6 +120,7 @@ __all__ = [
     "SaveResult",
     "ServerError",
     "Skill",
+    "StaleHistoryError",
     "StaleObservationError",
     "Store",
     "SubagentPart",
@@ -129,6 +136,7 @@ __all__ = [
     "UnknownPart",
     "UnknownRouteError",
     "UnreadableMessageError",
+    "Unset",
     "VcsState",
     "ViewObservation",
     "WorkspaceBindingValidator",

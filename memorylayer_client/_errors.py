@@ -6,6 +6,7 @@ MemoryLayerError
     DecodeError
         UnreadableMessageError
     PageLimitError
+    StaleHistoryError
     BindingError
     APIError
         InvalidRequestError
@@ -78,6 +79,14 @@ class UnreadableMessageError(DecodeError):
 
 class PageLimitError(MemoryLayerError):
     """A listing passed its bound with data left, or the server repeated a page token."""
+
+
+class StaleHistoryError(MemoryLayerError):
+    """The thread is not as the call expected, so nothing was stored. Load it again."""
+
+    def __init__(self, thread_id: str, reason: str) -> None:
+        super().__init__(f"thread {thread_id!r} is not as expected: {reason}; load it again")
+        self.thread_id = thread_id
 
 
 class BindingError(MemoryLayerError):

@@ -1,28 +1,33 @@
 """The client for transcripts and threads."""
 
 import contextlib
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from datetime import datetime
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, Self
 
+import anyio
 import attrs
 
 from ._core.api import Api, Client, Unset
 from ._core.ids import text_list
 from ._core.paging import DEFAULT_MAX_ITEMS, Pager, check_count
 from ._core.retry import DEFAULT_RETRY, Retry, logger, summary
-from ._core.workspaces import ensure_workspace
-from ._errors import MemoryLayerError, PermissionDeniedError
+from ._core.workspaces import delete_workspace, ensure_workspace
+from ._errors import MemoryLayerError, PermissionDeniedError, StaleHistoryError
 from ._follow.follower import Follower, MessageAdded, MessageRemoved
 from ._messages.message import ChatMessage
 from ._threads import records
 from ._threads.records import Thread
 from ._threads.snapshot import Snapshots
-from ._transcript.history import History, SaveResult
-from ._transcript.ledger import Ledgers
+from ._transcript.changes import Changes, note_seen
+from ._transcript.context import estimate_tokens, read_context, summary_for
+from ._transcript.memory import Memories
 from ._transcript.pages import message_pager
+from ._transcript.reading import messages_of, read_window
+from ._transcript.steps import SaveResult
 from ._transcript.table import Receipt, Table
 from ._transport.protocol import Authority, Transport
+
+_FORK_CLEANUP_TIME = 5.0
 
 
 def _listed(messages: Iterable[ChatMessage]) -> list[ChatMessage]:
@@ -31,12 +36,25 @@ def _listed(messages: Iterable[ChatMessage]) -> list[ChatMessage]:
     return list(messages)
 
 
+def _message_id(name: str, value: str) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"{name} must be a message's id, not {type(value).__name__}")
+    return value
+
+
+def _metadata(metadata: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(metadata, Mapping):
+        raise ValueError(f"metadata must be a dict, not {type(metadata).__name__}")
+    return metadata
+
+
 class Store(Client):
     """Threads and their messages, each message stored once and in order.
 
     `window` is how many messages a load returns. `ownership="user"` keeps threads in the calling
     user's own home, the same from every workspace. `verify=True` reads back after each append.
-    Share one Store among tasks: it and its `using` copies remember what threads hold.
+    Share one Store among tasks, loops and threads: it and its `using` copies remember what threads
+    hold.
     """
 
     def __init__(
@@ -54,7 +72,7 @@ class Store(Client):
         self._window = None if window is None else check_count("window", window)
         self._ownership = ownership
         self._verify = verify
-        self._ledgers = Ledgers()
+        self._memories = Memories()
         self._snapshots = Snapshots()
         self._find_home()
 
@@ -68,18 +86,25 @@ class Store(Client):
 
     def _find_home(self) -> None:
         self._home: Api = records.home(self._api, self._ownership)
-        self._scope = self._home.workspace, self._home.authority
+        # A user's grant is renewed now and then, and what is known of their threads outlasts it.
+        who = self._home.authority
+        self._scope = self._home.workspace, who and (who.subject_type, who.subject_id)
         self._snapshot = self._snapshots.get(self._scope)
 
     @contextlib.contextmanager
-    def _history(self, thread_id: str) -> Iterator[History]:
+    def _thread(self, thread_id: str) -> Iterator[Changes]:
         table, key = Table(self._home, thread_id), (self._scope, thread_id)
         origin = self._api.workspace if self._home is not self._api else None
-        ledger = self._ledgers.get(key)
+        memory = self._memories.get(key)
         try:
-            yield History(table, ledger, origin, self._verify)
+            yield Changes(table, memory, origin, self._verify)
         finally:
-            self._ledgers.keep(key, ledger)
+            self._memories.keep(key, memory)
+
+    @property
+    def window(self) -> int | None:
+        """How many messages a load returns unless it is told otherwise."""
+        return self._window
 
     def _window_or(self, window: int | Unset | None) -> int | None:
         if isinstance(window, Unset):
@@ -99,26 +124,35 @@ class Store(Client):
         whose call was cut off. A row that cannot be decoded raises `UnreadableMessageError`,
         unless `skip_unreadable` is set.
         """
-        with self._history(thread_id) as history:
-            return await history.load(self._window_or(window), skip_unreadable=skip_unreadable)
+        with self._thread(thread_id) as thread:
+            changes = thread.memory.changes
+            found, rows = await read_window(thread.table, self._window_or(window))
+            messages = await messages_of(thread.table, rows, skip_unreadable=skip_unreadable)
+            thread.memory.took_load(found, changes)
+        note_seen(thread.table, messages)
+        return messages
 
-    async def save_history(self, thread_id: str, messages: Iterable[ChatMessage]) -> SaveResult:
-        """Append those of `messages` whose ids the thread lacks, creating it if need be.
+    async def load_context(
+        self,
+        thread_id: str,
+        *,
+        max_tokens: int | None = None,
+        count_tokens: Callable[[ChatMessage], int] | None = None,
+    ) -> list[ChatMessage]:
+        """Return the opening system messages, the latest summary and what follows, for a model.
 
-        Nothing is deleted or updated. All input is checked before the first write. After an error
-        or a cancellation, call it again with the same messages.
+        To fit `max_tokens` the oldest are left out, but never the latest user message, the last
+        exchange or half of a tool exchange. `count_tokens` measures one message. The default is an
+        estimate: a token for three bytes, four more for the message, and 1,500 for an attachment.
         """
-        with self._history(thread_id) as history:
-            result = await history.save(_listed(messages))
-        await self._note_append(thread_id, history.receipt)
-        return result
-
-    async def append_messages(self, thread_id: str, messages: Iterable[ChatMessage]) -> SaveResult:
-        """Append messages without reading the thread first. It too is safe to repeat."""
-        with self._history(thread_id) as history:
-            result = await history.append(_listed(messages))
-        await self._note_append(thread_id, history.receipt)
-        return result
+        if max_tokens is not None:
+            check_count("max_tokens", max_tokens)
+        with self._thread(thread_id) as thread:
+            changes, count = thread.memory.changes, count_tokens or estimate_tokens
+            messages, found, opening = await read_context(thread.table, max_tokens, count)
+            thread.memory.took_load(found, changes, opening)
+        note_seen(thread.table, messages)
+        return messages
 
     def messages(
         self,
@@ -127,25 +161,91 @@ class Store(Client):
         page_size: int = 500,
         max_items: int | None = None,
         skip_unreadable: bool = False,
+        newest_first: bool = False,
     ) -> Pager[ChatMessage]:
-        """Return a pager over the whole thread, oldest first."""
+        """Return a pager over the whole thread, from its start or back from its end."""
         return message_pager(
             Table(self._home, thread_id),
+            newest_first=newest_first,
             page_size=page_size,
             max_items=max_items,
-            skip_unreadable=skip_unreadable,
+            skip=skip_unreadable,
         )
 
+    async def save_history(
+        self,
+        thread_id: str,
+        messages: Iterable[ChatMessage],
+        *,
+        update: bool = False,
+        exclusive: bool = False,
+    ) -> SaveResult:
+        """Append those of `messages` whose ids the thread lacks, creating it if need be.
+
+        `update` also stores each change to a held message, in its place. `exclusive` raises
+        `StaleHistoryError` unless the thread still ends as the stored part of `messages` does.
+        All input is checked before the first write. After an error or a cancellation, call it
+        again with the same messages.
+        """
+        with self._thread(thread_id) as thread:
+            result = await thread.save(_listed(messages), update=update, exclusive=exclusive)
+        await self._note_append(thread_id, thread.receipt)
+        return result
+
+    async def append_messages(self, thread_id: str, messages: Iterable[ChatMessage]) -> SaveResult:
+        """Append messages without reading the thread first. It too is safe to repeat."""
+        with self._thread(thread_id) as thread:
+            result = await thread.append(_listed(messages))
+        await self._note_append(thread_id, thread.receipt)
+        return result
+
+    async def update_message(self, thread_id: str, message: ChatMessage) -> SaveResult:
+        """Give the stored message with this id new content or `meta`, in its old place.
+
+        The old text leaves the server. `StaleHistoryError` says that the thread lacks the message.
+        """
+        with self._thread(thread_id) as thread:
+            result = await thread.update(message)
+        await self._note_append(thread_id, thread.receipt)
+        return result
+
+    async def replace_messages(
+        self, thread_id: str, old_ids: Iterable[str], new_messages: Iterable[ChatMessage]
+    ) -> SaveResult:
+        """Append `new_messages` and take the old ones out, to regenerate or to edit and resend.
+
+        No old message goes before all the new ones are stored, and no later save brings one back.
+        A new message whose id the thread holds is updated in its place.
+        """
+        old = [name for name in text_list("old_ids", old_ids) if name]
+        with self._thread(thread_id) as thread:
+            result = await thread.replace(old, _listed(new_messages))
+        await self._note_append(thread_id, thread.receipt)
+        return result
+
+    async def compact(self, thread_id: str, summary_text: str, *, through: str) -> ChatMessage:
+        """Store and return a summary of the thread up to and including the message `through`.
+
+        `load_context` then starts from it. No message is removed.
+        """
+        if not isinstance(summary_text, str) or not summary_text.strip():
+            raise ValueError("summary_text must be text and not blank")
+        table, through = Table(self._home, thread_id), _message_id("through", through)
+        message, is_stored = await summary_for(table, summary_text, through)
+        if not is_stored:
+            await self.append_messages(thread_id, [message])
+        return message
+
     async def remove_messages(self, thread_id: str, message_ids: Iterable[str]) -> list[str]:
-        """Delete these messages, and return the ids of those that the thread held."""
-        wanted = set(text_list("message_ids", message_ids)) - {""}
-        with self._history(thread_id) as history:
-            return await history.remove(wanted) if wanted else []
+        """Delete these messages, and return the ids of those that this call removed."""
+        wanted = [name for name in text_list("message_ids", message_ids) if name]
+        with self._thread(thread_id) as thread:
+            return await thread.remove(wanted) if wanted else []
 
     async def delete_history(self, thread_id: str) -> None:
         """Delete every message, and keep the thread."""
-        with self._history(thread_id) as history:
-            await history.remove(None)
+        with self._thread(thread_id) as thread:
+            await thread.remove(None)
 
     def follow(
         self,
@@ -184,6 +284,30 @@ class Store(Client):
             )
         )
 
+    async def fork_thread(self, thread_id: str, *, through: str | None = None) -> Thread:
+        """Return a new thread with this one's title, metadata and messages, up to `through`."""
+        source = await records.require_thread(self._home, thread_id)
+        messages = await self.load_history(thread_id, window=None)
+        if through is not None:
+            ids = [message.id for message in messages]
+            if _message_id("through", through) not in ids:
+                raise StaleHistoryError(thread_id, f"it has no message {through!r}")
+            del messages[ids.index(through) + 1 :]
+        title = None if source.title == source.id else source.title
+        fork = await self.create_thread(title, metadata=source.metadata)
+        try:
+            with self._thread(fork.id) as thread:
+                await thread.save(messages, update=False, exclusive=False, strict=False)
+            return self._note(await records.require_thread(self._home, fork.id))
+        except BaseException:
+            # The caller never learns its id, so half a copy would only litter the list.
+            with (
+                anyio.move_on_after(_FORK_CLEANUP_TIME, shield=True),
+                contextlib.suppress(MemoryLayerError),
+            ):
+                await self.delete_thread(fork.id)
+            raise
+
     async def get_thread(self, thread_id: str) -> Thread | None:
         """Return the thread's record, or None if there is no such thread."""
         thread = await records.get_thread(self._home, thread_id)
@@ -217,6 +341,11 @@ class Store(Client):
         body = {"title": title}
         return self._note(await records.change_thread(self._home, "PUT", thread_id, body=body))
 
+    async def update_thread(self, thread_id: str, *, metadata: Mapping[str, Any]) -> Thread:
+        """Replace the thread's metadata whole, and return the thread."""
+        body = {"metadata": _metadata(metadata)}
+        return self._note(await records.change_thread(self._home, "PUT", thread_id, body=body))
+
     async def touch_thread(self, thread_id: str, first_user_text: str = "") -> Thread:
         """Move the thread to the top, and title it from the text if it has no title yet."""
         return self._note(await records.touch_thread(self._home, thread_id, first_user_text))
@@ -237,7 +366,8 @@ class Store(Client):
             family += [child.id async for child in children if child.id not in family]
         async with contextlib.AsyncExitStack() as held:
             for member in family:
-                await held.enter_async_context(held.enter_context(self._history(member)).deleting())
+                memory = held.enter_context(self._thread(member)).memory
+                (await held.enter_async_context(memory.changing())).forget()
             await records.delete_thread(self._home, thread_id)
         for member in family:
             self._snapshot.put(member, None)
@@ -260,6 +390,22 @@ class Store(Client):
         """Create the workspace unless it exists. Any number of clients may do so at once."""
         await ensure_workspace(self._api)
 
+    async def delete_workspace(self) -> None:
+        """Erase the workspace for every user, with its named memory and checkpoints."""
+        try:
+            await delete_workspace(self._api)
+        finally:
+            self._memories.forget()
+        self._snapshots.empty(self._api.workspace)
+
+    async def ping(self) -> None:
+        """Return if this Store can read its threads, or else raise what a real call would.
+
+        It makes one small request, with no retries, and changes nothing.
+        """
+        once = attrs.evolve(self._home, retry=attrs.evolve(self._home.retry, attempts=1))
+        await records.list_threads(once, page_size=1).page()
+
     def _note(self, thread: Thread) -> Thread:
         self._snapshot.put(thread.id, thread)
         return thread
@@ -268,10 +414,8 @@ class Store(Client):
         if receipt is None:
             return
         if known := self._snapshot.get(thread_id):
-            time = datetime.fromisoformat(receipt.created_at)
-            self._note(
-                attrs.evolve(known, updated_at=time, message_count=receipt.count, archived=False)
-            )
+            time, count = receipt.time, receipt.count
+            self._note(attrs.evolve(known, updated_at=time, message_count=count, archived=False))
         elif self._snapshot.filled:
             try:
                 await self.get_thread(thread_id)

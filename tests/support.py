@@ -7,7 +7,6 @@ import subprocess
 import time
 
 import anyio
-import anyio.from_thread
 import httpx
 
 from memorylayer_client import ChatMessage, Response, Retry
@@ -23,13 +22,7 @@ def local_server(*args, **options):
     return LocalServer(*args, **{"python": SERVER_PYTHON, "startup_timeout": 180, **options})
 
 
-@contextlib.contextmanager
-def running_server(**options):
-    with (
-        anyio.from_thread.start_blocking_portal() as portal,
-        portal.wrap_async_context_manager(local_server(**options)) as server,
-    ):
-        yield server
+running_server = local_server
 
 
 def numbered(count, prefix="m", text="text"):
@@ -147,3 +140,41 @@ def serving(command, port):
             yield url
         finally:
             process.terminate()
+
+
+class Meter:
+    """Records the requests, and counts the bytes that come back."""
+
+    def __init__(self, transport):
+        self.transport, self.requests, self.bytes = transport, [], 0
+
+    async def send(self, request):
+        self.requests.append(request)
+        response = await self.transport.send(request)
+        self.bytes += len(response.body)
+        return response
+
+    def reset(self):
+        self.requests, self.bytes = [], 0
+
+
+class Killed(BaseException):
+    """Stands for the death of a worker: no handler of errors may catch it."""
+
+
+def dying(transport, after):
+    """A transport whose worker dies once that many requests have been carried out."""
+
+    async def send(request):
+        response = await transport.send(request)
+        sent.append(request)
+        if len(sent) >= after:
+            raise Killed
+        return response
+
+    sent = []
+    return Via(send)
+
+
+def texts(messages):
+    return [message.text for message in messages]

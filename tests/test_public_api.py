@@ -16,12 +16,14 @@ import memorylayer_client
 PINNED = Path(__file__).with_name("public_api.txt")
 EXTRAS = {
     "aether": ("aether", "scitrera_aether_client"),
+    "aiohttp": ("aiohttp", "aiohttp"),
     "otel": ("otel", "opentelemetry"),
     "integrations.openai_agents": ("openai-agents", "agents"),
     "integrations.pydantic_ai": ("pydantic-ai", "pydantic_ai"),
     "integrations.langchain": ("langchain", "langchain"),
+    "integrations.langgraph": ("langgraph", "langgraph"),
 }
-MODULES = ["keyvalue", "local", "testing", *EXTRAS]
+MODULES = ["formats", "keyvalue", "local", "testing", *EXTRAS]
 
 
 def signature(function):

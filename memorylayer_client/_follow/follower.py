@@ -16,7 +16,7 @@ import attrs
 from .._core.retry import is_transient, logger, summary
 from .._errors import MemoryLayerError
 from .._messages.message import ChatMessage
-from .._transcript.ordering import first_copies, in_order
+from .._transcript.reading import messages_of, newest, read_window
 from .._transcript.rows import Row
 from .._transcript.table import MAX_PAGE, Listing, Table
 
@@ -25,7 +25,7 @@ _WATCHED_INDEXES = 128  # So does one this far below the count: more than a batc
 _REMEMBERED_ROWS = 10_000
 _MAX_OUTAGE_DELAY = 2.0
 
-_Key = tuple[str, str]
+_Key = tuple[str, datetime]
 
 
 @attrs.frozen
@@ -52,7 +52,7 @@ class _Mark:
 
 def _key(row: Row) -> _Key:
     # A message that is removed and saved again has the same row id, but a new time.
-    return row.id, row.created_at
+    return row.key
 
 
 class _Memory:
@@ -64,19 +64,19 @@ class _Memory:
         self._horizon: tuple[int, datetime] | None = None
 
     def begin(self, found: Listing) -> None:
-        if not found.whole:
-            self._horizon = found.rows[0].index, max(row.order[0] for row in found.rows)
+        if found.floor:
+            self._horizon = found.rows[0].index, max(row.time for row in found.rows)
 
     def is_new(self, row: Row) -> bool:
         if _key(row) in self.marks:
             return False
-        return not self._horizon or row.index > self._horizon[0] or row.order[0] > self._horizon[1]
+        return not self._horizon or row.index > self._horizon[0] or row.time > self._horizon[1]
 
     def holds(self, message_id: str) -> bool:
         return message_id in self._copies
 
     def add(self, row: Row, *, reported: bool) -> None:
-        self.marks[_key(row)] = _Mark(row.index, row.message_id, row.order[0], reported)
+        self.marks[_key(row)] = _Mark(row.index, row.message_id, row.time, reported)
         if row.message_id:
             self._copies[row.message_id] = self._copies.get(row.message_id, 0) + 1
 
@@ -162,30 +162,34 @@ class Follower(AsyncIterator[MessageAdded | MessageRemoved]):
         return self._delay
 
     async def _start(self) -> None:
-        found = await self._table.tail(self._window and self._span)
+        found = (await read_window(self._table, self._window and self._span))[0]
         if self._after is None:
-            shown = known = found.window(self._window)
+            shown = known = newest(
+                found.transcript().rows, self._window, more_before=found.floor > 0
+            )
         else:
-            if not found.whole and all(row.message_id != self._after for row in found.rows):
+            if found.floor and all(row.message_id != self._after for row in found.rows):
                 found = await self._table.since(0)
-            known = found.transcript()
+            known = found.transcript().rows
             ids = [row.message_id for row in known]
             shown = known[ids.index(self._after) + 1 :] if self._after in ids else known
-        messages = await self._table.messages_of(shown, skip_unreadable=self._skip_unreadable)
+        messages = await messages_of(self._table, shown, skip_unreadable=self._skip_unreadable)
         self._events.extend(map(MessageAdded, messages))
         reported = {row.message_id for row in known}
-        for row in in_order(found.rows, found.count):
+        for row in sorted(found.rows, key=lambda row: row.place):
             self._memory.add(row, reported=row.message_id in reported)
         self._memory.begin(found)
         # The read may have stopped among rows that share its lowest index.
-        self._floor = 0 if found.whole else found.rows[0].index + 1
+        self._floor = found.floor
         self._watch([row for row in found.rows if row.index >= self._floor], found.count)
         self._started = True
 
     async def _poll(self) -> None:
         anchor = [key for _, key in self._watched[-1:]]
         offset = len(self._watched) - len(anchor)
-        found = await self._table.page(MAX_PAGE, floor=self._floor, offset=offset)
+        found = Listing(
+            *await self._table.page(MAX_PAGE, floor=self._floor, offset=offset) or ([], 0)
+        )
         new = found.rows[len(anchor) :]
         if (
             [_key(row) for row in found.rows[: len(anchor)]] == anchor
@@ -208,18 +212,20 @@ class Follower(AsyncIterator[MessageAdded | MessageRemoved]):
             floor = min(floor, *(mark.index for mark in self._memory.marks.values()))
             found = await self._table.since(floor)
         floor = floor if found.exists else 0
-        new = [row for row in in_order(found.rows, found.count) if self._memory.is_new(row)]
+        new = [
+            row for row in sorted(found.rows, key=lambda row: row.place) if self._memory.is_new(row)
+        ]
         await self._report(self._memory.missing_from(found, floor), new)
         self._watched, self._floor = [], floor
         self._watch(found.rows, found.count)
 
     async def _report(self, gone: list[_Key], new: list[Row]) -> None:
         memory = self._memory
-        await self._table.messages_of(new, skip_unreadable=self._skip_unreadable)
+        await messages_of(self._table, new, skip_unreadable=self._skip_unreadable)
         for mark in map(memory.remove, gone):
             if mark.reported and mark.message_id and not memory.holds(mark.message_id):
                 self._events.append(MessageRemoved(mark.message_id))
-        for row in first_copies(new):
+        for row in {row.message_id: row for row in new}.values():
             if row.message is not None and not memory.holds(row.message_id):
                 self._events.append(MessageAdded(row.message))
         for row in new:

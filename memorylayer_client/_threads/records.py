@@ -3,9 +3,10 @@
 import unicodedata
 import uuid
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
+import anyio
 import attrs
 
 from .._core.api import Api, ignore
@@ -14,35 +15,46 @@ from .._core.identity import USER_HOME
 from .._core.ids import path_segment
 from .._core.offsets import offset_pager
 from .._core.paging import Pager
+from .._core.quirks import is_missing_thread
 from .._core.retry import is_transient, never_ran, retrying
 from .._core.revisions import CREATE_MARK, without_create_mark
-from .._errors import MemoryLayerError, NotFoundError
+from .._errors import MemoryLayerError, NotFoundError, TransportError
 
 _MAX_PAGE = 200
 
 _ROUTE = "/v1/threads/{thread_id}"
 _TITLE_LENGTH = 60
+_GO_PLACEHOLDER_TITLE = "New chat"
+_RECOVERY_PAGE = 20
+_CLOCK_SLACK = 0.25
 
 
 @attrs.frozen(kw_only=True)
 class Thread:
-    """A conversation's record.
-
-    A thread that a save created has its id as its title. `message_count` is the server's next
-    index: deletes do not lower it, and overlapping writers can leave it short.
-    """
+    """A conversation's record."""
 
     id: str
+    """Unique for one user in one workspace."""
     title: str | None
+    """A thread that a save created has its id as its title."""
     workspace_id: str
+    """The workspace that holds it."""
     tenant_id: str
+    """The tenant that it belongs to."""
     user_id: str | None
+    """Its owner, if the server knew of a user."""
     parent_id: str | None
+    """For a sub-thread, the thread that it belongs to."""
     message_count: int
+    """The server's next index: deletes do not lower it, and overlapping writers leave it short."""
     metadata: dict[str, Any]
+    """Whatever the application keeps with it."""
     archived: bool
+    """Whether lists leave it out."""
     created_at: datetime
+    """When it was made, by the server's clock."""
     updated_at: datetime
+    """When it was last changed or appended to. Deleting a message does not count."""
 
 
 def home(api: Api, ownership: str) -> Api:
@@ -58,10 +70,6 @@ def check_thread_id(thread_id: str) -> str:
     if thread_id == "user":
         raise ValueError("the thread id 'user' collides with one of the server's routes")
     return thread_id
-
-
-def is_missing_thread(error: BaseException) -> bool:
-    return isinstance(error, NotFoundError) and error.detail.startswith("Thread ")
 
 
 def derive_title(text: str) -> str:
@@ -82,21 +90,23 @@ def _continues(char: str) -> bool:
     return unicodedata.category(char)[0] == "M" or char == "\u200d" or "🏻" <= char <= "🏿"
 
 
-def _thread(raw: dict[str, Any]) -> Thread:
+def _thread(api: Api, raw: dict[str, Any]) -> Thread:
+    if api.user_id is not None and raw["user_id"] not in (None, api.user_id):
+        raise TransportError(
+            "the server answered with a thread of another user than the authority's; "
+            "the transport or a proxy does not pass the authority on",
+            permanent=True,
+        )
     metadata = without_create_mark(raw["metadata"])
     renamed = {"parent_id": raw["parent_thread"], "archived": raw["hidden_at"] is not None}
     return structure(raw | renamed | {"metadata": metadata}, Thread)
-
-
-def _parse(reply: Any) -> Thread:
-    return _thread(reply["thread"])
 
 
 async def change_thread(
     api: Api, method: str, thread_id: str, action: str = "", body: dict[str, Any] | None = None
 ) -> Thread:
     request = api.request(method, _ROUTE + action, check_thread_id(thread_id), body=body)
-    return await api.call(request, _parse)
+    return await api.call(request, lambda reply: _thread(api, reply["thread"]))
 
 
 async def require_thread(api: Api, thread_id: str) -> Thread:
@@ -112,14 +122,32 @@ async def get_thread(api: Api, thread_id: str) -> Thread | None:
         raise
 
 
+async def revive_thread(
+    api: Api, thread_id: str
+) -> tuple[tuple[str, str | None], datetime | None] | None:
+    """Return the tenant and user, and the expiry. Only this route shows an expired thread."""
+
+    def parse(reply: Any) -> tuple[tuple[str, str | None], datetime | None]:
+        thread, expiry = _thread(api, reply["thread"]), reply["thread"]["expires_at"]
+        time = datetime.fromisoformat(expiry) if expiry else None
+        return (thread.tenant_id, thread.user_id), time and time.replace(tzinfo=time.tzinfo or UTC)
+
+    try:
+        return await api.call(api.request("POST", _ROUTE + "/restore", thread_id), parse)
+    except NotFoundError as error:
+        if is_missing_thread(error):
+            return None
+        raise
+
+
 async def touch_thread(api: Api, thread_id: str, text: str) -> Thread:
     if not isinstance(text, str):
         raise ValueError(f"first_user_text must be text, not {type(text).__name__}")
     request = api.request("GET", _ROUTE, check_thread_id(thread_id))
-    title, idle_action = await api.call(
-        request, lambda reply: (reply["thread"]["title"], reply["thread"]["idle_action"])
+    thread, idle_action = await api.call(
+        request, lambda reply: (_thread(api, reply["thread"]), reply["thread"]["idle_action"])
     )
-    if (not title or title == thread_id) and text.strip():
+    if thread.title in (None, "", thread_id, _GO_PLACEHOLDER_TITLE) and text.strip():
         return await change_thread(api, "PUT", thread_id, body={"title": derive_title(text)})
     # Only a PUT with a field moves `updated_at`, and sending the title could undo a rename.
     return await change_thread(api, "PUT", thread_id, body={"idle_action": idle_action or ""})
@@ -150,7 +178,7 @@ def list_threads(
     def parse(reply: Any) -> list[Thread]:
         if marked is not None:
             marked.update((raw["id"], raw["metadata"].get(CREATE_MARK)) for raw in reply["threads"])
-        return [_thread(raw) for raw in reply["threads"]]
+        return [_thread(api, raw) for raw in reply["threads"]]
 
     async def fetch(offset: int, limit: int) -> list[Thread]:
         query = {**filters, "offset": offset, "limit": limit}
@@ -181,28 +209,48 @@ async def create_thread(
     if parent_id is not None:
         # The server answers an unknown parent with a 500.
         await require_thread(api, parent_id)
-    marks: dict[str, str] = {}
-    siblings = list_threads(api, parent_id=parent_id, include_archived=True, marked=marks)
     failures: list[BaseException] = []
+    started = anyio.current_time()
+
+    async def made_so_far() -> list[Thread]:
+        """The list is by last update, so ours are among those updated since this call began."""
+        if all(map(never_ran, failures)):
+            return []
+        marks: dict[str, str] = {}
+        siblings = list_threads(
+            api, parent_id=parent_id, include_archived=True, page_size=_RECOVERY_PAGE, marked=marks
+        )
+        ours, horizon = [], None
+        async for thread in siblings:
+            elapsed = timedelta(seconds=anyio.current_time() - started + _CLOCK_SLACK)
+            horizon = horizon or thread.updated_at - elapsed
+            if thread.updated_at < horizon:
+                break
+            if marks[thread.id] == mark:
+                ours.append(thread)
+                if len(ours) == len(failures) + bool(created):
+                    break
+        return ours
 
     async def attempt() -> Thread:
-        if not all(map(never_ran, failures)):
-            async for thread in siblings:
-                if marks[thread.id] == mark:
-                    return thread
+        if found := await made_so_far():
+            twins.extend(found[:-1])
+            return found[-1]
         try:
-            return await api.once(request, _parse)
+            created.append(await api.once(request, lambda reply: _thread(api, reply["thread"])))
         except MemoryLayerError as error:
             failures.append(error)
             raise
+        return created[0]
 
     def worth_repeating(error: BaseException) -> bool:
         return error in failures and is_transient(error)  # A listing has had its own retries.
 
-    created = await retrying(api.retry, "creating a thread", attempt, worth_repeating)
-    if not all(map(never_ran, failures)):
-        # An attempt that was given up on may have landed since.
-        for thread in (await siblings.page()).items:
-            if marks[thread.id] == mark and thread.id != created.id:
-                await delete_thread(api, thread.id)
-    return created
+    created: list[Thread] = []
+    twins: list[Thread] = []
+    thread = await retrying(api.retry, "creating a thread", attempt, worth_repeating)
+    # An attempt that was given up on may have landed since.
+    for twin in await made_so_far() if created else twins:
+        if twin.id != thread.id:
+            await delete_thread(api, twin.id)
+    return thread

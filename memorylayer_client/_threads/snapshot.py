@@ -1,9 +1,8 @@
 """The thread list that a UI reads without I/O."""
 
-import weakref
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable
 
+from .._core.cache import Recent, shared_state
 from .records import Thread
 
 _ROOM_TO_GROW = 1000
@@ -21,50 +20,63 @@ class Snapshot:
         self._journals: dict[object, dict[str, Thread | None]] = {}
 
     def visible(self) -> tuple[Thread, ...]:
-        if self._visible is None:
-            shown = [t for t in self._threads.values() if not t.archived and t.parent_id is None]
-            self._visible = tuple(sorted(shown, key=lambda t: t.updated_at, reverse=True))
-        return self._visible
+        with shared_state:
+            if self._visible is None:
+                shown = [
+                    t for t in self._threads.values() if not t.archived and t.parent_id is None
+                ]
+                self._visible = tuple(sorted(shown, key=lambda t: t.updated_at, reverse=True))
+            return self._visible
 
     def get(self, thread_id: str) -> Thread | None:
         return self._threads.get(thread_id)
 
     def put(self, thread_id: str, thread: Thread | None) -> None:
         """Record a thread's new state, or None for one that is gone."""
-        self._threads.pop(thread_id, None)
-        if thread is not None:
-            self._threads[thread_id] = thread
-            if len(self._threads) > self._capacity:
-                del self._threads[next(iter(self._threads))]
-        self._visible = None
-        for journal in self._journals.values():
-            journal[thread_id] = thread
+        with shared_state:
+            self._threads.pop(thread_id, None)
+            if thread is not None:
+                self._threads[thread_id] = thread
+                if len(self._threads) > self._capacity:
+                    del self._threads[next(iter(self._threads))]
+            self._visible = None
+            for journal in self._journals.values():
+                journal[thread_id] = thread
+
+    def empty(self) -> None:
+        with shared_state:
+            self._threads, self._visible = {}, None
 
     async def fill(self, fetch: Callable[[], Awaitable[list[Thread]]]) -> None:
         """Replace the contents, keeping the changes that are made while the list is on its way."""
         key = object()
-        self._journals[key] = {}
+        with shared_state:
+            journal = self._journals[key] = {}
         try:
             threads = sorted(await fetch(), key=lambda thread: thread.updated_at)
+            with shared_state:
+                self._threads = {thread.id: thread for thread in threads}
+                self._capacity = len(threads) + _ROOM_TO_GROW
+                self.filled, self._visible = True, None
+                for thread_id, thread in list(journal.items()):
+                    self.put(thread_id, thread)
         finally:
-            journal = self._journals.pop(key)
-        self._threads = {thread.id: thread for thread in threads}
-        self._capacity = len(threads) + _ROOM_TO_GROW
-        self.filled, self._visible = True, None
-        for thread_id, thread in journal.items():
-            self.put(thread_id, thread)
+            with shared_state:
+                del self._journals[key]
 
 
 class Snapshots:
     """Keeps the snapshots that a Store still holds, and those used last."""
 
     def __init__(self) -> None:
-        self._alive: weakref.WeakValueDictionary[Hashable, Snapshot] = weakref.WeakValueDictionary()
-        self._recent: OrderedDict[Hashable, Snapshot] = OrderedDict()
+        self._recent: Recent[Snapshot] = Recent(_IDLE_SNAPSHOTS)
 
-    def get(self, key: Hashable) -> Snapshot:
-        self._recent[key] = self._alive[key] = snapshot = self._alive.get(key) or Snapshot()
-        self._recent.move_to_end(key)
-        if len(self._recent) > _IDLE_SNAPSHOTS:
-            self._recent.popitem(last=False)
+    def get(self, key: tuple[str, Hashable]) -> Snapshot:
+        snapshot = self._recent.get(key, Snapshot)
+        self._recent.keep(key, snapshot)
         return snapshot
+
+    def empty(self, workspace: str) -> None:
+        for key, snapshot in self._recent.items():
+            if isinstance(key, tuple) and key[0] == workspace:
+                snapshot.empty()

@@ -1,51 +1,93 @@
-"""From rows as the server lists them to a transcript."""
+"""From rows as the server lists them to a transcript. Every reader and the writer use this.
 
-from collections.abc import Iterable, Sequence
-from itertools import pairwise
+Overlapping appends share indexes, and a slow one sets the thread's count back, so the order is by
+time. It depends on each row alone: removing one never makes the others change places.
+"""
 
-from .._messages.parts import ToolCallPart, ToolResultPart
+from bisect import bisect_right
+from collections.abc import Sequence
+from datetime import timedelta
+from itertools import groupby, pairwise
+from operator import attrgetter
+from typing import NamedTuple
+
+import attrs
+
+from .marks import UNMARKED
 from .rows import Row
+
+# Overlapping appends begin closer together than this, so a longer fall in time is the clock's.
+_CLOCK_STEP = timedelta(seconds=2)
+
+by_index = attrgetter("index")
+
+
+class Retirement(NamedTuple):
+    """A message was replaced: in which life, where it stood, and the row that says so."""
+
+    life: int
+    position: int
+    by: Row
+
+
+@attrs.define
+class Transcript:
+    """One live row for each message, in order. `dead` pairs each other row with its successor."""
+
+    rows: list[Row]
+    dead: list[tuple[Row, Row]] = attrs.Factory(list)
+    retired: dict[str, Retirement] = attrs.Factory(dict)
 
 
 def is_regular(rows: Sequence[Row], count: int) -> bool:
-    """Whether indexes can be trusted: none repeats, and none is about to be used again."""
+    """Whether the rows show no sign of overlap: indexes rise with time, and none will be reused."""
     return not rows or (
-        rows[-1].index < count and all(a.index < b.index for a, b in pairwise(rows))
+        rows[-1].index < count
+        and all(a.index < b.index and a.time <= b.time for a, b in pairwise(rows))
     )
 
 
-def in_order(rows: list[Row], count: int) -> list[Row]:
-    """Return rows in the order written. Clocks can step back, so time is the second choice."""
-    return rows if is_regular(rows, count) else sorted(rows, key=lambda row: row.order)
+def resolve(rows: list[Row], count: int) -> Transcript:
+    """Return the transcript of rows that are listed by rising index."""
+    if (
+        all(row.mark is UNMARKED for row in rows)
+        and is_regular(rows, count)
+        and len({row.message_id for row in rows}) == len(rows)
+    ):
+        return Transcript(list(rows))
+    steps = _clock_steps(rows, count)
+    written = sorted(rows, key=lambda row: (bisect_right(steps, row.index), row.time, row.index))
+    retired: dict[str, Retirement] = {}
+    best: dict[object, Row] = {}
+    for row in written:
+        for name, (life, position) in row.mark.retires.items():
+            if name not in retired or life >= retired[name].life:
+                retired[name] = Retirement(life, position, row)
+        # Of equal rows the first counts, so that two writers never both give way.
+        if row.rank > best.setdefault(row.message_id or object(), row).rank:
+            best[row.message_id] = row
+    for name, retirement in list(retired.items()):
+        if name in best and best[name].mark.life > retirement.life:
+            del retired[name]
+        else:
+            best.pop(name, None)
+    live = sorted(best.values(), key=lambda row: (not row.message_id, row.message_id))
+    live.sort(key=lambda row: (bisect_right(steps, row.place.position), row.place))
+    dead = []
+    for row in written:
+        if row.message_id in retired:
+            dead.append((row, retired[row.message_id].by))
+        # Beside a rollback a read can list one row twice, and that is no second copy.
+        elif row.message_id and best[row.message_id].id != row.id:
+            dead.append((row, best[row.message_id]))
+    return Transcript(live, dead, retired)
 
 
-def first_copies(rows: Iterable[Row]) -> list[Row]:
-    """Return one row for each message id, and every row whose id is unknown."""
-    first: dict[object, Row] = {}
-    for row in rows:
-        first.setdefault(row.message_id or object(), row)
-    return list(first.values())
-
-
-def newest(rows: list[Row], window: int | None, *, more_before: bool) -> list[Row]:
-    """Return the last `window` rows, less an opening tool exchange that has lost a call.
-
-    Model providers reject a result without its call.
-    """
-    if window is None or (len(rows) <= window and not more_before):
-        return rows
-    rows = rows[-window:]
-    start, answered = 0, False
-    calls: set[str] = set()
-    for position, row in enumerate(rows):
-        parts = row.message.content if row.message else ()
-        called = {part.id for part in parts if isinstance(part, ToolCallPart)}
-        results = {part.call_id for part in parts if isinstance(part, ToolResultPart)}
-        if not results and (answered or not called):
-            break
-        calls |= called
-        if results:
-            answered = results <= calls
-            if not answered:
-                start, calls = position + 1, set()
-    return rows[start:]
+def _clock_steps(rows: list[Row], count: int) -> list[int]:
+    """Return the indexes at which the server's clock was set back."""
+    times = [(index, [row.time for row in group]) for index, group in groupby(rows, by_index)]
+    return [
+        index
+        for (_, below), (index, above) in pairwise(times)
+        if index < count and min(below) - max(above) > _CLOCK_STEP
+    ]

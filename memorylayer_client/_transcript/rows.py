@@ -1,6 +1,7 @@
 """Messages as the server's rows, in the layout that the spec's own codec reads and writes."""
 
-from datetime import UTC, datetime
+import json
+from datetime import datetime
 from typing import Any
 
 import attrs
@@ -8,36 +9,37 @@ import attrs
 from .._core.ids import digest
 from .._core.jsonable import dump
 from .._messages.codec import assemble, decode_part, decoder, encode
-from .._messages.message import ChatMessage, MessageAddress, MessageRef, content_digest
+from .._messages.message import ChatMessage, MessageAddress, MessageRef
 from .._messages.parts import Part, TextPart
+from .marks import UNMARKED, Mark, Place, decode_mark, encode_mark, parse_time
 
 MAX_MESSAGE_BYTES = 32 * 1024 * 1024
-OWNED_ID_PREFIX = "mlo1_"
-_ID_PREFIX = "mlr1_"
 
 _ROLES = ("user", "assistant", "system", "tool")
 _NAMESPACE = "scitrera"
 _ORIGIN = "app_workspace"
-# Our two additions to the namespace: unknown top-level keys, and a mark that _ORIGIN is ours.
-_EXTRA, _ADDED_ORIGIN = "extra_fields", "added_app_workspace"
-_RESERVED = {"schema_version", "message_id", "created_at", "addr", "ref", _EXTRA, _ADDED_ORIGIN}
+# Our additions to the namespace: unknown top-level keys, a sign that _ORIGIN is ours, and the mark.
+_EXTRA, _ADDED_ORIGIN, _MARK = "extra_fields", "added_app_workspace", "memorylayer_client_mark"
+_SPECS_KEYS = {"schema_version", "message_id", "created_at", "addr", "ref"}
+_RESERVED = {*_SPECS_KEYS, _EXTRA, _ADDED_ORIGIN, _MARK}
 _FIELDS = attrs.fields_dict(ChatMessage).keys() - {"extra"}
 
 Owner = tuple[str, str | None]
+RowKey = tuple[str, datetime]
 
 
-def row_id(workspace: str, thread_id: str, message_id: str, owner: Owner | None = None) -> str:
-    """Return the id under which every client of this package stores a message. A stored format.
+def row_id(workspace: str, thread_id: str, name: object, owner: Owner | None = None) -> str:
+    """Return the id under which every client of this package stores a row. A stored format.
 
-    Row ids are unique across the whole server, so it refuses a second copy. `owner`, a tenant and
-    a user, is for a thread whose ids another user's thread of the same name has taken.
+    Row ids are unique across the whole server, so it refuses a second copy. `name` is the message's
+    id for its first row, and a list for any other. `owner`, a tenant and a user, is for a thread
+    whose ids another user's thread of the same name has taken.
     """
-    if owner is None:
-        return _ID_PREFIX + digest(workspace, thread_id, message_id)
-    return OWNED_ID_PREFIX + digest(workspace, thread_id, message_id, *owner)
+    prefix = f"ml{'o' if owner else 'r'}{1 if isinstance(name, str) else 2}_"
+    return prefix + digest(workspace, thread_id, name, *(owner or ()))
 
 
-@attrs.define
+@attrs.define(eq=False)
 class Row:
     """A stored row. `message` is None if it cannot be decoded, and then `problem` says why.
 
@@ -46,53 +48,75 @@ class Row:
 
     id: str
     index: int
-    created_at: str
+    time: datetime
     message_id: str
     message: ChatMessage | None
     problem: str = ""
+    mark: Mark = UNMARKED
+
+    @property
+    def key(self) -> RowKey:
+        """Its identity. A message that is removed and saved again has its id, but a new time."""
+        return self.id, self.time
+
+    @property
+    def place(self) -> Place:
+        """Its message's place. A batch shares one time, so this keeps each batch together."""
+        return self.mark.place or Place(self.time, self.index)
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return self.mark.life, self.mark.version
 
     @property
     def has_derived_id(self) -> bool:
-        return self.id.startswith((_ID_PREFIX, OWNED_ID_PREFIX))
+        return self.id.startswith(("mlr1_", "mlo1_", "mlr2_", "mlo2_"))
 
     @property
-    def order(self) -> tuple[datetime, int]:
-        """Its place in the thread. A batch shares one time, so this keeps each batch together."""
-        time = datetime.fromisoformat(self.created_at)
-        return time if time.tzinfo else time.replace(tzinfo=UTC), self.index
+    def has_owned_id(self) -> bool:
+        return self.id.startswith(("mlo1_", "mlo2_"))
 
 
-@attrs.frozen
-class Outgoing:
-    """A checked message, and its row's JSON without the row id."""
-
-    message: ChatMessage
-    body: bytes
-
-    def with_id(self, row_id: str) -> bytes:
-        return b'{"id":"%s",%s' % (row_id.encode(), self.body[1:])
-
-
-def encode_row(message: ChatMessage, origin: str | None) -> Outgoing:
+def encode_row(
+    message: ChatMessage,
+    row_id: str,
+    mark: Mark = UNMARKED,
+    *,
+    origin: str | None = None,
+    strict: bool = True,
+) -> bytes:
     """Return the row for a message, or raise `ValueError` if any reader could choke on it.
 
-    `origin` is the caller's workspace, for a thread that is kept outside it.
+    `origin` is the caller's workspace, for a thread that is kept outside it. Without `strict`, it
+    takes the roles and choices that the spec does not list, to copy what another client stored.
     """
-    name = f"message {message.id!r:.80}"
     try:
-        data = encode(message, strict=True)
+        data = encode(message, strict=strict)
         if data["id"] != message.id:
             raise ValueError("its id holds a lone surrogate")
-        if data["role"] not in _ROLES:
+        if strict and data["role"] not in _ROLES:
             raise ValueError(f"its role must be one of {_ROLES}")
-        blocks = [_block(part) for part in data["content"]]
-        body = dump({"role": data["role"], "content": blocks, "metadata": _metadata(data, origin)})
+        blocks, metadata = [_block(part) for part in data["content"]], _metadata(data, origin)
+        if mark is not UNMARKED:
+            metadata[_NAMESPACE][_MARK] = encode_mark(mark, row_id)
+        body = dump({"id": row_id, "role": data["role"], "content": blocks, "metadata": metadata})
     except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None
+        raise ValueError(f"message {message.id!r:.80}: {error}") from None
     if len(body) > MAX_MESSAGE_BYTES:
-        raise ValueError(f"{name} is larger than {MAX_MESSAGE_BYTES} bytes; store a reference")
-    vars(message)["_digest"] = content_digest(data)  # Saves converting it again for that.
-    return Outgoing(message, body)
+        advice = f"is larger than {MAX_MESSAGE_BYTES} bytes; store a reference"
+        raise ValueError(f"message {message.id!r:.80} {advice}")
+    return body
+
+
+def with_id(body: bytes, row_id: str) -> bytes:
+    """Return an unmarked row that was encoded with an empty id, with this one."""
+    return b'{"id":"%s%s' % (row_id.encode(), body.removeprefix(b'{"id":"'))
+
+
+def as_stored(message: ChatMessage) -> ChatMessage:
+    """Return the message as a load would give it back: with dates as text, for example."""
+    raw = json.loads(encode_row(message, "", strict=False))
+    return decode_row(raw | {"message_index": 0, "created_at": "2000-01-01"}).message or message
 
 
 def _block(part: dict[str, Any]) -> dict[str, Any]:
@@ -134,7 +158,10 @@ def decode_row(raw: dict[str, Any]) -> Row:
         # Not written through the spec, so the row's own id and time are all that it has.
         message_id = own_id
         own.setdefault("created_at", created_at)
+    row = Row(own_id, index, parse_time(created_at), message_id, None)
     try:
+        if _MARK in own:
+            row.mark = decode_mark(own.pop(_MARK), own_id)
         time, version = own.pop("created_at", None), own.pop("schema_version", None) or "1.0"
         if type(version) is not str or not (time is None or type(time) is str):
             raise ValueError("its created_at and schema_version must be text")
@@ -148,9 +175,10 @@ def decode_row(raw: dict[str, Any]) -> Row:
         }
         if own:
             values |= _rare_fields(own, meta)
-    except (ValueError, TypeError, AttributeError) as error:
-        return Row(own_id, index, created_at, message_id, None, str(error))
-    return Row(own_id, index, created_at, message_id, assemble(ChatMessage, values))
+        row.message = assemble(ChatMessage, values)
+    except (ValueError, TypeError, AttributeError, LookupError) as error:
+        row.problem = str(error)
+    return row
 
 
 def _parts(content: Any) -> tuple[Part, ...]:

@@ -1,64 +1,77 @@
 """One thread's rows on the server: the requests that read, add and delete them."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
-from typing import Any
+from datetime import UTC, datetime
+from typing import Any, Self
 
 import attrs
 
 from .._core.api import Api, ignore
-from .._core.retry import is_transient, logger
-from .._errors import (
-    APIError,
-    NotFoundError,
-    ReplyTooLargeError,
-    ServerError,
-    UnreadableMessageError,
-)
-from .._messages.message import ChatMessage
-from .._threads.records import change_thread, check_thread_id, is_missing_thread
-from .ordering import first_copies, in_order, is_regular, newest
+from .._core.quirks import is_failed_page, is_missing_row, is_missing_thread
+from .._core.retry import is_transient
+from .._errors import APIError, NotFoundError, ReplyTooLargeError, ServerError
+from .._threads.records import check_thread_id
+from .marks import parse_time
+from .ordering import Transcript, by_index, resolve
 from .rows import Row, decode_row
 
 MAX_PAGE = 1000
+# The server is fastest at about 100 rows an append, and a stock nginx refuses bodies over 1 MiB.
+BATCH_ROWS = 100
+BATCH_BYTES = 900_000
 
 _ROUTE = "/v1/threads/{thread_id}/messages"
 _PAST_THE_END = 2**31 - 1
-_BEGINNING = "1970-01-01T00:00:00Z"
+_BEGINNING = datetime.fromtimestamp(0, UTC)
 
 
 @attrs.frozen
 class Listing:
-    """Rows by rising index, and the index that the server will give out next.
+    """Every row whose index is from `floor` up to `ceiling`, or the end, by rising index.
 
-    `whole` says that no row is missing below them; `exists`, that the thread does.
+    `count` is the index that the server will give out next. `depth` is how many rows the thread
+    has from `floor` on, where the read could tell.
     """
 
     rows: list[Row]
     count: int
-    whole: bool
+    floor: int = 0
+    ceiling: int | None = None
+    depth: int = 0
     exists: bool = True
 
-    def transcript(self) -> list[Row]:
-        return first_copies(in_order(self.rows, self.count))
+    def transcript(self) -> Transcript:
+        return resolve(self.rows, self.count)
 
-    def window(self, size: int | None) -> list[Row]:
-        return newest(self.transcript(), size, more_before=not self.whole)
+    def overlaid(self, newer: "Listing") -> "Listing":
+        """Return this listing with what a later read found in a range that touches its own."""
+        if not newer.exists:
+            return newer
+        below = self.rows[: bisect_left(self.rows, newer.floor, key=by_index)]
+        depth = newer.depth if newer.floor < self.floor else self.depth
+        floor = min(self.floor, newer.floor)
+        if newer.ceiling is None:
+            return Listing(below + newer.rows, newer.count, floor, None, depth)
+        above = self.rows[bisect_left(self.rows, newer.ceiling, key=by_index) :]
+        ceiling = None if self.ceiling is None else max(self.ceiling, newer.ceiling)
+        return Listing(below + newer.rows + above, self.count, floor, ceiling, depth)
+
+
+_NO_THREAD = Listing([], 0, exists=False)
 
 
 @attrs.frozen
 class Receipt:
-    """What an append's reply says: where the batch went, and the thread's count afterwards."""
+    """What an append's reply says: the batch's first index and time, and the count afterwards."""
 
     first: int
-    last: int
+    time: datetime
     count: int
-    created_at: str
 
 
 def _is_bad_page(error: BaseException) -> bool:
-    return isinstance(error, ReplyTooLargeError) or (
-        isinstance(error, ServerError) and error.detail == "Failed to get messages"
-    )
+    return isinstance(error, ReplyTooLargeError) or is_failed_page(error)
 
 
 def _parse_page(reply: Any) -> tuple[list[Row], int]:
@@ -70,9 +83,9 @@ def _parse_page(reply: Any) -> tuple[list[Row], int]:
 
 
 def _parse_receipt(reply: Any) -> Receipt:
-    first, last = reply["messages"][0], reply["messages"][-1]
-    count = int(reply["new_message_count"])
-    return Receipt(first["message_index"], last["message_index"], count, last["created_at"])
+    first = reply["messages"][0]
+    time = parse_time(first["created_at"])
+    return Receipt(int(first["message_index"]), time, int(reply["new_message_count"]))
 
 
 @attrs.frozen
@@ -80,51 +93,101 @@ class Table:
     api: Api
     thread_id: str = attrs.field(converter=check_thread_id)
 
+    def without_retries(self) -> Self:
+        """Return the table for a caller that does its own waiting and repeating."""
+        once = attrs.evolve(self.api.retry, attempts=1)
+        return type(self)(attrs.evolve(self.api, retry=once), self.thread_id)
+
     async def append(self, rows: Iterable[bytes]) -> Receipt:
-        """Send rows once. Repeating that safely is the writer's job."""
+        """Send rows once. Repeating that safely is the save loop's job."""
         body = b'{"messages":[%s]}' % b",".join(rows)
         request = self.api.request("POST", _ROUTE, self.thread_id, body=body)
         return await self.api.once(request, _parse_receipt)
 
-    async def commit(self) -> None:
-        """Make the rows that a read shows permanent.
-
-        A failed append leaves its first rows visible but uncommitted, until any other write
-        commits them. Restoring the thread is such a write, and one that an append makes anyway.
-        """
-        try:
-            await change_thread(self.api, "POST", self.thread_id, "/restore")
-        except NotFoundError as error:
-            if not is_missing_thread(error):
-                raise
-
-    async def delete(self, row_id: str) -> None:
+    async def delete(self, row_id: str) -> bool:
+        """Delete a row with one request, and say whether it was there."""
         request = self.api.request("DELETE", _ROUTE + "/{message_id}", self.thread_id, row_id)
         try:
-            await self.api.call(request, ignore)
+            await self.api.once(request, ignore)
         except NotFoundError as error:
-            if not error.detail.startswith("Message "):
+            if not is_missing_row(error):
                 raise
+            return False
+        return True
+
+    async def span(self, floor: int, limit: int = MAX_PAGE) -> Listing:
+        """Return about `limit` rows from index `floor` up, or all that there are."""
+        rows: list[Row] = []
+        while True:
+            page = await self.page(limit, floor=floor, offset=len(rows))
+            if page is None:
+                return _NO_THREAD
+            rows += page[0]
+            if len(page[0]) < limit:
+                return Listing(rows, page[1], floor, depth=len(rows))
+            # More rows may share the last index, so it is left to the next read.
+            if end := bisect_left(rows, rows[-1].index, key=by_index):
+                return Listing(rows[:end], page[1], floor, rows[-1].index)
+
+    async def since(self, floor: int) -> Listing:
+        """Return every row from index `floor` up, going on by index: a delete shifts offsets."""
+        found = await self.span(max(floor, 0))
+        while found.ceiling is not None:
+            found = found.overlaid(await self.span(found.ceiling))
+        return found
+
+    async def before(self, ceiling: int | None, depth: int, limit: int) -> Listing:
+        """Return up to about `limit` rows below index `ceiling`, or at the thread's end.
+
+        The server can only skip a number of rows from the end. `depth` is a guess at that number,
+        which the page corrects by overlapping the rows above it.
+        """
+        limit, offset = min(limit + 2, MAX_PAGE), max(depth - 1, 0)
+        lower: list[Row] = []
+        while True:
+            page = await self.page(limit, offset=offset, order="desc")
+            if page is None:
+                return _NO_THREAD
+            rows, count = page
+            wider = min(2 * limit, MAX_PAGE)
+            top = len(rows) if ceiling is None else bisect_left(rows, ceiling, key=by_index)
+            if offset and not lower and top == len(rows):
+                limit, offset = wider, max(offset - wider + 1, 0)  # Rows above were deleted.
+                continue
+            known = {row.key for row in lower}
+            lower = (
+                [row for row in rows[:top] if row.key not in known] + lower if known else rows[:top]
+            )
+            if len(rows) < limit:
+                return Listing(lower, count, 0, ceiling, offset + len(rows))
+            # More rows may share the lowest index, so it is left to the next read.
+            start = bisect_right(lower, rows[0].index, key=by_index)
+            if start < len(lower):
+                depth = offset + limit - start
+                return Listing(lower[start:], count, rows[0].index + 1, ceiling, depth)
+            limit, offset = wider, offset + limit - 1
 
     async def page(
         self, limit: int, *, floor: int = 0, offset: int = 0, order: str = "asc"
-    ) -> Listing:
-        """Return one page of the rows whose index is at least `floor`."""
+    ) -> tuple[list[Row], int] | None:
+        """Return a page by rising index and the thread's count, or None if there is no thread."""
         query = {"after_index": floor - 1 if floor > 0 else None, "order": order}
         try:
             found, count = await self._bisect(query, offset, limit)
         except APIError as error:
             if is_missing_thread(error):
-                return Listing([], 0, whole=True, exists=False)
+                return None
             raise
         rows: list[Row] = []
         for row in reversed(found) if order == "desc" else found:
             if row is None:
-                # All that is known of it is the row that it follows.
-                index, time = (rows[-1].index, rows[-1].created_at) if rows else (floor, _BEGINNING)
-                row = Row("", index, time, "", None, "the server fails to return it")
+                # All that is known of it is which row it stands beside.
+                beside = rows[-1] if rows else None
+                lowest = min((one.index for one in found if one), default=floor + 1)
+                index, time = (beside.index, beside.time) if beside else (lowest - 1, _BEGINNING)
+                row = Row("", max(index, floor), time, "", None, "the server fails to return it")
             rows.append(row)
-        return Listing(rows, count, whole=len(rows) < limit and floor <= 0 and offset == 0)
+        return rows, count
 
     async def _bisect(
         self, query: dict[str, Any], offset: int, limit: int
@@ -155,63 +218,3 @@ class Table:
             return first, count
         second, count = await self._bisect(query, offset + half, limit - half)
         return first + second, count
-
-    async def since(self, floor: int) -> Listing:
-        """Return every row whose index is at least `floor`."""
-        floor = max(floor, 0)
-        whole, offset = floor == 0, 0
-        rows: list[Row] = []
-        while True:
-            page = await self.page(MAX_PAGE, floor=floor, offset=offset)
-            if not page.exists:
-                return page
-            rows += page.rows
-            if len(page.rows) < MAX_PAGE:
-                return Listing(rows, page.count, whole)
-            # Go on by index, since a delete shifts offsets. Several rows may share the last one.
-            last = rows[-1].index
-            if last <= floor:
-                offset += MAX_PAGE
-                continue
-            floor, offset = last, 0
-            while rows and rows[-1].index >= last:
-                rows.pop()
-
-    async def tail(self, window: int | None) -> Listing:
-        """Return enough rows to be sure of the newest `window` messages."""
-        if window is None:
-            return await self.since(0)
-        found = await self.page(min(window + 1, MAX_PAGE), order="desc")
-        reach = window + MAX_PAGE
-        while not found.whole:
-            rows = found.rows
-            if len({row.message_id for row in rows}) >= window and (
-                is_regular(rows, found.count) or reach > window + MAX_PAGE
-            ):
-                return attrs.evolve(found, whole=rows[0].index == 0)
-            # After writers overlap, the newest rows may sit well below the highest index.
-            found = await self.since(min(rows[0].index if rows else 0, found.count) - reach)
-            reach *= 2
-        return found
-
-    async def messages_of(self, rows: list[Row], *, skip_unreadable: bool) -> list[ChatMessage]:
-        """Return the rows' messages, and account for any that cannot be read."""
-        messages = [row.message for row in rows if row.message is not None]
-        if len(messages) < len(rows):
-            if not skip_unreadable:
-                bad = next(row for row in rows if row.message is None)
-                raise await self.unreadable(bad, "pass skip_unreadable=True to get the rest")
-            skipped = len(rows) - len(messages)
-            logger.warning("thread %r: skipped %d unreadable rows", self.thread_id, skipped)
-        return messages
-
-    async def unreadable(self, bad: Row, advice: str) -> UnreadableMessageError:
-        rows = (await self.since(0)).rows
-        alike = [at for at, row in enumerate(rows) if row.message is None and row.id == bad.id]
-        position = min(alike, key=lambda at: abs(rows[at].index - bad.index), default=bad.index)
-        return UnreadableMessageError(
-            f"thread {self.thread_id!r}: the row at position {position} is unreadable "
-            f"({bad.problem}); {advice}",
-            thread_id=self.thread_id,
-            position=position,
-        )

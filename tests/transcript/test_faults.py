@@ -158,54 +158,47 @@ async def test_a_row_that_a_read_lists_twice_is_not_deleted_as_a_copy(transport,
     assert stored_ids(raw, "t") == ["m1", "m2"]
 
 
-async def test_a_repair_that_the_server_keeps_undoing_is_an_error(transport, new_store, raw):
+async def test_a_server_that_keeps_dropping_a_row_is_an_error(transport, new_store, raw):
     async def send(request):
-        if request.method == "DELETE":
-            return reply(204, b"")
         response = await transport.send(request)
         if is_append(request):
             first = json.loads(response.body)["messages"][0]["id"]
             raw.delete(f"/v1/threads/t/messages/{first}").raise_for_status()
         return response
 
-    with pytest.raises(TransportError, match=r"keeps undoing .* \['m2'\]"):
-        await new_store(Via(send), verify=True).save_history("t", numbered(2))
+    retry = Retry(attempts=3, initial_delay=0)
+    with pytest.raises(TransportError, match="acknowledged messages and then dropped them"):
+        await new_store(Via(send), verify=True, retry=retry).save_history("t", numbered(2))
+    await new_store().save_history("t", numbered(2))
+    assert stored_ids(raw, "t") == ["m1", "m2"]
 
 
-async def save_beside_conflicts(url, sent):
-    """Return how many appends it took, and what was stored."""
+async def save_beside_conflicts(url, workspace, sent):
+    """Return how many rollbacks there were, and what was stored."""
 
     async def conflict():
         memory = {"content": "x", "type": "semantic", "logical_key": "taken"}
-        async with httpx.AsyncClient(base_url=url, params={"workspace_id": "w"}) as other:
-            while True:
+        async with httpx.AsyncClient(base_url=url, params={"workspace_id": workspace}) as other:
+            while not saved.is_set():
                 headers = {"Idempotency-Key": uuid.uuid4().hex, "If-None-Match": "*"}
-                await other.post("/v1/memories", json=memory, headers=headers)
+                reply = await other.post("/v1/memories", json=memory, headers=headers)
+                statuses.append(reply.status_code)
 
+    statuses, saved = [], anyio.Event()
     async with HttpTransport(url) as transport, anyio.create_task_group() as tasks:
-        recorder = FaultyTransport(transport)
-        store = Store(recorder, workspace="w", retry=QUICK, verify=True)
+        store = Store(transport, workspace=workspace, retry=QUICK, verify=True)
         await store.ensure_workspace()
         tasks.start_soon(conflict)
         tasks.start_soon(conflict)
         for end in range(3, len(sent) + 1, 3):
             await store.save_history("t", sent[:end])
-        tasks.cancel_scope.cancel()
-    await anyio.sleep(0.5)
-    with httpx.Client(base_url=url, params={"workspace_id": "w"}) as raw:
-        return sum(map(is_append, recorder.requests)), stored_ids(raw, "t")
+        saved.set()
+    with httpx.Client(base_url=url, params={"workspace_id": workspace}) as raw:
+        return statuses.count(409), stored_ids(raw, "t")
 
 
-async def test_verify_loses_nothing_beside_conflicting_creates():
-    sent, outcome = numbered(150), None
-    # On pysqlite3 these rollbacks now and then crash the server, so it is a private one.
-    for _ in range(3):
-        async with local_server() as server:
-            try:
-                outcome = await save_beside_conflicts(server.url, sent)
-                break
-            except* (httpx.TransportError, TransportError):
-                pass
-    appends, stored = outcome
+async def test_verify_loses_nothing_beside_conflicting_creates(server, workspace):
+    sent = numbered(90)
+    conflicts, stored = await save_beside_conflicts(server.url, workspace, sent)
     assert stored == ids(sent)
-    assert appends > 50, "the server dropped nothing, so nothing was proved"
+    assert conflicts > 30

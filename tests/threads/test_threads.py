@@ -1,6 +1,7 @@
+import attrs
 import pytest
 
-from memorylayer_client import NotFoundError
+from memorylayer_client import Authority, NotFoundError, TransportError
 from memorylayer_client._threads.records import derive_title
 from memorylayer_client.testing import FaultyTransport
 from tests.support import ONCE, Via, gather, get, ids, is_write, numbered
@@ -138,3 +139,54 @@ async def test_a_refresh_does_not_bring_back_a_thread_deleted_meanwhile(transpor
 async def test_twelve_clients_can_ensure_one_workspace_at_once(new_store, raw, workspace):
     await gather(*[new_store(retry=ONCE).ensure_workspace() for _ in range(12)])
     assert get(raw, f"/v1/workspaces/{workspace}")["workspace"]["id"] == workspace
+
+
+async def test_metadata_is_replaced_whole(store):
+    thread = await store.create_thread("Plans", metadata={"a": 1})
+    assert (await store.update_thread(thread.id, metadata={"b": 2})).metadata == {"b": 2}
+    assert [(one.title, one.metadata) for one in store.threads] == [("Plans", {"b": 2})]
+    assert (await store.update_thread(thread.id, metadata={})).metadata == {}
+
+
+async def test_ping_is_one_request_that_raises_what_a_call_would(transport, new_store):
+    faulty = FaultyTransport(transport, script=[None, "drop"])
+    await new_store(faulty).ping()
+    with pytest.raises(TransportError):
+        await new_store(faulty).ping()
+    assert [request.method for request in faulty.requests] == ["GET", "GET"]
+
+
+async def test_a_store_forgets_what_a_deleted_workspace_held(store):
+    await store.refresh()
+    await store.save_history("t", numbered(1))
+    await store.delete_workspace()
+    assert store.threads == ()
+    assert (await store.save_history("t", numbered(2))).appended == ("m1", "m2")
+
+
+async def test_a_record_of_another_user_than_the_authoritys_is_an_error(transport, new_store):
+    async def send(request):
+        response = await transport.send(request)
+        body = response.body.replace(b'"user_id":null', b'"user_id":"worker"')
+        return attrs.evolve(response, body=body)
+
+    await new_store().save_history("t", numbered(1))
+    store = new_store(Via(send), authority=Authority(grant_id="g", subject_id="alice"))
+    for call in (store.get_thread("t"), store.refresh(), store.touch_thread("t"), store.ping()):
+        with pytest.raises(TransportError, match="another user than the authority's"):
+            await call
+
+
+async def test_a_users_state_outlasts_their_grant_and_is_theirs_alone(transport, new_store):
+    def acting_for(user, grant):
+        return shared.using(authority=Authority(grant_id=grant, subject_id=user))
+
+    recorder = FaultyTransport(transport)
+    shared = new_store(recorder)
+    await acting_for("alice", "first").refresh()
+    await acting_for("alice", "first").save_history("t", numbered(1))
+    recorder.requests.clear()
+    await acting_for("alice", "second").save_history("t", numbered(2))
+    assert [request.authority.grant_id for request in recorder.requests] == ["second"]
+    assert ids(acting_for("alice", "second").threads) == ["t"]
+    assert acting_for("bob", "second").threads == ()

@@ -110,7 +110,7 @@ def as_stored(payload):
 
 @given(messages)
 def test_the_spec_reads_what_we_write(data):
-    row = as_stored(encode_row(ChatMessage.from_dict(data), None).body)
+    row = as_stored(encode_row(ChatMessage.from_dict(data), "r"))
     theirs = spec.ChatMessage.model_validate(data)
     if theirs.addr.workspace_id:
         theirs.meta["app_workspace"] = theirs.addr.workspace_id
@@ -147,7 +147,7 @@ def test_unknown_keys_survive_at_every_level(origin):
         }
     )
     assert message.extra == {"mood": "calm"}
-    assert decode_row(as_stored(encode_row(message, origin).body)).message == message
+    assert decode_row(as_stored(encode_row(message, "r", origin=origin))).message == message
 
 
 def test_the_row_and_its_id_are_a_fixed_format():
@@ -158,7 +158,7 @@ def test_the_row_and_its_id_are_a_fixed_format():
     )
     content = ["hi", ToolCallPart(id="c", name="f")]
     message = ChatMessage(id="m1", role="user", content=content, extra={"mood": "calm"})
-    assert json.loads(encode_row(message, "support").with_id("r")) == {
+    assert json.loads(encode_row(message, "r", origin="support")) == {
         "id": "r",
         "role": "user",
         "content": [

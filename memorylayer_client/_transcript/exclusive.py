@@ -1,0 +1,79 @@
+"""Whether an exclusive save still has its turn."""
+
+from .rows import Row
+from .situation import Situation, edited_id, is_summary, keeps_its_place
+from .steps import Delete, Stale
+
+
+def later_rows(now: Situation) -> list[Row]:
+    """Return the live rows after the part of the transcript that was stored before this call."""
+    stored = (
+        now.view.order[message.id]
+        for message, _ in now.held
+        if message.id not in now.call.appended and keeps_its_place(message)
+    )
+    return now.view.rows[max(stored, default=-1) + 1 :]
+
+
+def verdict(now: Situation) -> Stale | Delete | None:
+    """Return None to go on. A save that lost after its rows were accepted takes them back."""
+    call = now.call
+    reason = call.withdrawing or _what_has_gone(now) or _what_has_come(now)
+    if not reason and not call.acknowledged:
+        reason = _what_has_changed(now)
+    if not reason:
+        return None
+    own = [
+        row for _, row in now.held if row.id in call.row_ids and row.message_id in call.acknowledged
+    ]
+    own = [row for row in own if row.message_id in call.appended]
+    return Delete(own[::-1], reason) if own else Stale(reason)
+
+
+def _what_has_changed(now: Situation) -> str:
+    for message in now.messages:
+        if message.id in now.view.retired and message.id not in now.call.appended:
+            return f"message {message.id!r} has been replaced"
+    for message, row in () if now.wanted.update else now.differing:
+        if not (message.id in now.call.appended and row.mark.version):
+            return f"message {message.id!r} is stored with other content"
+    return ""
+
+
+def _what_has_gone(now: Situation) -> str:
+    number = {message.id: n for n, message in enumerate(now.messages)}
+    stored = [number[m.id] for m, _ in now.held if m.id not in now.call.appended]
+    for message in now.absent:
+        was_stored = message.id in now.wanted.were_held or number[message.id] < max(
+            stored, default=0
+        )
+        # A prompt with a fixed id rightly opens the thread again after a clear.
+        if was_stored and message.role != "system" and message.id not in now.call.appended:
+            return f"message {message.id!r} is no longer in it"
+    # With nothing else to go by, several turns for a cleared thread are taken to be its past.
+    is_cleared = now.wanted.unfamiliar and now.known.count and not now.view.rows
+    if is_cleared and not now.call.appended and sum(m.role == "user" for m in now.absent) > 1:
+        return "it has been cleared"
+    return ""
+
+
+def _what_has_come(now: Situation) -> str:
+    ours = now.call.acknowledged
+    if not ours and not now.absent and not (now.wanted.update and now.differing):
+        return ""  # The winner is being repeated.
+    given = {message.id for message in now.wanted.messages}
+    shown = given | {edited_id(message) for message in now.wanted.messages}
+    later = later_rows(now)
+    intruders = []
+    for row in reversed(later):
+        message = now.known.message_of(row)
+        target = edited_id(message)
+        if row.message_id in given:
+            shown.discard(target)  # This edit overrides the earlier ones.
+        elif not is_summary(message) and (target is None or target in shown):
+            intruders.append(later.index(row))
+    first_own = next((n for n, row in enumerate(later) if row.message_id in ours), len(later))
+    # Once others have written after our rows they may have built on them, and so those stay.
+    if not intruders or intruders[0] > first_own:
+        return ""
+    return f"message {later[intruders[-1]].message_id!r} has been added"

@@ -1,0 +1,71 @@
+"""How one row supersedes others, on a server that only appends and deletes. A stored format.
+
+Appending a marked row is the moment of a change. Deleting the rows that it supersedes is tidying,
+which any later writer can finish, so readers must never depend on it.
+"""
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import attrs
+
+
+class Place(NamedTuple):
+    """Where a message stands: the time and index of its first row. `tie` fits others in beside."""
+
+    time: datetime
+    position: int
+    tie: float = 0.0
+
+
+@attrs.frozen
+class Mark:
+    """What a row says about earlier ones. Of a message's rows, the highest (life, version) counts.
+
+    `version` rises with each update, `place` is the message's unless it is the row's own, and
+    `over` is the index of the row that this one updates. `retires` maps each message that it
+    replaces to (life, position): all versions of that life are dead, even one that lands late.
+    `life` rises when a replaced message is brought back on purpose.
+    """
+
+    life: int = 0
+    version: int = 0
+    place: Place | None = None
+    over: int | None = None
+    retires: Mapping[str, tuple[int, int]] = attrs.Factory(dict)
+
+
+UNMARKED = Mark()
+
+
+def parse_time(text: str) -> datetime:
+    time = datetime.fromisoformat(text)
+    return time if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+def encode_mark(mark: Mark, row_id: str) -> dict[str, Any]:
+    data: dict[str, Any] = {"format": 1, "row": row_id, "life": mark.life, "version": mark.version}
+    if mark.place:
+        data["place"] = [mark.place.time.isoformat(), mark.place.position, mark.place.tie]
+    if mark.over is not None:
+        data["over"] = mark.over
+    if mark.retires:
+        data["retires"] = dict(mark.retires)
+    return data
+
+
+def decode_mark(data: Any, row_id: str) -> Mark:
+    # Other clients take the mark for the caller's metadata, and copy it with the message.
+    if data["row"] != row_id:
+        return UNMARKED
+    if data["format"] != 1:
+        raise ValueError("a later release wrote it; upgrade this package")
+    place, over = data.get("place"), data.get("over")
+    return Mark(
+        int(data["life"]),
+        int(data["version"]),
+        place and Place(parse_time(place[0]), int(place[1]), float(place[2])),
+        over and int(over),
+        {name: (int(life), int(at)) for name, (life, at) in data.get("retires", {}).items()},
+    )

@@ -1,0 +1,145 @@
+"""The words of the save plan: what a call wants, what it has done, and what it can do next."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import NamedTuple
+
+import attrs
+
+from .._messages.message import ChatMessage
+from .marks import UNMARKED, Mark
+from .rows import Row, RowKey
+
+
+@attrs.frozen
+class SaveResult:
+    """What a save did, as message ids in transcript order."""
+
+    appended: tuple[str, ...] = ()
+    """Added by this call. Of writers who race with one message, several may list it."""
+    changed: tuple[str, ...] = ()
+    """In the thread with another role or content, which stays, as no update was asked for."""
+    updated: tuple[str, ...] = ()
+    """Given new content or `meta` by this call, in their old places."""
+    misplaced: tuple[str, ...] = ()
+    """Stored, but after a message that they precede in the transcript."""
+    replaced: tuple[str, ...] = attrs.field(default=(), eq=False)
+    """Not stored, because `replace_messages` has taken them out of the thread."""
+
+
+@attrs.frozen(kw_only=True)
+class Wanted:
+    """The state that a call must bring the thread to."""
+
+    messages: list[ChatMessage] = attrs.Factory(list)
+    settled: int = 0  # How many of them open the transcript that was saved last.
+    unread: bool = False  # Append them without a look at the thread, while all goes well.
+    update: bool = False
+    must_exist: bool = False
+    exclusive: bool = False
+    were_held: Collection[str] = ()  # For an exclusive save: seen in the thread earlier.
+    unfamiliar: bool = False  # The Store has never seen the thread.
+    replaces: list[str] | None = None
+    removes: Collection[str] = ()
+    clears: bool = False
+
+    @property
+    def named(self) -> list[str]:
+        """The stored messages that the call is about."""
+        own = [message.id for message in self.messages] if self.must_exist else []
+        return [*own, *(self.replaces or ()), *self.removes]
+
+
+class Draft(NamedTuple):
+    """A row to append. Its id is derived from `name`. `over` is the row that it supersedes."""
+
+    message: ChatMessage
+    name: object
+    mark: Mark = UNMARKED
+    over: Row | None = None
+    owned: bool = False
+    is_copy: bool = False  # It repeats what is stored, to move it or to carry a mark.
+
+
+@attrs.define
+class Progress:
+    """What one call has done and seen so far."""
+
+    verify: bool  # Also make sure that deletes have held.
+    careful: bool  # Rely on no row that a rollback could still take.
+    reads: bool  # False while an append goes without looking.
+    answered: bool = False
+    read_ranges: list[tuple[int, int | None]] = attrs.Factory(list)
+    acknowledged: dict[str, Row] = attrs.Factory(dict)
+    appended: set[str] = attrs.Factory(set)  # Message ids that it stored, or may have.
+    updated: set[str] = attrs.Factory(set)
+    row_ids: set[str] = attrs.Factory(set)
+    moving: set[RowKey] = attrs.Factory(set)  # Rows that a repair of the order is to rewrite.
+    refusals: Counter[str] = attrs.Factory(Counter)  # By the first message of the refused batch.
+    described: bool = False
+    trial: Draft | None = None  # Sent under an owned id, to learn whether the plain one is taken.
+    deleting: set[str] = attrs.Factory(set)  # Message ids, and the lowest index of their rows.
+    deleting_from: int | None = None
+    deleted: dict[RowKey, Row] = attrs.Factory(dict)
+    removed: dict[str, None] = attrs.Factory(dict)
+    withdrawing: str = ""
+
+    def has_read(self, index: int) -> bool:
+        return any(
+            low <= index and (high is None or index < high) for low, high in self.read_ranges
+        )
+
+    @property
+    def has_read_the_end(self) -> bool:
+        return any(high is None for _, high in self.read_ranges)
+
+
+@attrs.frozen
+class Read:
+    """Read from index `floor` up: to the end, or only about `limit` rows."""
+
+    floor: int
+    limit: int | None = None
+
+
+@attrs.frozen
+class ReadEarlier:
+    """Read about `limit` rows below those known, or at the end if none are."""
+
+    limit: int
+
+
+@attrs.frozen
+class Commit:
+    """Make what a read showed permanent. `describe` also asks for the thread's record."""
+
+    describe: bool = False
+
+
+@attrs.frozen
+class Append:
+    drafts: list[Draft]
+
+
+@attrs.frozen
+class Delete:
+    """Delete rows in this order. `withdrawing` is why an exclusive save takes its own back."""
+
+    rows: list[Row]
+    withdrawing: str = ""
+
+
+@attrs.frozen
+class Stale:
+    reason: str
+
+
+@attrs.frozen
+class Done:
+    """`stuck` are rows that should go, but that no request can name."""
+
+    result: SaveResult
+    stuck: list[Row] = attrs.Factory(list)
+
+
+Step = Read | ReadEarlier | Commit | Append | Delete | Stale | Done

@@ -1,0 +1,118 @@
+"""Work follows the change, and not the length of the thread."""
+
+import functools
+import uuid
+
+import anyio
+import pytest
+
+from memorylayer_client import ChatMessage, HttpTransport, Store
+from memorylayer_client.testing import FaultyTransport
+from tests.support import Killed, Meter, Via, ids, is_append, is_write, numbered
+
+pytestmark = pytest.mark.anyio
+
+LIMIT = 250_000
+LENGTH = 5000
+
+
+@pytest.fixture(scope="module")
+def long_thread(server):
+    async def fill():
+        async with HttpTransport(server.url) as transport:
+            messages = [ChatMessage.system("Be brief.", id="prompt"), *numbered(LENGTH)]
+            await Store(transport, workspace=name).save_history("t", messages)
+
+    name = f"w{uuid.uuid4().hex}"
+    anyio.run(fill)
+    return name
+
+
+@pytest.fixture
+def fresh(meter, long_thread):
+    return functools.partial(Store, meter, workspace=long_thread)
+
+
+def turn():
+    return [ChatMessage.user("Question"), ChatMessage.assistant("Answer")]
+
+
+@pytest.mark.parametrize("exclusive", [False, True])
+async def test_a_new_store_saves_a_window_and_a_turn(fresh, meter, exclusive):
+    window = await fresh().load_history("t")
+    assert meter.bytes < LIMIT
+    meter.reset()
+    assert (
+        len((await fresh().save_history("t", window + turn(), exclusive=exclusive)).appended) == 2
+    )
+    assert len(meter.requests) == 2 and meter.bytes < LIMIT
+
+
+@pytest.mark.parametrize("arrived", [False, True])
+async def test_a_save_follows_a_cancelled_one(meter, long_thread, arrived):
+    async def send(request):
+        if is_append(request) and armed and armed.pop():
+            if arrived:
+                await meter.send(request)
+            raise Killed
+        return await meter.send(request)
+
+    armed, store = [True], Store(Via(send), workspace=long_thread)
+    transcript = await store.load_history("t", window=None) + turn()
+    with pytest.raises(Killed):
+        await store.save_history("t", transcript)
+    meter.reset()
+    await store.save_history("t", transcript)
+    assert meter.bytes < 5000
+    assert await store.load_history("t", window=3) == transcript[-3:]
+
+
+@pytest.mark.parametrize("change", ["remove", "update", "regenerate"])
+async def test_a_new_store_changes_the_newest_message(fresh, meter, change):
+    await fresh().append_messages("t", last := turn())
+    meter.reset()
+    if change == "remove":
+        assert await fresh().remove_messages("t", [last[1].id]) == [last[1].id]
+    elif change == "update":
+        await fresh().update_message("t", ChatMessage.assistant("Again", id=last[1].id))
+    else:
+        await fresh().replace_messages("t", [last[1].id], turn()[1:])
+    assert len(meter.requests) == (2 if change == "remove" else 4) and meter.bytes < 20_000
+
+
+async def test_a_store_that_knows_an_old_message_updates_it_without_reading_to_it(fresh, meter):
+    store = fresh()
+    await store.load_history("t", window=None)
+    meter.reset()
+    await store.update_message("t", ChatMessage.user("Changed", id="m100"))
+    assert meter.bytes < 5000
+
+
+async def test_a_context_is_read_from_the_two_ends(fresh, meter):
+    context = await fresh().load_context("t", max_tokens=2000)
+    assert context[0].id == "prompt" and len(context) > 200 and meter.bytes < LIMIT
+    await fresh().compact("t", "gist", through=context[-4].id)
+    meter.reset()
+    assert ids(await fresh().load_context("t"))[2:] == ids(context[-3:])
+    assert meter.bytes < LIMIT
+
+
+async def test_scrolling_back_reads_little_more_than_it_shows(fresh, meter):
+    await fresh().messages("t", page_size=1000).page()
+    row_size, token = meter.bytes / 1050, None
+    for _ in range(12):
+        meter.reset()
+        page = await fresh().messages("t", page_size=50, newest_first=True).page(token)
+        assert len(page.items) == 50 and meter.bytes < 3 * 50 * row_size
+        token = page.next_token
+        await fresh().append_messages("t", turn())
+
+
+async def test_a_lost_create_is_found_without_listing_every_thread(transport, new_store, store):
+    await store.ensure_workspace()
+    for _ in range(50):
+        await store.create_thread()
+    meter = Meter(FaultyTransport(transport, script=["lose_reply"], when=is_write))
+    thread = await new_store(meter).create_thread("Once")
+    assert [request.method for request in meter.requests] == ["POST", "GET"]
+    assert (await store.list_threads().page()).items[0] == thread
