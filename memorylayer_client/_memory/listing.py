@@ -10,12 +10,17 @@ from .._core.paging import Page, Pager, check_count, read_token, write_token
 from .._core.revisions import Json
 from .hits import MemoryHit, to_hit
 from .lineage import Lineage
-from .requests import MAX_LISTED, Search, list_active, searchable
+from .requests import MAX_LISTED, UNRANKED, Search, list_active, searchable
 from .selection import Selection
 
 # Only a search shows an archived memory, and only if its similarity to the query is not negative.
-# These queries have no word for the keyword search to match, and embed in different directions.
-_PROBES = ("?", "—", "\U0001f642")
+# Nearly every text is a little like at least one of these.
+_PROBES = (
+    "something that someone likes, owns, wants or did",
+    "a note about work, code, data, a rule or a problem",
+    "how it is done, and what happens when it fails",
+    "。",
+)
 
 
 @attrs.frozen
@@ -75,8 +80,7 @@ async def _archived(api: Api, filters: Json, known: list[Json]) -> list[Json]:
         search = Search(api, options, seen)
         while not search.exhausted:
             found += await search.more()
-    unranked = dict.fromkeys(("boosted_score", "relevance_score"))
-    return [raw | unranked for raw in found if raw["status"] != "active"]
+    return [raw | UNRANKED for raw in found if raw["status"] != "active"]
 
 
 async def pieces_of(rows: Pager[Json], source_id: str, source: Json | None) -> list[Json]:

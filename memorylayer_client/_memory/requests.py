@@ -16,6 +16,9 @@ from .._errors import NotFoundError
 ROUTE = "/v1/memories"
 MAX_LISTED = 200
 MAX_HITS = 100
+UNRANKED = dict.fromkeys(("boosted_score", "relevance_score"))
+# How many candidates the server considers for each hit that is asked for, by default.
+_OVERFETCH = 3
 
 
 def memories(api: Api) -> Collection:
@@ -82,7 +85,7 @@ class Search:
         self.seen.update(raw["id"] for raw in found)
         if not found or candidates <= len(found):
             # The whole window has been seen. If it cannot have been full, it was the last.
-            self._offset += limit
+            self._offset += limit * _OVERFETCH
             self.exhausted = len(self.seen) < self._offset
         return found
 
@@ -94,7 +97,9 @@ def searchable(tags: Iterable[str]) -> list[str]:
 
 def passed_user_filter(raw: Json) -> bool:
     """Whether a hit is the searching user's own. A match on a name alone may be anyone's."""
-    return not {"vector", "keyword"}.isdisjoint(raw.get("match_signals") or ())
+    # A server before 0.2 gives no signals, and matches by vector alone.
+    signals = raw.get("match_signals") or ["vector"]
+    return raw.get("relevance_score") is not None and not {"vector", "keyword"}.isdisjoint(signals)
 
 
 async def memory_owner(api: Api, known: Json) -> str | None:

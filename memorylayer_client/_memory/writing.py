@@ -16,7 +16,7 @@ from .._core.identity import has_user
 from .._core.ids import digest
 from .._core.revisions import Json, contend
 from .._errors import ConflictError
-from .requests import Search, memories, overwrite, passed_user_filter, stored_user
+from .requests import UNRANKED, Search, memories, overwrite, passed_user_filter, stored_user
 
 KEY_PREFIX = "remember/"
 
@@ -83,10 +83,10 @@ async def _search_for(api: Api, fields: Json) -> Json | None:
             for name, value in raw["metadata"].items()
             if name in fields["metadata"] or name not in _DERIVED_METADATA
         }
-        found = raw | {"metadata": metadata, "boosted_score": None, "relevance_score": None}
+        found = raw | {"metadata": metadata}
         same = all(found[name] == fields[name] for name in ("content", "type", "tags", "metadata"))
         if same and passed_user_filter(raw) and await _is_callers(api, raw, user_id):
-            return found
+            return raw | UNRANKED
     return None
 
 

@@ -301,11 +301,15 @@ async def test_a_shared_memory_is_found_behind_many_users_better_matches(recalle
     assert found == ["Guests get tea and biscuits at the reception desk"]
 
 
-async def test_a_server_before_0_2_gets_the_workspace_in_the_body_and_no_write(make, workspace):
-    old = Scripted(
-        reply(200, {"memories": [], "total_count": 0}), reply(404, {"detail": "Not Found"})
-    )
-    assert await make(Recaller, old).recall("tea") == []
+async def test_a_server_before_0_2_is_searched_in_the_right_workspace_and_not_written_to(
+    make, recaller, raw, workspace
+):
+    await recaller.remember("Likes tea")
+    found = raw.post("/v1/memories/recall", json={"query": "tea"}).json()
+    for name in ("match_signals", "etag", "revision", "logical_key", "deleted_at"):
+        del found["memories"][0][name]
+    old = Scripted(reply(200, found), reply(404, {"detail": "Not Found"}))
+    assert await texts(make(Recaller, old), "tea") == ["Likes tea"]
     assert json.loads(old.requests[0].body)["workspace_id"] == workspace
     with pytest.raises(UnknownRouteError, match=r"0\.2 or later"):
         await make(Recaller, old).remember("tea")
