@@ -17,10 +17,10 @@ _SERVERS_OWN_OPERATION = re.compile(r"op_[0-9a-f]+")
 
 
 def _is_edit(state: Json) -> bool:
-    # The server's merges look like plain writes, but they never touch an archived memory.
-    return state["status"] != "active" or not _SERVERS_OWN_OPERATION.fullmatch(
-        state["operation_id"]
-    )
+    """Whether a new text came from a writer, and not from the server as it split the memory."""
+    # The server's merges look like plain writes, but it splits no piece and nothing archived.
+    is_plain = _SERVERS_OWN_OPERATION.fullmatch(state["operation_id"])
+    return not is_plain or state["status"] != "active" or state["source_memory_id"] is not None
 
 
 def _squeezed(raw: Json) -> str:
@@ -73,7 +73,6 @@ class Lineage:
             history = memories(self.home(raw)).revisions(raw["id"], page_size=MAX_PAGE)
             states = await history.collect()
             others = [state for state in states if state["content"] != states[-1]["content"]]
-            self._edited[raw["id"]] = any(
-                _is_edit(state) and state["content"] == raw["content"] for state in others
-            )
+            causes = [state for state in others if state["content"] == raw["content"]]
+            self._edited[raw["id"]] = any(map(_is_edit, causes))
         return self._edited.get(raw["id"], False)

@@ -30,6 +30,7 @@ async def store(api: Api, fields: Json, *, pinned: bool) -> Json:
 
     async def attempt() -> Json:
         head = await _place(api, fields)
+        stays_pinned = head["pinned"] and not head["deleted_at"]
         if head["deleted_at"]:
             written = await memories(api).change("POST", head["id"], "/restore", etag=head["etag"])
             head = written.resource
@@ -37,7 +38,7 @@ async def store(api: Api, fields: Json, *, pinned: bool) -> Json:
             # Decay has been at work, and would otherwise archive it within days.
             await overwrite(api, head["id"], {"importance": fields["importance"]})
             head["importance"] = fields["importance"]
-        return await revise(api, head, type=fields["type"], pinned=pinned or head["pinned"])
+        return await revise(api, head, type=fields["type"], pinned=pinned or stays_pinned)
 
     return await contend(api, "remembering", attempt)
 

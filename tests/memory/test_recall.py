@@ -61,6 +61,11 @@ async def test_pieces_cut_from_a_memory_go_when_it_is_changed_or_forgotten():
             with anyio.fail_after(30):
                 while len(await recaller.recall("")) < 8:
                     await anyio.sleep(0.1)
+            piece = next(hit for hit in await recaller.recall("") if hit.source_id == second.id)
+            await recaller.update(piece.id, "A giraffe")
+            assert await texts(recaller, "giraffe") == ["A giraffe"]
+            await recaller.forget(piece.id)
+
             await recaller.forget(first.id)
             httpx.put(f"{server.url}/v1/memories/{second.id}", json={"content": "No animals here"})
             for query in ("zebra river", ""):
@@ -192,6 +197,8 @@ async def test_pinning_holds_for_a_new_memory_and_one_that_is_there(recaller, ra
     pinned = [await recaller.remember(text, pinned=True) for text in ("Likes tea", "Hates rain")]
     assert pinned[0].id == loose.id == (await recaller.remember("Likes tea")).id
     assert [memory["pinned"] for memory in get(raw, "/v1/memories")["memories"]] == [True, True]
+    await recaller.forget(loose.id)
+    assert not (await recaller.remember("Likes tea")).pinned
 
 
 async def test_archived_memories_do_not_crowd_out_a_live_one(recaller, sql, workspace):

@@ -27,16 +27,6 @@ keyed_kinds = pytest.mark.parametrize("kind", ["memory", "skill"])
 
 
 @pytest.fixture
-def server(llm_server):
-    return llm_server
-
-
-@pytest.fixture
-def transport(llm_transport):
-    return llm_transport
-
-
-@pytest.fixture
 def editor(make):
     return make(ml.RefinementResourceEditor)
 

@@ -19,16 +19,6 @@ pytestmark = pytest.mark.anyio
 
 
 @pytest.fixture
-def server(llm_server):
-    return llm_server
-
-
-@pytest.fixture
-def transport(llm_transport):
-    return llm_transport
-
-
-@pytest.fixture
 def secret():
     return f"zq{uuid.uuid4().int % 10**12}"
 
@@ -142,13 +132,13 @@ async def test_the_docs_recipe_erases_one_user_and_spares_another(
     bobs = holding(word)
     assert {"chat_messages", "chat_threads", "memories", "memory_revisions"} <= holding(secret)
 
-    page, names = (Path(__file__).parents[2] / "docs" / "erasure.md").read_text(), {}
+    page, names = (Path(__file__).parents[3] / "docs" / "erasure.md").read_text(), {}
     exec(re.search(r"```python\n(.*?)```", page, re.S)[1], names)
-    await names["erase_user"](
+    refused = await names["erase_user"](
         transport, workspace, ml.Authority(grant_id="grant", subject_id="alice")
     )
 
-    assert holding(secret) == set()
+    assert (refused, holding(secret)) == ([], set())
     assert holding(word) == bobs
     assert len(await recaller.memories(include_shared=True).collect()) == 3
 

@@ -12,16 +12,6 @@ pytestmark = pytest.mark.anyio
 STORY = "The launch is planned for the first week of May. The budget was approved by the board."
 
 
-@pytest.fixture
-def server(llm_server):
-    return llm_server
-
-
-@pytest.fixture
-def transport(llm_transport):
-    return llm_transport
-
-
 @pytest.fixture(params=["client", "proxy"])
 def user(request, make, transport, acting_for):
     """Makes a user's client. Either it knows who they are, or only the server does."""
@@ -136,3 +126,14 @@ async def test_undoing_an_edit_brings_the_facts_back(make, recaller, split):
     edited = await editor.apply("edit", change("replace", await split()))
     await editor.apply("undo", edited.reverse("Wrong"))
     assert await texts(recaller, "budget") == ["Fact: The budget was approved by the board."]
+
+
+async def test_the_server_merges_a_distilled_fact_into_another_users_memory_as_the_docs_warn(
+    acting_for, sql
+):
+    address = "My home address is flat {} in the tall house on Elm Street in Springfield"
+    hers = await acting_for("alice").remember(address.format(12))
+    said = [ChatMessage.user(address.format(47), id=f"m{n}") for n in range(10)]
+    await acting_for("bob", Store).save_history("chat", said)
+    await until(lambda: sql("SELECT revision FROM memories WHERE id = ?", hers.id) == [(2,)])
+    assert await texts(acting_for("alice"), "home address") == [address.format(47)]

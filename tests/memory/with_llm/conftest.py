@@ -1,0 +1,73 @@
+"""A server as people run it: with users, and with an LLM, whose part a script plays here."""
+
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from tests.support import local_server
+
+
+def answer(instructions, prompt):
+    """Split a text into its sentences, distil what users said, and summarise by repeating."""
+    if "fact decomposition assistant" in instructions:
+        sentences = re.split(r"(?<=\.)\s+", prompt.split("---")[1].strip())
+        return json.dumps([{"content": f"Fact: {sentence}"} for sentence in sentences])
+    if "conversation excerpt" in instructions:
+        said = dict.fromkeys(re.findall(r"^user: (.*)", prompt, re.M))
+        return json.dumps([{"content": text, "type": "semantic"} for text in said])
+    return prompt[-200:]
+
+
+class ScriptedModel(BaseHTTPRequestHandler):
+    def do_POST(self):
+        messages = json.loads(self.rfile.read(int(self.headers["content-length"])))["messages"]
+        text = answer(messages[0]["content"], messages[-1]["content"])
+        choice = {"message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
+        usage = {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2}
+        body = json.dumps({"model": "script", "choices": [choice], "usage": usage}).encode()
+        self.send_response(200)
+        self.send_header("content-type", "application/json")
+        self.send_header("content-length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llm-server")
+    with ThreadingHTTPServer(("127.0.0.1", 0), ScriptedModel) as model:
+        threading.Thread(target=model.serve_forever, daemon=True).start()
+        env = {
+            "MEMORYLAYER_LLM_PROFILE_DEFAULT_PROVIDER": "openai",
+            "MEMORYLAYER_LLM_PROFILE_DEFAULT_BASE_URL": f"http://127.0.0.1:{model.server_port}",
+            "MEMORYLAYER_LLM_PROFILE_DEFAULT_MODEL": "script",
+            "MEMORYLAYER_LLM_PROFILE_DEFAULT_API_KEY": "none",
+            "NO_PROXY": "127.0.0.1",
+            "PYTHONPATH": str(Path(__file__).with_name("watch")),
+            "ROLLBACK_LOG": str(folder / "rollbacks"),
+        }
+        with local_server(folder, users=True, env=env) as started:
+            started.database, started.rollbacks = folder / "memorylayer.db", folder / "rollbacks"
+            yield started
+        model.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def rollbacks(server):
+    """Gives the rollbacks since it was last asked. One that nobody asks about fails the test."""
+
+    def take():
+        noted = server.rollbacks.read_text()
+        server.rollbacks.write_text("")
+        return noted
+
+    server.rollbacks.write_text("")
+    yield take
+    assert take() == ""
