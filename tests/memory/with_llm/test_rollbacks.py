@@ -128,6 +128,14 @@ def nested(depth):
 
 
 SEED = int(os.environ.get("SEED", "1"))
+NUMBERS = [0, 1, 2, 2**63 - 1, 2**63, 10**300, 10**4000]
+# A field that takes a number has a turn for each of those.
+FIELDS = [
+    (name, field, of_type)
+    for name, kind in KINDS.items()
+    for field, of_type in {**kind.required, **kind.optional, "metadata": dict}.items()
+    for _ in range(len(NUMBERS) if of_type is int else 1)
+]
 
 
 class Arguments(random.Random):
@@ -138,7 +146,7 @@ class Arguments(random.Random):
         return self.choice(odd) if self.random() < 0.4 else f"text {self.randrange(4)}"
 
     def number(self):
-        return self.choice([0, 1, 1, 2, -1, 2**31, 2**63 - 1, 2**63, 2**64, 10**300, 10**4000])
+        return NUMBERS[self.turn % len(NUMBERS)]
 
     def texts(self):
         return [self.text() for _ in range(self.randrange(3))]
@@ -152,33 +160,24 @@ class Arguments(random.Random):
     def flag(self):
         return self.random() < 0.5
 
-    def key(self):
-        return self.choice(["one", "two"])
-
-    def edit(self, kind, field):
-        of_type = {**KINDS[kind].required, **KINDS[kind].optional, "metadata": dict}[field]
+    def edit(self):
+        kind, field, of_type = FIELDS[self.turn % len(FIELDS)]
         draw = {str: self.text, int: self.number, bool: self.flag, list: self.texts}
-        return creation(kind, self.key(), **{field: draw.get(of_type, self.mapping)()})
+        return creation(kind, f"n{self.turn}", **{field: draw.get(of_type, self.mapping)()})
 
 
-FIELDS = [
-    (name, field)
-    for name, kind in KINDS.items()
-    for field in (*kind.required, *kind.optional, "metadata")
-]
-
-
-async def create_each_field(make, draw):
-    kind, field = FIELDS[draw.turn % len(FIELDS)]
-    await make(ml.RefinementResourceEditor).apply(uuid.uuid4().hex, draw.edit(kind, field))
+async def create_each_field_and_then_its_key_again(make, draw):
+    edit = draw.edit()
+    await make(ml.RefinementResourceEditor).apply(f"first-{draw.turn}", edit)
+    with contextlib.suppress(ml.ConflictError):
+        await make(ml.RefinementResourceEditor).apply(f"second-{draw.turn}", edit)
 
 
 async def change_each_field(make, draw):
-    kind, field = FIELDS[draw.turn % len(FIELDS)]
-    editor = make(ml.RefinementResourceEditor)
+    editor, kind = make(ml.RefinementResourceEditor), draw.edit().resource_kind
     done = await editor.apply(f"create-{draw.turn}", creation(kind, f"n{draw.turn}"))
     for action in ("replace", *draw.choices(["replace", "delete", "restore"], k=2)):
-        content = draw.edit(kind, field).content if action == "replace" else None
+        content = draw.edit().content if action == "replace" else None
         edit = attrs.evolve(change(action, done), content=content)
         done = await editor.apply(f"{draw.text()} {draw.turn} {action}", edit)
 
@@ -195,7 +194,7 @@ async def remember_and_forget(make, draw):
 
 async def record(make, draw):
     snapshot = ml.ResourceSnapshot(resource_key="one", schema_version=draw.number())
-    edit = attrs.evolve(draw.edit(*draw.choice(FIELDS)), before=snapshot)
+    edit = attrs.evolve(draw.edit(), before=snapshot)
     step = samples.refinement(f"n{draw.randrange(9)}", edits=[edit], metadata=draw.mapping())
     await make(ml.RefinementRecordStore).append(draw.text(), step)
 
@@ -213,7 +212,7 @@ async def set_a_value(make, draw):
 @pytest.mark.parametrize(
     ("write", "turns"),
     [
-        (create_each_field, len(FIELDS)),
+        (create_each_field_and_then_its_key_again, len(FIELDS)),
         (change_each_field, len(FIELDS)),
         (remember_and_forget, 8),
         (record, 25),

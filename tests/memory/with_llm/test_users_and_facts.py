@@ -50,7 +50,8 @@ async def test_two_users_with_long_similar_addresses_each_recall_their_own(user,
 
 
 async def test_a_name_in_the_query_does_not_find_another_users_memory(user):
-    await user("alice").remember("I had lunch with Marguerite in Lisbon")
+    # The server looks for a named speaker among everyone's memories.
+    await user("alice").remember("[Monday] Marguerite: let us have lunch in Lisbon")
     assert await texts(user("bob"), "Who met Marguerite in Lisbon?") == []
     his = await user("bob").remember("Marguerite is my dentist")
     assert ids(await user("bob").recall("Who met Marguerite in Lisbon?")) == [his.id]
