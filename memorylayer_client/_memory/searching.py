@@ -48,7 +48,7 @@ async def search(
 
 async def _ranked(wanted: Selection, options: Json, limit: int) -> list[Json]:
     """Return the server's hits that count, asking for more in place of those that do not."""
-    asking, lineage = Search(wanted.api, dict(options)), Lineage(wanted.api)
+    asking, lineage = Search(wanted.api, options), Lineage(wanted.api)
     kept: list[Json] = []
     stale: Counter[str] = Counter()
     archived, count = 0, limit
@@ -65,10 +65,10 @@ async def _ranked(wanted: Selection, options: Json, limit: int) -> list[Json]:
                 stale[source_id] += 1
                 if stale[source_id] == _STALE_PIECES_BEFORE_LISTING:
                     rows, source = list_active(lineage.home(raw)), await lineage.source(raw)
-                    asking.seen.update(
-                        row["id"] for row in await pieces_of(rows, source_id, source)
-                    )
-        if len(kept) >= limit or len(kept) == len(asking.seen) or asking.exhausted:
+                    family = await pieces_of(rows, source_id, source)
+                    asking.seen.update(piece["id"] for piece in family)
+        none_refused = len(kept) == len(asking.seen)
+        if len(kept) >= limit or none_refused or asking.exhausted:
             return kept
         if archived >= MAX_HITS and asking.options["include_archived"]:
             # So much has decayed that wading through it would take the place of the search.
@@ -109,7 +109,7 @@ def _by_words(query: str, rows: list[Json]) -> list[Json]:
     frequency = Counter(stem for _, common in matches for stem in common)
     scored = []
     for raw, common in matches:
-        relevance = 0.5 + 0.5 * sum(1 / frequency[stem] for stem in common) / len(frequency)
+        relevance = 0.5 + 0.5 * sum(1 / frequency[stem] for stem in common) / len(asked)
         scores = {"relevance_score": relevance, "boosted_score": relevance * _SCORE_PER_RELEVANCE}
         scored.append(raw | scores)
     return scored

@@ -76,7 +76,16 @@ async def test_each_side_sees_what_the_other_removed(go, store):
     assert await store.load_history("t") == []
 
 
-@pytest.mark.xfail(reason="touch_thread does not know the title yet")
+async def test_go_sees_each_updated_or_replaced_message_once_at_the_end(go, store):
+    thread_id = go.create_thread()
+    go.save(thread_id, [said_in_go(name) for name in ("g1", "g2", "g3")])
+    await store.update_message(thread_id, ml.ChatMessage.user("edited", id="g1"))
+    await store.replace_messages(thread_id, ["g3"], numbered(1))
+    go.save(thread_id, [*go.load(thread_id), said_in_go("g4")])
+    assert [one.content[0].text for one in go.load(thread_id)] == ["g2", "edited", "text 1", "g4"]
+    assert ids(await store.load_history(thread_id)) == ["g1", "g2", "m1", "g4"]
+
+
 async def test_a_touch_titles_the_thread_that_go_left_untitled(go, store):
     theirs, ours = go.create_thread(), await store.create_thread("Ours")
     await store.touch_thread(theirs, "Where is my parcel?")

@@ -8,12 +8,10 @@ from pathlib import Path
 import pytest
 
 import memorylayer_client as ml
-from memorylayer_client._core.api import Api
-from memorylayer_client._core.workspaces import companion, delete_workspace
+from memorylayer_client._core.workspaces import companion
 from memorylayer_client.keyvalue import RemoteMemory
 from tests.memory.helpers import tables_holding, texts, until
 from tests.samples import creation, refinement
-from tests.support import QUICK
 
 pytestmark = pytest.mark.anyio
 
@@ -149,7 +147,7 @@ async def test_the_docs_recipe_erases_one_user_and_spares_another(
 
 
 async def test_deleting_a_workspace_erases_it_with_its_companions(
-    make, recaller, transport, workspace, holding, count, secret
+    make, recaller, workspace, holding, count, secret
 ):
     await make(ml.Store).save_history("t", chat(secret)[:2])
     await recaller.forget((await recaller.remember(f"I always say {secret} at home")).id)
@@ -162,5 +160,5 @@ async def test_deleting_a_workspace_erases_it_with_its_companions(
     await make(ml.RefinementRecordStore).append("op", refinement(summary=secret))
     assert count("contradictions")
     for _ in range(2):
-        await delete_workspace(Api(transport, workspace, None, QUICK))
+        await make(ml.Store).delete_workspace()
     assert holding(secret) == holding(workspace) == set()

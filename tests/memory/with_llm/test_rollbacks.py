@@ -13,14 +13,12 @@ import attrs
 import pytest
 
 import memorylayer_client as ml
-from memorylayer_client._core.api import Api
-from memorylayer_client._core.workspaces import delete_workspace
 from memorylayer_client._refinement.kinds import KINDS
 from memorylayer_client._views import claims
 from memorylayer_client.keyvalue import RemoteMemory
 from tests import samples
 from tests.samples import change, creation
-from tests.support import ONCE, QUICK, Via, gather, reply
+from tests.support import ONCE, Via, gather, reply
 
 pytestmark = pytest.mark.anyio
 keyed_kinds = pytest.mark.parametrize("kind", ["memory", "skill"])
@@ -236,6 +234,6 @@ async def test_no_keyed_write_makes_the_server_roll_back(make, rollbacks, write,
     assert accepted
 
 
-async def test_deleting_a_workspace_that_is_not_there_rolls_nothing_back(transport, rollbacks):
-    await delete_workspace(Api(transport, "never-made", None, QUICK))
+async def test_deleting_a_workspace_that_is_not_there_rolls_nothing_back(make, rollbacks):
+    await make(ml.Store).delete_workspace()
     assert rollbacks() == ""

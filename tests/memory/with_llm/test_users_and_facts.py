@@ -98,6 +98,10 @@ async def test_the_best_shared_match_comes_first_for_a_user(acting_for, recaller
     for query, best in [("how long do the refunds take", "The refund"), ("退款", "退款")]:
         [found] = await texts(acting_for("alice"), query, include_shared=True, limit=1)
         assert found.startswith(best)
+    own = await acting_for("alice").remember("My name is Alice")
+    hits = await acting_for("alice").recall("what is my name at home", include_shared=True)
+    assert [hit.content for hit in hits] == [own.content, "The office opens at nine"]
+    assert hits[0].relevance > hits[1].relevance
 
 
 @pytest.mark.parametrize("subject", ["ag::planner::1", "sv::billing"])
