@@ -1,118 +1,200 @@
 """Agent middleware for LangChain. Needs the `[langchain]` extra."""
 
+from collections.abc import Awaitable, Callable
+from copy import deepcopy
 from typing import Annotated, Any, NotRequired
 
+import attrs
+
+from .._core.retry import logger, summary
+from .._errors import MemoryLayerError
 from .._extras import needs_extra
-from .._messages.message import ChatMessage
-from .._messages.parts import Part, ReasoningPart, TextPart, ToolResultPart
 from .._store import Store
-from . import _native
+from ._blocking import block_on
 
 with needs_extra("langchain"):
-    from langchain.agents.middleware.types import AgentMiddleware, AgentState, PrivateStateAttr
-    from langchain_core import messages as lc
+    from langchain.agents.middleware.types import (
+        AgentMiddleware,
+        AgentState,
+        ExtendedModelResponse,
+        ModelRequest,
+        ModelResponse,
+        PrivateStateAttr,
+        ToolCallRequest,
+    )
+    from langchain_core.messages import ToolMessage
+    from langgraph.checkpoint.serde.base import SerializerProtocol
+    from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
     from langgraph.config import get_config
-    from langgraph.graph.message import REMOVE_ALL_MESSAGES
+    from langgraph.types import Command, Overwrite
+
+    from ._langchain.ledger import Ledger
+    from ._langchain.messages import unanswered_calls, with_calls_closed
+    from ._langchain.mirror import Messages, Mirror
+    from ._langchain.run_end import at_end_of_run
 
 __all__ = ["MemoryLayerMiddleware"]
 
-_FRAMEWORK = "langchain"
+_LEDGER = "memorylayer_ledger"
+
+_Request = ModelRequest[Any]
+_Response = ModelResponse[Any]
+_ToolResult = ToolMessage | Command[Any]
 
 
 class _State(AgentState[Any]):
-    # The messages made from other writers' rows, which must not be saved back as new ones.
-    memorylayer_borrowed: NotRequired[Annotated[list[str], PrivateStateAttr]]
+    memorylayer_ledger: NotRequired[Annotated[Ledger, PrivateStateAttr]]
+
+
+@attrs.define
+class _Step:
+    """A hook's work: the ledger that it began with, and the result of its tool if it ran one."""
+
+    mirror: Mirror
+    messages: Messages
+    ledger: Ledger | None
+    result: _ToolResult | None = None
 
 
 class MemoryLayerMiddleware(AgentMiddleware[_State, Any]):
-    """Puts the thread's window before a run's input, and saves the run's messages after it.
+    """Gives an agent a thread's history, and stores each step of its run in the thread.
 
-    The thread is `thread_id`, or else the `thread_id` in the run's `configurable`. It works with
-    `ainvoke` and `astream`.
+    The thread is `thread_id`, or else the `thread_id` in the run's `configurable`. `serde` stores
+    whatever in a message is not JSON. The default builds only the types that LangGraph lists as
+    safe, since anyone who can write to the thread decides what it is given.
     """
 
     state_schema = _State
 
-    def __init__(self, store: Store, thread_id: str | None = None) -> None:
+    def __init__(
+        self, store: Store, thread_id: str | None = None, *, serde: SerializerProtocol | None = None
+    ) -> None:
         super().__init__()
         self._store = store
         self._thread_id = thread_id
+        self._serde = serde or JsonPlusSerializer(allowed_msgpack_modules=None)
 
-    def _thread(self) -> str:
-        thread_id = self._thread_id or get_config().get("configurable", {}).get("thread_id")
-        if thread_id is None:
+    async def abefore_agent(self, state: _State, runtime: Any) -> dict[str, Any] | None:
+        """Bring the thread's messages into the state."""
+        if (mirror := self._mirror()) is None:
+            return None
+        messages, ledger = await mirror.open(state["messages"], _ledger_in(state, mirror))
+        if list(map(id, messages)) == list(map(id, state["messages"])):
+            return {_LEDGER: ledger}
+        # A plain list would be streamed to the caller as if it had just been said.
+        return {"messages": Overwrite(messages), _LEDGER: ledger}
+
+    async def awrap_model_call(
+        self, request: _Request, handler: Callable[[_Request], Awaitable[_Response]]
+    ) -> ExtendedModelResponse[Any]:
+        """Store what the model is about to see, and close for it any call that has no result."""
+        update = await self._save(request.state)
+        response = await handler(request.override(messages=with_calls_closed(request.messages)))
+        return ExtendedModelResponse(response, Command(update=update))
+
+    async def awrap_tool_call(
+        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[_ToolResult]]
+    ) -> _ToolResult:
+        """Store the call before the tool runs."""
+        step = await self._begin_tool(request)
+        result = await handler(request)
+        if step:
+            step.result = result
+        return result
+
+    async def aafter_agent(self, state: _State, runtime: Any) -> dict[str, Any] | None:
+        """Store the reply."""
+        update = await self._save(state)
+        # A guardrail may have rewritten the reply in place, which a checkpointer misses unless the
+        # channel is written to. The next run would then take the old text for an edit.
+        return update and update | {"messages": []}
+
+    def before_agent(self, state: _State, runtime: Any) -> dict[str, Any] | None:
+        """The synchronous `abefore_agent`."""
+        return block_on(self.abefore_agent(state, runtime))
+
+    def wrap_model_call(
+        self, request: _Request, handler: Callable[[_Request], _Response]
+    ) -> ExtendedModelResponse[Any]:
+        """The synchronous `awrap_model_call`."""
+        update = block_on(self._save(request.state))
+        response = handler(request.override(messages=with_calls_closed(request.messages)))
+        return ExtendedModelResponse(response, Command(update=update))
+
+    def wrap_tool_call(
+        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], _ToolResult]
+    ) -> _ToolResult:
+        """The synchronous `awrap_tool_call`."""
+        step = block_on(self._begin_tool(request))
+        result = handler(request)
+        if step:
+            step.result = result
+        return result
+
+    def after_agent(self, state: _State, runtime: Any) -> dict[str, Any] | None:
+        """The synchronous `aafter_agent`."""
+        return block_on(self.aafter_agent(state, runtime))
+
+    def _mirror(self) -> Mirror | None:
+        config = get_config()
+        place = config.get("configurable", {})
+        callers = place.get("checkpoint_ns", "").split("|")[:-1]
+        if not self._thread_id and any(caller.startswith("tools:") for caller in callers):
+            # An agent that a tool calls inherits the thread id, but it is not talking to the user.
+            return None
+        if (thread_id := self._thread_id or place.get("thread_id")) is None:
             raise ValueError("give a thread_id, to the middleware or in the run's configurable")
-        return str(thread_id)
+        # A graph that runs inside another inherits its metadata, and so the id of its checkpoint.
+        given = config.get("metadata", {})
+        is_fork = bool(given.get("checkpoint_id")) and not given.get("checkpoint_ns")
+        return Mirror(self._store, str(thread_id), self._serde, is_fork, is_nested=bool(callers))
 
-    async def abefore_agent(self, state: _State, runtime: Any) -> dict[str, Any]:
-        """Load the thread."""
-        history: dict[str | None, lc.BaseMessage] = {}
-        borrowed = list(state.get("memorylayer_borrowed", []))
-        for stored in await self._store.load_history(self._thread()):
-            if (native := _native.unwrap(_FRAMEWORK, stored)) is not None:
-                history[stored.id] = lc.messages_from_dict([native])[0]
-                continue
-            for number, message in enumerate(_from_parts(stored)):
-                message.id = f"{stored.id}#{number}" if number else stored.id
-                history[message.id] = message
-                borrowed.append(message.id)
-        # With a checkpointer the input holds earlier turns too, some from before the window.
-        given = state["messages"]
-        start = next((at for at, message in enumerate(given) if message.id in history), 0)
-        merged = [*given[:start], *(history | {m.id: m for m in given[start:]}).values()]
-        return {
-            "messages": [lc.RemoveMessage(id=REMOVE_ALL_MESSAGES), *merged],
-            "memorylayer_borrowed": list(dict.fromkeys(borrowed)),
-        }
+    def _begin(self, state: Any) -> _Step | None:
+        if (mirror := self._mirror()) is None:
+            return None
+        messages = list(state["messages"])
+        if messages:
+            # A copy, to tell later whether a guardrail has rewritten it in place.
+            last = messages.pop()
+            messages.append(last.model_copy(update={"content": deepcopy(last.content)}))
+        step = _Step(mirror, messages, _ledger_in(state, mirror))
+        at_end_of_run(self._finish, step)
+        return step
 
-    async def aafter_agent(self, state: _State, runtime: Any) -> None:
-        """Save what the thread lacks."""
-        borrowed = set(state.get("memorylayer_borrowed", []))
-        own = [_to_message(message) for message in state["messages"] if message.id not in borrowed]
-        await self._store.save_history(self._thread(), own)
+    async def _save(self, state: Any) -> dict[str, Any] | None:
+        if (step := self._begin(state)) is None:
+            return None
+        ledger = await step.mirror.save(step.messages, step.ledger)
+        # A run that skipped `before_agent` has not loaded the thread, so the next one must.
+        return {_LEDGER: ledger} if step.ledger else None
 
+    async def _begin_tool(self, request: ToolCallRequest) -> _Step | None:
+        step = self._begin(request.state)
+        # Of tools that run at once, the first saves for all.
+        if step and unanswered_calls(step.messages)[:1] == [request.tool_call["id"]]:
+            await step.mirror.save(step.messages, step.ledger)
+        return step
 
-def _to_message(message: lc.BaseMessage) -> ChatMessage:
-    role = {"ai": "assistant", "system": "system", "tool": "tool"}.get(message.type, "user")
-    parts: list[Part] = []
-    if isinstance(message, lc.ToolMessage):
-        output, failed = _native.showable(message.content), message.status == "error"
-        call_id = message.tool_call_id
-        parts = [ToolResultPart(call_id=call_id, name=message.name, output=output, is_error=failed)]
-    else:
-        blocks: list[Any] = message.content_blocks
-        for block in blocks:
-            if block["type"] == "text":
-                parts.append(TextPart(block["text"]))
-            elif block["type"] == "reasoning":
-                parts.append(ReasoningPart(block.get("reasoning", "")))
-            elif block["type"] == "image" and block.get("url"):
-                parts.append(_native.image_part(block["url"]))
-    if isinstance(message, lc.AIMessage):
-        role = "assistant"
-        parts += [
-            _native.call_part(c["id"] or "", c["name"], c["args"]) for c in message.tool_calls
-        ]
-    native = _native.to_json(lc.message_to_dict(message))
-    return _native.wrap(_FRAMEWORK, native, role, parts, message.id)
+    async def _finish(self, steps: list[_Step], output: Any) -> None:
+        """Store what happened after the last hook: a guardrail, a pause, or tools and a failure."""
+        last = steps[-1]
+        has_failed = not (isinstance(output, dict) and "messages" in output)
+        messages = list(last.messages if has_failed else output["messages"])
+        results = [step.result for step in steps if step.messages == last.messages]
+        answers = {one.tool_call_id: one for one in results if isinstance(one, ToolMessage)}
+        messages += [answers[call] for call in unanswered_calls(messages) if call in answers]
+        if messages == last.messages and not unanswered_calls(messages):
+            return
+        try:
+            await last.mirror.save(messages, last.ledger)
+        except MemoryLayerError as error:
+            if not has_failed:
+                raise
+            # The caller is about to get the run's own error, which this one must not replace.
+            logger.warning("the last step of a failed run was not stored: %s", summary(error))
 
 
-def _from_parts(message: ChatMessage) -> list[lc.BaseMessage]:
-    made: list[lc.BaseMessage] = []
-    calls = [{"id": c.id, "name": c.name, "args": c.args} for c in _native.calls_in(message)]
-    if calls or (message.role == "assistant" and message.text):
-        made.append(lc.AIMessage(message.text, tool_calls=calls))
-    elif message.role == "user" and (images := _native.images_in(message)):
-        blocks = [{"type": "image_url", "image_url": {"url": url}} for url in images]
-        made.append(lc.HumanMessage([{"type": "text", "text": message.text}, *blocks]))
-    elif message.text:
-        made.append(
-            (lc.SystemMessage if message.role == "system" else lc.HumanMessage)(message.text)
-        )
-    for result in _native.results_in(message):
-        status = "error" if result.is_error else "success"
-        text = _native.result_text(result)
-        made.append(
-            lc.ToolMessage(text, tool_call_id=result.call_id, name=result.name, status=status)
-        )
-    return made
+def _ledger_in(state: Any, mirror: Mirror) -> Ledger | None:
+    # Checkpoints that were copied to another thread say nothing about its transcript.
+    ledger: Ledger | None = state.get(_LEDGER)
+    return ledger if ledger and ledger["thread_id"] == mirror.thread_id else None

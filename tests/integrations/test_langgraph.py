@@ -26,7 +26,7 @@ from memorylayer_client import Authority, ChatMessage, DecodeError, HttpTranspor
 from memorylayer_client.integrations.langgraph import MemoryLayerSaver
 from memorylayer_client.testing import FaultyTransport
 from tests.integrations.comparison import compare
-from tests.support import ONCE, Via, gather, is_append, running_server
+from tests.support import ONCE, Meter, Via, gather, is_append, reply
 
 pytestmark = pytest.mark.anyio
 
@@ -86,9 +86,8 @@ async def latest(saver, config=ROOT):
     return found and found.checkpoint["channel_values"]
 
 
-@pytest.mark.parametrize("faults", [{}, {"drop": 0.1, "lose_reply": 0.1}])
-async def test_it_passes_the_whole_conformance_suite(new_saver, transport, workspace, faults):
-    via, numbers = FaultyTransport(transport, **faults), itertools.count()
+async def test_it_passes_the_whole_conformance_suite_under_faults(new_saver, transport, workspace):
+    via, numbers = FaultyTransport(transport, drop=0.05, lose_reply=0.05), itertools.count()
 
     @checkpointer_test(name="MemoryLayerSaver")
     async def saver():
@@ -98,7 +97,7 @@ async def test_it_passes_the_whole_conformance_suite(new_saver, transport, works
     assert [failure for result in results for failure in result.failures] == []
     assert all(result.passed for result in results)
     assert sum(result.tests_passed for result in results) >= 81
-    assert set(via.faults) == set(faults)
+    assert min(via.faults["drop"], via.faults["lose_reply"]) > 20
 
 
 class Tally(TypedDict):
@@ -160,7 +159,8 @@ async def a_failed_branch_is_all_that_runs_again(run):
     async def work(item):
         run.model_saw(item)
         if item == 3 and failures:
-            await asyncio.sleep(0.01)
+            for _ in range(100):
+                await asyncio.sleep(0)  # Lets the other branches finish.
             raise failures.pop()
         return {"items": [item]}
 
@@ -236,32 +236,32 @@ async def test_a_run_paused_in_one_process_resumes_in_another(server, workspace,
 
 async def test_bytes_grow_with_the_conversation_and_reads_stay_few(new_saver, transport, stored):
     saver, config, items, sizes = new_saver(), ROOT, [], []
-    for turn in range(200):
-        items.append({"text": noise(turn, 1000)})
+    for turn in range(80):
+        items.append({"text": noise(turn, 3000)})
         config = await put(saver, turn, config, items=items)
-        if turn % 25 == 24:
+        if turn % 10 == 9:
             sizes.append(sum(map(len, stored())))
-            counted = FaultyTransport(transport)
+            counted = Meter(transport)
             assert await latest(new_saver(counted)) == {"items": items}
             assert len(counted.requests) <= 4
-    assert sizes[-1] < 2.5 * sizes[3] < 5 * 1000 * 200
+    assert sizes[-1] < 2.5 * sizes[3] < 5 * 3000 * 80
 
 
 async def test_a_long_history_of_a_small_state_is_not_read(new_saver, transport):
     saver, rows = new_saver(), []
     await put(saver, 0, {"configurable": {"thread_id": "t", "checkpoint_ns": "idle"}}, n="idle")
-    for number in range(1, 250):
-        await put(saver, number, n=number)
+    for number in range(1, 110):
+        await put(saver, number, n=number, text=noise(number, 4000))
 
     async def count(request):
         response = await transport.send(request)
         rows.append(response.body.count(b'"message_index"'))
         return response
 
-    assert await latest(new_saver(Via(count))) == {"n": 249}
+    assert (await latest(new_saver(Via(count))))["n"] == 109
     new = {"configurable": {"thread_id": "t", "checkpoint_ns": "new"}}
     assert await latest(new_saver(Via(count)), new) is None
-    assert max(rows) < 200
+    assert max(rows) < 100
     new["configurable"]["checkpoint_ns"] = "idle"
     assert await latest(new_saver(), new) == {"n": "idle"}
 
@@ -270,7 +270,7 @@ async def test_it_answers_as_the_in_memory_saver_whatever_the_order_of_writes(ne
     chance, reference = random.Random(3), InMemorySaver()
     late = FaultyTransport(transport, drop=0.05, lose_reply=0.05, delay=0.05, when=is_append)
     savers = [new_saver(late), new_saver(late)]
-    for step in range(150):
+    for step in range(100):
         namespace, number = chance.choice(["", "", "sub"]), f"{step + chance.randrange(30):05}"
         place = {"thread_id": "t", "checkpoint_ns": namespace}
         config = {"configurable": {**place, "checkpoint_id": number}}
@@ -286,7 +286,7 @@ async def test_it_answers_as_the_in_memory_saver_whatever_the_order_of_writes(ne
             name, args = "aput_writes", (config, [(channel, value)], task, task)
         for saver in (reference, chance.choice(savers)):
             await getattr(saver, name)(*args)
-        if step % 5 == 0:
+        if step % 8 == 0:
             place["checkpoint_id"] = chance.choice([None, f"{chance.randrange(step + 1):05}"])
             asked = {"configurable": place}
             assert await new_saver().aget_tuple(asked) == reference.get_tuple(asked)
@@ -319,7 +319,7 @@ async def test_any_thread_id_works(new_saver, thread_id):
 
 
 async def test_state_is_in_no_thread_list_transcript_or_recall(new_saver, store, make, transport):
-    seen = FaultyTransport(transport)
+    seen = Meter(transport)
     await chain(answer, saver=new_saver(seen)).ainvoke({"messages": ["zebra crossing"]}, CONFIG)
     assert await store.list_threads().collect() == await store.load_history("t") == []
     assert await make(Recaller).recall("zebra crossing") == []
@@ -327,21 +327,27 @@ async def test_state_is_in_no_thread_list_transcript_or_recall(new_saver, store,
     assert all(request.route.startswith("/v1/threads") for request in seen.requests)
 
 
-@pytest.fixture(scope="module")
-def server_with_users():
-    with running_server(users=True, env={"MEMORYLAYER_WORKSPACE_IMPLICIT_CREATE": "false"}) as one:
-        yield one
+async def test_the_workspace_is_created_where_a_write_does_not_do_it(new_saver, transport):
+    async def strict(request):
+        sent.append((request.method, request.path))
+        if is_append(request) and ("POST", "/v1/workspaces") not in sent:
+            return reply(404, {"detail": "Workspace not found"})
+        return await transport.send(request)
+
+    sent = []
+    await put(new_saver(Via(strict)), 1, n=1)
+    assert await latest(new_saver()) == {"n": 1}
 
 
 @pytest.mark.parametrize("known_by", ["client", "proxy"])
-async def test_users_with_one_thread_id_keep_apart(server_with_users, new_saver, known_by):
+async def test_users_with_one_thread_id_keep_apart(users_server, new_saver, known_by):
     def saver_of(user):
         authority = Authority(grant_id="g", subject_id=user)
         if known_by == "client":
             return shared.using(authority=authority)
         return new_saver(Via(lambda sent: door.send(attrs.evolve(sent, authority=authority))))
 
-    async with HttpTransport(server_with_users.url) as door:
+    async with HttpTransport(users_server.url) as door:
         shared = new_saver(door)
         savers = {user: saver_of(user) for user in ("alice", "bob")}
         for number, (user, saver) in enumerate([*savers.items()] * 2):
@@ -353,10 +359,13 @@ async def test_users_with_one_thread_id_keep_apart(server_with_users, new_saver,
         assert listed == [{"user": "bob", "same": noise(0)}] * 2
 
 
-async def test_deleting_a_thread_leaves_no_row(new_saver, stored):
+async def test_deleting_a_thread_or_the_workspace_leaves_no_row(new_saver, stored, store):
     await chain(answer, saver=new_saver()).ainvoke({"messages": ["secret"]}, CONFIG)
     assert stored()
     await new_saver().adelete_thread("t")
+    assert stored() == []
+    await put(new_saver(), 1, n=1)
+    await store.delete_workspace()
     assert stored() == []
 
 

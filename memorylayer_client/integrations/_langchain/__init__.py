@@ -1,0 +1,1 @@
+"""The parts of the LangChain middleware. `ledger` has the theory."""

@@ -1,0 +1,44 @@
+"""How a thread and a graph's messages stay in step, when either can change.
+
+The graph's state carries a `Ledger` of the messages as they were when the two last agreed. It is
+checkpointed, and so forks, with them. Comparing with it tells who did what:
+
+- In the state and not in the ledger: new, so it is stored. Different from the ledger: edited.
+- In the ledger and not in the state: trimmed or summarised. People still see it, and a later
+  message lists it as hidden from the model.
+- In the ledger and not in the thread: removed through the Store, so it leaves the state too.
+- In the thread alone: another writer's, so it joins the state. But if it has the ledger's own
+  lineage and follows all that the ledger knows, then this graph wrote it on a branch that time
+  travel or a guardrail has abandoned, and it is replaced.
+"""
+
+from typing import Any, TypedDict
+
+from langchain_core.messages import BaseMessage
+
+from ..._core.ids import digest
+
+# Keys of a stored message's `meta`. They and the ledger are stored formats.
+LINEAGE, HIDDEN = "langchain_lineage", "langchain_hidden"
+# On a summary: the last row that it covers, and the first message that the state kept after it.
+THROUGH, FIRST_KEPT = "summary_through", "langchain_first_kept"
+
+# A graph's messages by id.
+State = dict[str, BaseMessage]
+
+
+class Ledger(TypedDict):
+    thread_id: str
+    lineage: str
+    # The thread's last message before the lineage began.
+    floor: str | None
+    # A fingerprint of each message, by id, in the state's order.
+    seen: dict[str, str]
+    # The messages made from other writers' rows, which are never saved back.
+    borrowed: list[str]
+    # For a summary or a piece of a row, the last row that it stands for.
+    ends: dict[str, str]
+
+
+def fingerprint(native: dict[str, Any]) -> str:
+    return digest(native)[:16]
