@@ -8,6 +8,7 @@ import anyio
 import attrs
 
 from ._core.api import Api, Client, Unset
+from ._core.cache import Recent
 from ._core.ids import text_list
 from ._core.paging import DEFAULT_MAX_ITEMS, Pager, check_count
 from ._core.retry import DEFAULT_RETRY, Retry, logger, summary
@@ -23,6 +24,7 @@ from ._transcript.context import estimate_tokens, read_context, summary_for
 from ._transcript.memory import Memories
 from ._transcript.pages import message_pager
 from ._transcript.reading import messages_of, read_window
+from ._transcript.rereading import KEPT_BYTES, Copy
 from ._transcript.steps import SaveResult
 from ._transcript.table import Receipt, Table
 from ._transport.protocol import Authority, Transport
@@ -74,6 +76,7 @@ class Store(Client):
         self._verify = verify
         self._memories = Memories()
         self._snapshots = Snapshots()
+        self._copies: Recent[Copy] = Recent(KEPT_BYTES)
         self._find_home()
 
     def using(
@@ -131,6 +134,17 @@ class Store(Client):
             thread.memory.took_load(found, changes)
         note_seen(thread.table, messages)
         return messages
+
+    async def reload_history(self, thread_id: str) -> list[ChatMessage]:
+        """Return the whole thread, reading only what is new since this Store's last such call.
+
+        If an older message was changed or removed, it reads everything. Calls share the messages.
+        """
+        table, key = Table(self._home, thread_id), (self._scope, thread_id)
+        copy = self._copies.get(key, Copy)
+        rows = (await copy.refresh(table)).transcript().rows
+        self._copies.keep(key, copy, copy.weight)
+        return await messages_of(table, rows, skip_unreadable=False)
 
     async def load_context(
         self,
