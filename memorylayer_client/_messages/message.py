@@ -1,6 +1,5 @@
 """The chat message of the messaging spec, version 1."""
 
-import functools
 import uuid
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
@@ -8,7 +7,6 @@ from typing import Any, Self
 
 import attrs
 
-from .._core.ids import digest
 from .._core.jsonable import jsonable
 from .codec import decoder, encode
 from .parts import OpenModel, Part, TextPart, ToolResultPart, put_defaults_on_class
@@ -173,11 +171,6 @@ class ChatMessage(OpenModel):
         """The text parts, one to a line."""
         return "\n".join(part.text for part in self.content if isinstance(part, TextPart))
 
-    @functools.cached_property
-    def _digest(self) -> str:
-        """Identifies the role and content as they would be stored."""
-        return content_digest(self.to_dict())
-
 
 put_defaults_on_class(MessageAddress, MessageRef, ChatMessage)
 
@@ -189,7 +182,3 @@ def _is_another_format(data: Mapping[str, Any]) -> bool:
     is_ui_message = "parts" in data and "content" not in data
     is_reply = data.get("type") == "message" and ("stop_reason" in data or "status" in data)
     return is_ui_message or is_reply or "tool_calls" in data or "call_id" in data
-
-
-def content_digest(data: dict[str, Any]) -> str:
-    return digest(data.get("role"), data["content"])
