@@ -13,6 +13,7 @@ EXPECTED = {
     "refinement.py": "Rolled back: Be thorough.\nLog: ['rolled_back', 'applied', 'proposed']",
     "custom_transport.py": "cancellation\nLoaded: Sent over the bus",
     "named_memory.py": "memorylayer: 5 runs",
+    "tool_loop.py": "Stored: user assistant tool assistant",
 }
 
 pytestmark = pytest.mark.skipif(
