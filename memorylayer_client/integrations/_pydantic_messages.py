@@ -1,71 +1,155 @@
 """Pydantic AI's messages to and from chat messages."""
 
+import copy
 import json
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 from pydantic_ai import messages as pai
+from pydantic_ai.conversation_store import ConversationEntry
 
-from .._messages.message import ChatMessage
-from .._messages.parts import Part, ReasoningPart, TextPart, ToolResultPart
+from .. import (
+    ChatMessage,
+    FilePart,
+    ImagePart,
+    Part,
+    ReasoningPart,
+    TextPart,
+    ToolCallPart,
+    ToolResultPart,
+)
+from ..formats import from_responses, to_openai
 from . import _native
 
 FRAMEWORK = "pydantic_ai"
 
+_LINKS: dict[str, Any] = {"image": pai.ImageUrl, "audio": pai.AudioUrl, "video": pai.VideoUrl}
 
-def to_message(entry_id: str, message: pai.ModelMessage) -> ChatMessage:
-    text = pai.ModelMessagesTypeAdapter.dump_json([message]).decode()
-    [data] = json.loads(text)
-    parts = [shown for part in data["parts"] for shown in _show(part)]
-    role = "assistant"
-    if isinstance(message, pai.ModelRequest):
-        role = "tool" if any(isinstance(part, ToolResultPart) for part in parts) else "user"
-        role = role if parts else "system"
-    return _native.wrap(FRAMEWORK, text, role, parts, entry_id)
+
+def to_messages(entries: Sequence[ConversationEntry]) -> list[ChatMessage]:
+    """Return one save's entries as messages. What a history processor made up shows nothing."""
+    messages = []
+    later: pai.ModelRequest | None = None
+    for entry in reversed(entries):
+        message = entry.message
+        is_made_up = later is not None and _was_put_before(message, later)
+        if not is_made_up and isinstance(message, pai.ModelRequest) and message.run_id:
+            later = message
+        native = json.loads(pai.ModelMessagesTypeAdapter.dump_json([message]))
+        parts = [] if is_made_up else [one for part in native[0]["parts"] for one in _show(part)]
+        messages.append(_native.wrap(FRAMEWORK, native, _role(message, parts), parts, entry.id))
+    return messages[::-1]
+
+
+def _was_put_before(message: pai.ModelMessage, request: pai.ModelRequest) -> bool:
+    """A summary is saved as if it were a turn, but it is newer than the request that follows it."""
+    made, asked = _times(message), _times(request)
+    return message.run_id != request.run_id and bool(made and asked) and min(made) > max(asked)
+
+
+def _times(message: pai.ModelMessage) -> list[float]:
+    stamped: Sequence[Any] = message.parts if isinstance(message, pai.ModelRequest) else [message]
+    return [one.timestamp.timestamp() for one in stamped if getattr(one, "timestamp", None)]
+
+
+def _role(message: pai.ModelMessage, parts: list[Part]) -> str:
+    if not parts:
+        return "system"
+    if isinstance(message, pai.ModelResponse):
+        return "assistant"
+    return "tool" if any(isinstance(part, ToolResultPart) for part in parts) else "user"
 
 
 def _show(part: dict[str, Any]) -> list[Part]:
-    kind, content = part["part_kind"], part.get("content", "")
+    kind, content = part["part_kind"], part.get("content")
     if kind == "text":
         return [TextPart(part["content"])]
+    if kind == "speech" and part.get("transcript"):
+        return [TextPart(part["transcript"])]
     if kind == "thinking":
         return [ReasoningPart(part["content"])]
     if kind == "tool-call":
-        return [_native.call_part(part["tool_call_id"], part["tool_name"], part["args"])]
+        args = part["args"] if isinstance(part["args"], str) else json.dumps(part["args"] or {})
+        item = {"call_id": part["tool_call_id"], "name": part["tool_name"], "arguments": args}
+        call: Any = from_responses([{"type": "function_call", **item}])[0].content[0]
+        return [ToolCallPart(id=call.id, name=call.name, args=call.args)]
     if kind in ("tool-return", "retry-prompt") and part.get("tool_name"):
         failed = kind == "retry-prompt" or part.get("outcome", "success") != "success"
         call_id, name, output = part["tool_call_id"], part["tool_name"], _native.showable(content)
         return [ToolResultPart(call_id=call_id, name=name, output=output, is_error=failed)]
-    shown: list[Part] = []
-    if kind == "user-prompt":
-        for item in content if isinstance(content, list) else [content]:
-            if isinstance(item, str):
-                shown.append(TextPart(item))
-            elif item.get("kind") == "image-url":
-                shown.append(_native.image_part(item["url"]))
-    return shown
+    if kind in ("user-prompt", "file"):
+        items = content if isinstance(content, list) else [content]
+        return [shown for item in items if (shown := _show_content(item))]
+    return []
 
 
-def from_message(message: ChatMessage) -> pai.ModelMessage | None:
-    """Return what the model should see of a message, or None if that is nothing."""
-    if _native.unwrap(FRAMEWORK, message) is not None:
-        return pai.ModelMessagesTypeAdapter.validate_json(message.meta[FRAMEWORK])[0]
-    # The store compares messages, so the same row must always give the same time.
+def _show_content(item: Any) -> Part | None:
+    if isinstance(item, str) or item["kind"] == "text-content":
+        return TextPart(item if isinstance(item, str) else item["content"])
+    mime = item.get("media_type")
+    if item["kind"] == "binary":
+        url = f"data:{mime};base64,{item['data'].replace('-', '+').replace('_', '/')}"
+        is_image = mime.startswith("image/")
+        return ImagePart(data_uri=url, mime=mime) if is_image else FilePart(uri=url, mime=mime)
+    if "url" in item:
+        return (ImagePart if item["kind"] == "image-url" else FilePart)(uri=item["url"], mime=mime)
+    return FilePart(mime=mime) if item["kind"] == "uploaded-file" else None
+
+
+def from_reading(reading: _native.Reading) -> pai.ModelMessage:
+    """Return the framework's own message, or what a piece of another writer's comes to."""
+    if reading.native is not None:
+        return pai.ModelMessagesTypeAdapter.validate_json(json.dumps(reading.native))[0]
+    piece = reading.message
+    time = time_of(piece)
+    if piece.role == "assistant":
+        said: list[Any] = [
+            pai.ToolCallPart(part.name, copy.deepcopy(part.args), part.id)
+            if isinstance(part, ToolCallPart)
+            else pai.TextPart(_as_text(part))
+            for part in piece.content
+            if isinstance(part, ToolCallPart | TextPart | ImagePart | FilePart)
+        ]
+        return pai.ModelResponse(said, timestamp=time)
+    parts: list[Any] = []
+    if isinstance(result := piece.content[0], ToolResultPart):
+        failure = "failed" if reading.source else "interrupted"
+        outcome: Any = failure if result.is_error else "success"
+        name, text = result.name or "", result.output_text
+        parts = [pai.ToolReturnPart(name, text, result.call_id, timestamp=time, outcome=outcome)]
+    shown = [part for part in piece.content if isinstance(part, TextPart | ImagePart | FilePart)]
+    if piece.role == "system":
+        parts += [pai.SystemPromptPart(_as_text(part), timestamp=time) for part in shown]
+    elif content := [_as_content(part) for part in shown]:
+        is_text = len(content) == 1 and isinstance(content[0], str)
+        parts.append(pai.UserPromptPart(content[0] if is_text else content, timestamp=time))
+    return pai.ModelRequest(parts, timestamp=time)
+
+
+def time_of(message: ChatMessage) -> datetime:
+    """The store compares messages, so the same row must always give the same time."""
     try:
         time = datetime.fromisoformat(message.created_at or "")
     except ValueError:
-        time = datetime.fromtimestamp(0, UTC)
-    if message.role == "assistant":
-        said: list[Any] = [pai.TextPart(message.text)] if message.text else []
-        said += [pai.ToolCallPart(c.name, c.args, c.id) for c in _native.calls_in(message)]
-        return pai.ModelResponse(said, timestamp=time) if said else None
-    parts: list[Any] = [
-        pai.ToolReturnPart(r.name or "", _native.result_text(r), r.call_id, timestamp=time)
-        for r in _native.results_in(message)
-    ]
-    if images := [pai.ImageUrl(url) for url in _native.images_in(message)]:
-        parts.append(pai.UserPromptPart([message.text, *images], timestamp=time))
-    elif message.text:
-        kind = pai.SystemPromptPart if message.role == "system" else pai.UserPromptPart
-        parts.append(kind(message.text, timestamp=time))
-    return pai.ModelRequest(parts, timestamp=time) if parts else None
+        return datetime.fromtimestamp(0, UTC)
+    return time if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+def _as_content(part: TextPart | ImagePart | FilePart) -> Any:
+    if isinstance(part, TextPart):
+        return part.text
+    url = (part.data_uri if isinstance(part, ImagePart) else None) or part.uri or ""
+    if url.startswith("data:") and url.partition(",")[0].endswith(";base64"):
+        return pai.BinaryContent.from_data_uri(url)
+    family = "image" if isinstance(part, ImagePart) else (part.mime or "").partition("/")[0]
+    if family and url.startswith(("http://", "https://")):
+        return _LINKS.get(family, pai.DocumentUrl)(url, media_type=part.mime)
+    return _as_text(part)
+
+
+def _as_text(part: TextPart | ImagePart | FilePart) -> str:
+    if isinstance(part, TextPart):
+        return part.text
+    # A system message takes only text, so this gives the words that stand for an attachment.
+    return str(to_openai([ChatMessage.system(part)])[0]["content"])

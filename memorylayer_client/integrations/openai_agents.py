@@ -1,14 +1,23 @@
 """A `Session` for the OpenAI Agents SDK. Needs the `[openai-agents]` extra."""
 
-import json
+import itertools
+import math
+from collections.abc import Awaitable, Callable
 from typing import Any
 
+import attrs
+
+from .. import ChatMessage, Store
 from .._extras import needs_extra
-from .._messages.message import ChatMessage
-from .._messages.parts import Part, ReasoningPart, TextPart, ToolResultPart
-from .._store import Store
 from .._threads.records import check_thread_id
-from . import _native
+from ._agents_items import (
+    Compaction,
+    Item,
+    apply_compactions,
+    to_items,
+    to_message,
+    without_last_item,
+)
 
 with needs_extra("openai-agents"):
     from agents.items import TResponseInputItem
@@ -16,36 +25,60 @@ with needs_extra("openai-agents"):
         SessionABC,
         SessionSettings,
         await_session_mutation,
+        coerce_session_settings,
         resolve_session_limit,
     )
 
 __all__ = ["MemoryLayerSession"]
 
-_FRAMEWORK = "openai_agents"
-# A window may come back short, since it does not open with a tool result.
+# Read beyond a limit, so that another writer's result finds its call.
 _SLACK = 16
+_MAX_PAGE = 200
+
+
+@attrs.frozen
+class _Snapshot:
+    """What the SDK's compaction asks of a session. Its own class for this is private."""
+
+    items: list[Any]
+    complete: bool
+    replace_suffix: Callable[[int, list[Any]], Awaitable[bool]]
 
 
 class MemoryLayerSession(SessionABC):
-    """Keeps a session's items in the thread `session_id`, one message to an item."""
+    """Keeps a session's items in the thread `session_id`, one message to an item.
+
+    Compaction changes what the model is given, and leaves the messages in the thread.
+    """
 
     def __init__(
-        self, store: Store, session_id: str, *, session_settings: SessionSettings | None = None
+        self,
+        store: Store,
+        session_id: str,
+        *,
+        session_settings: SessionSettings | dict[str, Any] | None = None,
     ) -> None:
         self._store = store
         self.session_id = check_thread_id(session_id)
-        self.session_settings = session_settings
+        self.session_settings = coerce_session_settings(session_settings or {})
 
     async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
         """Return the newest `limit` items, oldest first, or all of them."""
         limit = resolve_session_limit(limit, self.session_settings)
-        if limit is None or limit < 0:
-            return [item for _, item in await self._load(None)]
-        return [item for _, item in (await self._load(limit))[-limit:]] if limit else []
+        # A Runner that is told of the limit drops the outputs whose calls it cut off.
+        if window := getattr(self, "_take_history_window", lambda: None)():
+            window.limit = limit
+        if limit == 0:
+            return []
+        limit = None if limit is None or limit < 0 else limit
+        _, items = await self._load(limit)
+        return [item.value for item in (items[-limit:] if limit else items)]
+
+    _windowed_get_items = get_items
 
     async def add_items(self, items: list[TResponseInputItem]) -> None:
         """Append the items, repeats and all. A cancellation waits for the write to finish."""
-        messages = [_to_message(item) for item in items]
+        messages = [to_message(item) for item in items]
         await await_session_mutation(self._store.append_messages(self.session_id, messages))
 
     async def pop_item(self) -> TResponseInputItem | None:
@@ -56,73 +89,81 @@ class MemoryLayerSession(SessionABC):
         """Remove every item, and keep the thread."""
         await await_session_mutation(self._store.delete_history(self.session_id))
 
-    async def _load(self, enough: int | None) -> list[tuple[str, Any]]:
-        for window in dict.fromkeys((enough and enough + _SLACK, None)):
-            messages = await self._store.load_history(self.session_id, window=window)
-            items = [(message.id, item) for message in messages for item in _to_items(message)]
-            if enough and len(items) >= enough:
+    async def _load(self, limit: int | None) -> tuple[list[ChatMessage], list[Item]]:
+        """Return the messages that count and their items: more than `limit`, or else all."""
+        enough = math.inf if limit is None else limit + _SLACK
+        size = int(min(enough, _MAX_PAGE))
+        pager = self._store.messages(self.session_id, newest_first=True, page_size=size)
+        messages: list[ChatMessage] = []
+        token = None
+        while True:
+            page = await pager.page(token)
+            messages[:0], token = page.items[::-1], page.next_token
+            live, is_closed = apply_compactions(messages)
+            has_enough = len(live) >= enough and len(to_items(live)) >= enough
+            if token is None or is_closed or has_enough:
                 break
-        return items
+        if any("summary_through" in message.meta for message in messages):
+            live, _ = apply_compactions(await self._store.load_context(self.session_id))
+        return live, to_items(live)
 
     async def _pop(self) -> TResponseInputItem | None:
-        while items := await self._load(1):
-            newest = items[-1][0]
-            if await self._store.remove_messages(self.session_id, [newest]):
-                # A frontend's message can stand for several items, and only the last is taken.
-                *rest, popped = [item for message_id, item in items if message_id == newest]
-                await self._store.append_messages(self.session_id, map(_to_message, rest))
-                item: TResponseInputItem = popped
-                return item
-        return None
+        while True:
+            messages, items = await self._load(1)
+            stored = [item for item in items if item.source is not None]
+            if not stored:
+                return None
+            popped: TResponseInputItem = stored[-1].value
+            message = next(one for one in messages if one.id == stored[-1].source)
+            if rest := without_last_item(message):
+                await self._store.update_message(self.session_id, rest)
+            elif not await self._store.remove_messages(self.session_id, [message.id]):
+                continue  # Another worker took it.
+            return popped
 
+    # The SDK's compaction looks for the two methods below. Without them it clears and refills.
 
-def _to_message(item: Any) -> ChatMessage:
-    kind, call_id = str(item.get("type") or "message"), str(item.get("call_id") or "")
-    role = "assistant"
-    parts: list[Part] = []
-    if kind == "message":
-        role = item["role"] if item.get("role") in ("user", "assistant") else "system"
-        parts = _content_parts(item.get("content"))
-    elif kind == "reasoning":
-        summary = _content_parts(item.get("summary"))
-        parts = [ReasoningPart(part.text) for part in summary if isinstance(part, TextPart)]
-    elif call_id and kind.endswith("_output"):
-        role = "tool"
-        parts = [ToolResultPart(call_id=call_id, output=_native.showable(item.get("output")))]
-    elif call_id:
-        arguments = item.get("arguments") or item.get("input") or item.get("action")
-        parts = [_native.call_part(call_id, str(item.get("name") or kind), arguments)]
-    return _native.wrap(_FRAMEWORK, _native.to_json(item), role, parts)
+    async def _get_compaction_snapshot(
+        self, limit: int, *, prune_prefix: Callable[[Any], bool] | None = None
+    ) -> _Snapshot | None:
+        if self._is_customised():
+            return None
+        _, items = await self._load(limit)
+        newest = items[-limit:]
 
+        async def replace_suffix(start: int, output: list[Any]) -> bool:
+            old = newest[start:]
+            messages, now = await self._load(None if prune_prefix else limit)
+            kept = now[: -len(old)]
+            if not old or now[-len(old) :] != old or _sources(kept) & _sources(old):
+                return False
+            is_expired = prune_prefix or (lambda value: False)
+            expired = list(itertools.takewhile(lambda item: is_expired(item.value), kept))
+            gone = _sources(expired) - _sources(kept[len(expired) :])
+            return await self._compact(messages, _sources(old) | gone, output)
 
-def _content_parts(content: Any) -> list[Part]:
-    if isinstance(content, str):
-        return [TextPart(content)]
-    parts: list[Part] = []
-    for block in content or ():
-        if isinstance(text := block.get("text", block.get("refusal")), str):
-            parts.append(TextPart(text))
-        elif isinstance(url := block.get("image_url"), str):
-            parts.append(_native.image_part(url))
-    return parts
+        return _Snapshot([item.value for item in newest], len(items) <= limit, replace_suffix)
 
+    async def _atomic_replace_items(self, output: list[Any]) -> bool:
+        if self._is_customised():
+            return False
+        messages, items = await self._load(None)
+        return bool(items) and await self._compact(messages, _sources(items), output)
 
-def _to_items(message: ChatMessage) -> list[Any]:
-    if (native := _native.unwrap(_FRAMEWORK, message)) is not None:
-        return [native]
-    items: list[Any] = []
-    role = message.role if message.role in ("assistant", "system") else "user"
-    if role == "user" and (images := _native.images_in(message)):
-        blocks = [{"type": "input_image", "image_url": url, "detail": "auto"} for url in images]
-        items.append(
-            {"role": role, "content": [{"type": "input_text", "text": message.text}, *blocks]}
+    def _is_customised(self) -> bool:
+        """Whether a subclass changes how items are stored, which compaction must not bypass."""
+        return any(
+            getattr(type(self), name) is not getattr(MemoryLayerSession, name)
+            for name in ("get_items", "add_items", "pop_item", "clear_session")
         )
-    elif message.text:
-        items.append({"role": role, "content": message.text})
-    for call in _native.calls_in(message):
-        fields = {"call_id": call.id, "name": call.name, "arguments": json.dumps(call.args)}
-        items.append({"type": "function_call", **fields})
-    for result in _native.results_in(message):
-        output = _native.result_text(result)
-        items.append({"type": "function_call_output", "call_id": result.call_id, "output": output})
-    return items
+
+    async def _compact(self, live: list[ChatMessage], old: set[str], output: list[Any]) -> bool:
+        hidden = [message for message in live if message.id in old]
+        is_whole = _sources(to_items(live)) <= old
+        compaction = Compaction([message.id for message in hidden], is_whole, output)
+        result = await self._store.append_messages(self.session_id, [compaction.to_message()])
+        return bool(result.appended)
+
+
+def _sources(items: list[Item]) -> set[str]:
+    return {item.source for item in items if item.source is not None}

@@ -1,13 +1,18 @@
 """A `ConversationStore` for Pydantic AI. Needs the `[pydantic-ai]` extra."""
 
+import contextlib
 import dataclasses
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from datetime import timedelta
+from typing import Any
 
+from .. import ChatMessage, StaleHistoryError, Store
 from .._extras import needs_extra
-from .._store import Store
 
 with needs_extra("pydantic-ai"):
+    from pydantic_ai import AgentRunResult
+    from pydantic_ai.conversation import Conversation
     from pydantic_ai.conversation_store import (
         ConversationConflict,
         ConversationDetails,
@@ -16,49 +21,86 @@ with needs_extra("pydantic-ai"):
         ConversationStore,
     )
 
-    from ._pydantic_log import Links, Log
-    from ._pydantic_messages import to_message
+    from ._pydantic_log import UNSAVED, Links, Log, is_commit
+    from ._pydantic_messages import to_messages
 
 __all__ = ["MemoryLayerConversationStore"]
 
-_RECENT_LOGS = 32
+# How far a worker's clock, which stamps a record, may be ahead of the server's.
+_CLOCK_SKEW = timedelta(minutes=5)
+# Entries are asked for by id alone, just after their record. Frontends' ids repeat across
+# threads, so the answer must come from what this very task read.
+_last_read: ContextVar[tuple[object, Log] | None] = ContextVar("last_read", default=None)
 
 
 class MemoryLayerConversationStore(ConversationStore):
     """Keeps each conversation in the thread of the same id. Of two racing saves, one conflicts.
 
-    A fork gets its own copy of the messages, and a delete removes the thread with all of them.
+    A fork gets its own copy of the messages, and a delete removes the thread with all of them. A
+    thread that something else began is open to every scope, until a save gives it one.
     """
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        # Entries are asked for by id alone, nearly always just after their record.
-        self._recent: OrderedDict[str, Log] = OrderedDict()
+
+    async def save(
+        self, conversation: Conversation | AgentRunResult[Any], *, scope: str | None = None
+    ) -> list[ConversationEntry]:
+        """Store the messages that are new, and return their entries."""
+        given = (
+            conversation if isinstance(conversation, Conversation) else conversation.conversation
+        )
+        if scope is not None and given.revision and given.revision.startswith(UNSAVED):
+            # If another has it by now, the save itself says so.
+            with contextlib.suppress(ConversationConflict):
+                claim, unclaimed = {"scope": scope}, {"scope": None}
+                await self._amend(given.conversation_id, claim, given.revision, unclaimed)
+        return await super().save(conversation, scope=scope)
+
+    async def _read_record(
+        self, conversation_id: str, *, scope: str | None
+    ) -> ConversationRecord | None:
+        """The base class's check of the scope. Were it not called, more would be refused."""
+        record = await self.read_record(conversation_id)
+        if record and record.scope is None and record.revision.startswith(UNSAVED):
+            return dataclasses.replace(record, scope=scope)
+        return record if record and scope in (None, record.scope) else None
 
     async def read_record(self, conversation_id: str) -> ConversationRecord | None:
+        """Return the record, whose head takes in what frontends have written since."""
         return (await self._read_log(conversation_id)).record()
 
     async def read_records(
         self, *, scope: str | None = None, limit: int | None = None
     ) -> Sequence[ConversationRecord]:
-        threads = self._store.list_threads(include_archived=True)
-        records = [await self.read_record(thread.id) async for thread in threads]
-        chosen = [record for record in records if record and scope in (None, record.scope)]
-        return sorted(chosen, key=lambda record: record.updated_at, reverse=True)[:limit]
+        """Return the newest records. Each thread is read back only as far as its last commit."""
+        chosen: list[ConversationRecord] = []
+        async for thread in self._store.list_threads(include_archived=True):
+            if len(chosen) == limit and (
+                not chosen or thread.updated_at + _CLOCK_SKEW < chosen[-1].updated_at
+            ):
+                break
+            record = Log(thread.id, await self._read_end(thread.id)).record()
+            if record and scope in (None, record.scope):
+                chosen = sorted([*chosen, record], key=lambda r: r.updated_at, reverse=True)[:limit]
+        return chosen
 
     async def read_entry(self, entry_id: str) -> ConversationEntry:
-        if (entry := (await self._log_with(entry_id)).entry(entry_id)) is None:
-            raise KeyError(entry_id)
-        return entry
+        """Return the entry. This searches every thread, unless its conversation was just read."""
+        log = await self._log_with(entry_id)
+        for entry in log.history(log.source(entry_id)):
+            if entry.id == entry_id:
+                return entry
+        raise KeyError(entry_id)
 
     async def read_history(
         self, head_id: str | None, *, limit: int | None = None
     ) -> list[ConversationEntry]:
-        if head_id is None:
+        """Return the entries up to `head_id`, or the last `limit` of them."""
+        if head_id is None or limit == 0:
             return []
         log = await self._log_with(head_id)
-        kept = [entry_id for entry_id in log.ancestry(head_id) if entry_id in log.messages][:limit]
-        return [entry for entry_id in reversed(kept) if (entry := log.entry(entry_id))]
+        return log.history(log.source(head_id))[-(limit or 0) :]
 
     async def write_record(
         self,
@@ -67,36 +109,43 @@ class MemoryLayerConversationStore(ConversationStore):
         new_entries: Sequence[ConversationEntry] = (),
         expected_revision: str | None,
     ) -> None:
+        """Store the entries, and then the commit that makes them count."""
         name = record.conversation_id
+        forked_from = record.forked_from if expected_revision is None else None
+        origin = await self._read_log(forked_from) if forked_from else None
         log = await self._read_log(name)
         _current(name, log, expected_revision)
-        links: Links = {entry.id: entry.parent_id for entry in new_entries}
-        messages = [to_message(entry.id, entry.message) for entry in new_entries]
+        source = origin or log
         base = new_entries[0].parent_id if new_entries else record.head_id
-        for tip in filter(None, (base, *record.branches)):
-            try:
-                source = log if tip in log.parents else await self._log_with(tip)
-            except KeyError:
-                raise ConversationConflict(name) from None
-            # Take in what frontends wrote, or for a fork what the other thread holds.
-            line = [one for one in reversed(source.ancestry(tip)) if one not in log.committed]
-            links |= {one: source.parents[one] for one in line}
-            if source is not log:
-                messages[:0] = [source.messages[one] for one in line if one in source.messages]
+        if base is not None and (base := source.source(base)) is None:
+            raise ConversationConflict(name)
+        # Take in what frontends wrote, or for a fork what the other thread holds.
+        tips = [base, *map(source.source, record.branches)]
+        line = [one for tip in tips for one in source.ancestry(tip) if one not in log.committed]
+        links: Links = {one: source.parents[one] for one in line}
+        messages = [source.messages[one] for one in links if origin and one in source.messages]
+        messages += to_messages(new_entries)
+        for entry in new_entries:
+            links[entry.id], base = base, entry.id
+        record, abandoned = dataclasses.replace(record, head_id=base), log.uncommitted()
         await self._store.append_messages(name, messages)
+        won = False
         try:
-            while True:
+            while not won:
                 if stored := _current(name, log, expected_revision):
                     record = dataclasses.replace(
                         record, title=stored.title, metadata=stored.metadata
                     )
                 won, log = await self._commit(name, log, record, links)
-                if won:
-                    return
         except ConversationConflict:
-            strays = [message.id for message in messages if message.id not in log.committed]
-            await self._store.remove_messages(name, strays)
+            await self._take_back(name, log, messages)
             raise
+        opening = next((message.content for message in messages if message.content), None)
+        if any(message.content == opening for message in abandoned):
+            await self._take_back(name, log, abandoned)  # An earlier attempt at this turn.
+        for message in log.reshelved():
+            with contextlib.suppress(StaleHistoryError):
+                await self._store.update_message(name, message)
 
     async def write_details(
         self,
@@ -106,24 +155,31 @@ class MemoryLayerConversationStore(ConversationStore):
         expected_revision: str,
         expected: ConversationDetails | None = None,
     ) -> ConversationRecord:
-        log = await self._read_log(conversation_id)
-        while True:
-            stored = _current(conversation_id, log, expected_revision)
-            if not stored or any(getattr(stored, k) != v for k, v in (expected or {}).items()):
-                raise ConversationConflict(conversation_id)
-            record = dataclasses.replace(stored, **details)
-            links = {one: log.parents[one] for one in log.parents if one not in log.committed}
-            won, log = await self._commit(conversation_id, log, record, links)
-            if won:
-                return record
+        """Commit the record again, with another title or metadata."""
+        return await self._amend(conversation_id, details, expected_revision, expected or {})
 
     async def delete_record(self, conversation_id: str, *, expected_revision: str) -> None:
+        """Delete the thread."""
         log, won = await self._read_log(conversation_id), False
         while not won:
             _current(conversation_id, log, expected_revision)
             won, log = await self._commit(conversation_id, log, None, {})
         await self._store.delete_thread(conversation_id)
-        self._recent.pop(conversation_id, None)
+        _last_read.set(None)
+
+    async def _amend(
+        self, name: str, changes: Mapping[str, Any], revision: str, expected: Mapping[str, Any]
+    ) -> ConversationRecord:
+        log = await self._read_log(name)
+        while True:
+            stored = _current(name, log, revision)
+            if not stored or any(getattr(stored, k) != v for k, v in expected.items()):
+                raise ConversationConflict(name)
+            record = dataclasses.replace(stored, **changes)
+            links = {one: log.parents[one] for one in log.parents if one not in log.committed}
+            won, log = await self._commit(name, log, record, links)
+            if won:
+                return record
 
     async def _commit(
         self, name: str, log: Log, record: ConversationRecord | None, links: Links
@@ -138,19 +194,32 @@ class MemoryLayerConversationStore(ConversationStore):
             return False, await self._read_log(name)
         return nonce in after.nonces, after
 
+    async def _take_back(self, name: str, log: Log, messages: list[ChatMessage]) -> None:
+        strays = [message.id for message in messages if message.id not in log.committed]
+        await self._store.remove_messages(name, strays)
+
     async def _read_log(self, name: str) -> Log:
-        self._recent[name] = log = Log(name, await self._store.load_history(name, window=None))
-        self._recent.move_to_end(name)
-        if len(self._recent) > _RECENT_LOGS:
-            self._recent.popitem(last=False)
+        log = Log(name, await self._store.reload_history(name))
+        _last_read.set((self, log))
         return log
 
+    async def _read_end(self, name: str) -> list[ChatMessage]:
+        # A commit is nearly always last. Where it is not, it may be far back or missing.
+        for page_size, most in ((1, 1), (200, None)):
+            end: list[ChatMessage] = []
+            async for message in self._store.messages(name, newest_first=True, page_size=page_size):
+                end.append(message)
+                if is_commit(message):
+                    return end[::-1]
+                if len(end) == most:
+                    break
+        return end[::-1]
+
     async def _log_with(self, entry_id: str) -> Log:
-        for log in reversed(self._recent.values()):
-            if entry_id in log.parents:
-                return log
+        if (last := _last_read.get()) and last[0] is self and last[1].source(entry_id):
+            return last[1]
         async for thread in self._store.list_threads(include_archived=True):
-            if entry_id in (log := await self._read_log(thread.id)).parents:
+            if (log := await self._read_log(thread.id)).source(entry_id):
                 return log
         raise KeyError(entry_id)
 

@@ -1,15 +1,32 @@
 import json
 
+import attrs
 import pytest
-from pydantic_ai import Agent
+from pydantic_ai import (
+    Agent,
+    DeferredToolRequests,
+    DeferredToolResults,
+    ModelRetry,
+    Tool,
+    ToolReturn,
+)
 from pydantic_ai import messages as pai
+from pydantic_ai.capabilities import ProcessHistory
 from pydantic_ai.conversation import Conversation
 from pydantic_ai.conversation_store import ConversationConflict, InMemoryConversationStore
 from pydantic_ai.models.function import FunctionModel
 
-from memorylayer_client import ChatMessage
+from memorylayer_client import (
+    ChatMessage,
+    FilePart,
+    ImagePart,
+    ToolCallPart,
+    ToolResultPart,
+    TransportError,
+)
 from memorylayer_client.integrations.pydantic_ai import MemoryLayerConversationStore
-from tests.support import Via, gather, is_append
+from tests.integrations.comparison import compare, transcript
+from tests.support import ONCE, Meter, Via, gather, is_append
 
 pytestmark = pytest.mark.anyio
 
@@ -25,6 +42,8 @@ def weather(city: str) -> str:
 
 
 AGENT = Agent(FunctionModel(model), tools=[weather])
+FORECAST = ["user: Weather?", "assistant: weather()", "tool: Sun in Oslo", "assistant: Sunny."]
+PNG = pai.BinaryContent(b"\x89PNG\xff\xfe\xfd", media_type="image/png")
 
 
 @pytest.fixture
@@ -39,33 +58,13 @@ async def turn(conversations, name="c", prompt="Weather?", **options):
     return result
 
 
-def as_json(messages, without=()):
-    text = pai.ModelMessagesTypeAdapter.dump_json(messages)
-    return json.loads(text, object_hook=lambda d: {k: d[k] for k in d if k not in without})
-
-
 def prompts(conversation):
     parts = [part for message in conversation.messages for part in message.parts]
     return [part.content for part in parts if isinstance(part, pai.UserPromptPart)]
 
 
-async def test_a_disturbed_run_equals_an_undisturbed_one(fresh, lossy, shown, two_turns):
-    reference = InMemoryConversationStore()
-    for _ in range(2):
-        result = await turn(fresh(lossy))
-        await turn(reference)
-    ours, theirs = await fresh().load("c"), await reference.load("c")
-    assert as_json(ours.messages) == as_json(result.all_messages())
-    varying = ("timestamp", "request_timestamp", "duration", "run_id")
-    assert as_json(ours.messages, varying) == as_json(theirs.messages, varying)
-    assert ours.usage == theirs.usage
-    assert (await fresh().load("c", limit=2)).messages == ours.messages[-2:]
-    assert lossy.faults["lose_reply"] > 1
-    assert await shown("c") == two_turns
-
-
 @pytest.mark.parametrize("turns_before", [0, 1])
-async def test_of_racing_saves_one_wins_and_the_rest_leave_nothing(fresh, shown, turns_before):
+async def test_of_racing_saves_one_wins_and_the_rest_leave_nothing(fresh, store, turns_before):
     async def save(result):
         try:
             return bool(await fresh().save(result))
@@ -80,7 +79,8 @@ async def test_of_racing_saves_one_wins_and_the_rest_leave_nothing(fresh, shown,
     assert sum(won) == 1
     said = ["Weather?"] * turns_before + [f"Racer {won.index(True)}"]
     assert prompts(await fresh().load("c")) == said
-    assert [text for role, text in await shown("c") if role == "user"] == said
+    shown = [line for line in await transcript(store, "c") if line.startswith("user")]
+    assert shown == [f"user: {text}" for text in said]
 
 
 async def test_a_save_cannot_revive_a_conversation_deleted_in_its_midst(fresh, transport):
@@ -137,4 +137,249 @@ async def test_the_commit_is_a_fixed_format(fresh, store):
     assert (part.payload["format"], part.payload["number"]) == (1, 1)
     assert part.payload["links"] == dict(zip(names, [None, *names], strict=False))
     assert json.loads(part.payload["record"])["head_id"] == names[-1]
-    assert json.loads(entries[0].meta["pydantic_ai"])[0]["kind"] == "request"
+    assert json.loads(entries[0].meta["pydantic_ai"]["json"])[0]["kind"] == "request"
+
+
+@pytest.fixture
+def same(new_store, lossy):
+    """Holds a scenario to the in-memory store, while every other reply to a write is lost."""
+    return lambda scenario, said: compare(
+        scenario,
+        reference=InMemoryConversationStore(),
+        ours=MemoryLayerConversationStore,
+        new_store=lambda: new_store(lossy),
+        said=said,
+        thread="c",
+        varying=("timestamp", "request_timestamp", "duration"),
+    )
+
+
+def agent_that(note, *steps, **options):
+    """An agent whose model notes its input, and gives the steps in turn."""
+    script = list(steps)
+
+    def answer(messages, info):
+        note(messages)
+        step = script.pop(0)
+        return pai.ModelResponse([pai.TextPart(step) if isinstance(step, str) else step])
+
+    async def stream(messages, info):
+        for word in answer(messages, info).text:
+            yield word
+
+    return Agent(FunctionModel(answer, stream_function=stream), **options)
+
+
+async def play(run, agent, prompt=None, limit=None, **options):
+    loaded = await run.storage().load("c", limit=limit) or Conversation(conversation_id="c")
+    result = await agent.run(prompt, conversation=loaded, **options)
+    await run.storage().save(result)
+    stored = await run.storage().load("c")
+    run.returned([result.output, stored.messages, stored.usage, stored.deferred_tool_requests])
+    return result
+
+
+def call(name, args=None):
+    return pai.ToolCallPart(name, args, "c1")
+
+
+def refund() -> str:
+    return "Refunded"
+
+
+APPROVAL = {
+    "tools": [Tool(refund, requires_approval=True)],
+    "output_type": [str, DeferredToolRequests],
+}
+
+
+async def test_turns_with_tools_a_stream_and_a_window(same):
+    async def scenario(run):
+        ask = call("weather", '{"city":  "Oslo"}')
+        agent = agent_that(
+            run.model_saw, ask, *["Sunny."] * 3, tools=[weather], system_prompt="Be brief."
+        )
+        await play(run, agent, "Weather?")
+        async with agent.run_stream(
+            "Weather?", conversation=await run.storage().load("c")
+        ) as reply:
+            run.streamed([text async for text in reply.stream_text(debounce_by=None)])
+        await run.storage().save(reply.result)
+        await play(run, agent, "Weather?", limit=3)
+
+    await same(scenario, FORECAST + ["user: Weather?", "assistant: Sunny."] * 2)
+
+
+@pytest.mark.parametrize("approved", [True, False])
+async def test_a_run_resumes_after_an_approval(same, approved):
+    async def scenario(run):
+        agent = agent_that(run.model_saw, call("refund"), "Done.", **APPROVAL)
+        await play(run, agent, "Refund")
+        await play(
+            run, agent, deferred_tool_results=DeferredToolResults(approvals={"c1": approved})
+        )
+
+    outcome = "Refunded" if approved else "The tool call was denied."
+    await same(
+        scenario, ["user: Refund", "assistant: refund()", f"tool: {outcome}", "assistant: Done."]
+    )
+
+
+async def test_retries_and_a_summarised_history_do_not_pose_as_the_user(same):
+    async def summarise(messages):
+        summary = await Agent("test").run("Summarise", message_history=messages[:-1])
+        return [*summary.new_messages(), *messages[-1:]]
+
+    def insist(output: str) -> str:
+        if output == "Hm":
+            raise ModelRetry("Say more")
+        return output
+
+    async def scenario(run):
+        agent = agent_that(run.model_saw, "Hm", "Sunny.")
+        agent.output_validator(insist)
+        await play(run, agent, "Weather?")
+        for _ in range(2):
+            brief = agent_that(run.model_saw, "Yes.", capabilities=[ProcessHistory(summarise)])
+            await play(run, brief, "Sure?")
+
+    first = ["user: Weather?", "assistant: Hm", "assistant: Sunny."]
+    await same(scenario, first + ["user: Sure?", "assistant: Yes."] * 2)
+
+
+async def test_attachments_and_a_tools_artifacts(same):
+    def chart():
+        return ToolReturn("Drawn", content=[PNG], metadata={"rows": [1]})
+
+    async def scenario(run):
+        agent = agent_that(run.model_saw, call("chart"), "Alike.", "Welcome.", tools=[chart])
+        await play(run, agent, [PNG, pai.DocumentUrl("https://example.com/a.pdf")])
+        await play(run, agent, "Thanks")
+
+    drawn = ["assistant: chart()", "tool: Drawn", "tool: <image>", "assistant: Alike."]
+    await same(
+        scenario, ["user: <image>", "user: <file>", *drawn, "user: Thanks", "assistant: Welcome."]
+    )
+
+
+@pytest.mark.parametrize(("back", "reply"), [(False, "Second"), (True, "First")])
+async def test_frontends_see_only_the_current_branch(same, back, reply):
+    async def scenario(run):
+        agent = agent_that(run.model_saw, "First", "Second", "Welcome.")
+        revision = (await play(run, agent, "Hi")).conversation.revision
+        await run.storage().branch("c", at=0, expected_revision=revision)
+        revision = (await play(run, agent, "Hi")).conversation.revision
+        if back:
+            [left] = (await run.storage().read_record("c")).branches
+            await run.storage().branch("c", from_entry=left, expected_revision=revision)
+        await play(run, agent, "Thanks")
+
+    await same(scenario, ["user: Hi", f"assistant: {reply}", "user: Thanks", "assistant: Welcome."])
+
+
+async def test_a_shelved_entry_is_a_fixed_format(fresh, store):
+    revision = (await turn(fresh())).conversation.revision
+    answer = (await store.load_history("c"))[3]
+    await fresh().branch("c", at=3, expected_revision=revision)
+    shelved = (await store.load_history("c"))[3]
+    assert (shelved.id, shelved.role, shelved.content[0].kind) == (
+        answer.id,
+        "system",
+        "pydantic_ai.shelved",
+    )
+    assert shelved.content[0].payload == {"format": 1, "message": answer.to_dict()}
+
+
+async def test_a_save_that_failed_before_its_commit_shows_once_when_retried(
+    fresh, new_store, store, transport
+):
+    async def send(request):
+        if is_append(request) and b"pydantic_ai.commit" in request.body:
+            raise TransportError("killed")
+        return await transport.send(request)
+
+    result = await AGENT.run("Weather?", conversation=Conversation(conversation_id="c"))
+    with pytest.raises(TransportError):
+        await MemoryLayerConversationStore(new_store(Via(send), retry=ONCE)).save(result)
+    await fresh().save(result)
+    assert await transcript(store, "c") == FORECAST
+
+
+async def test_a_thread_that_a_frontend_began_gets_the_scope_of_its_first_save(fresh, store):
+    await store.save_history("c", [ChatMessage.user("Weather?")])
+    alices, bobs = [await fresh().load("c", scope=name) for name in ("alice", "bob")]
+    await fresh().update("c", title="Title", scope="alice")
+    await fresh().save(await AGENT.run(conversation=alices), scope="alice")
+    with pytest.raises(ConversationConflict):
+        await fresh().save(await AGENT.run(conversation=bobs), scope="bob")
+    assert await fresh().load("c", scope="bob") is None
+    assert [record.title for record in await fresh().list_conversations(scope="alice")] == ["Title"]
+    assert await transcript(store, "c") == FORECAST
+
+
+async def test_another_writers_thread_is_made_valid(fresh, store):
+    first, second = (ToolCallPart(id=name, name="weather", args={"city": "Rome"}) for name in "ab")
+    files = [ImagePart(data_uri=PNG.data_uri), FilePart(uri="https://x.org/a", mime="text/csv")]
+    whole = ChatMessage.assistant(first, ToolResultPart(call_id="a", output="Rain"), "Wet", second)
+    await store.save_history("c", [ChatMessage.user(*files), whole])
+    for _ in range(2):
+        seen = (await turn(fresh())).all_messages()
+        [image, table], *rest = [getattr(p, "content", "call") for m in seen for p in m.parts]
+        assert (image.data, table.media_type) == (PNG.data, "text/csv")
+        assert rest[:4] == ["call", "Rain", "Wet", "call"]
+        assert "interrupted" in rest[4]
+    assert "interrupted" not in str(await store.load_history("c"))
+    entries = await fresh().load_entries("c")
+    assert [await fresh().read_entry(entry.id) for entry in entries[:5]] == entries[:5]
+
+
+async def test_an_approval_survives_a_frontends_message(fresh, store):
+    agent = agent_that(lambda messages: None, call("refund"), "Done.", **APPROVAL)
+    await fresh().save(await agent.run("Refund", conversation=Conversation(conversation_id="c")))
+    await store.append_messages("c", [ChatMessage.user("Any news?")])
+    approval = DeferredToolResults(approvals={"c1": True})
+    await fresh().save(
+        await agent.run(conversation=await fresh().load("c"), deferred_tool_results=approval)
+    )
+    parts = [part for message in (await fresh().load("c")).messages for part in message.parts]
+    assert [part.content for part in parts[2:]] == ["Refunded", "Any news?", "Done."]
+
+
+async def test_threads_whose_messages_share_ids_do_not_mix(fresh, store):
+    names, conversations = [f"c{number}" for number in range(6)], fresh()
+    for name in names:
+        await store.save_history(name, [ChatMessage.user(name, id="m1")])
+    forks = await gather(*map(conversations.fork, names))
+    loaded = await gather(*[conversations.load(fork.conversation_id) for fork in forks])
+    assert [prompts(conversation) for conversation in loaded] == [[name] for name in names]
+
+
+async def test_a_warm_turn_reads_what_is_new_yet_notices_changes(fresh, store, transport):
+    meter = Meter(transport)
+    costs, conversations = [], fresh(meter)
+    for number in range(10):
+        meter.reset()
+        await turn(conversations, prompt=f"Turn {number:02}")
+        costs.append(meter.bytes)
+    assert costs[9] < 1.1 * costs[3]
+    first, second, *_ = [m for m in await store.load_history("c") if m.role == "user"]
+    await store.remove_messages("c", [second.id])
+    assert prompts(await conversations.load("c"))[:2] == ["Turn 00", "Turn 02"]
+    await store.update_message("c", attrs.evolve(first, content="Redacted"))
+    assert prompts(await conversations.load("c"))[0] == "Redacted"
+
+
+async def test_listing_reads_only_the_end_of_each_thread(fresh, transport):
+    async def send(request):
+        response = await transport.send(request)
+        received.append(response.body)
+        return response
+
+    received, filler = [], [pai.ModelRequest.user_text_prompt("Later")] * 60
+    for name in ("old", "new"):
+        messages = [pai.ModelRequest.user_text_prompt("Opening"), *filler]
+        await fresh().save(Conversation(conversation_id=name, messages=messages))
+    records = await fresh(Via(send)).list_conversations()
+    assert [record.conversation_id for record in records] == ["new", "old"]
+    assert b"Opening" not in b"".join(received)
+    assert await fresh().list_conversations(limit=1) == records[:1]
