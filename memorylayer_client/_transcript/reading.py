@@ -2,11 +2,13 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from datetime import datetime
 
 from .._core.retry import logger
 from .._errors import UnreadableMessageError
 from .._messages.message import ChatMessage
 from .._messages.parts import ToolCallPart, ToolResultPart
+from .marks import parse_time
 from .ordering import Transcript, by_index, is_regular
 from .rows import Row
 from .table import BATCH_ROWS, Listing, Table
@@ -40,6 +42,7 @@ def shortfall(found: Listing, rows: list[Row]) -> int:
 
     An append that overlaps another gets that one's first index, and can hand it on to the next.
     So it takes a whole batch below theirs with no sign of overlap, or else two batches' worth.
+    The same margin serves to find the mark that a late append's message was superseded by.
     """
     if not found.floor:
         return 0
@@ -47,9 +50,19 @@ def shortfall(found: Listing, rows: list[Row]) -> int:
     below = found.rows[: bisect_left(found.rows, lowest, key=by_index)]
     if lowest < found.floor:
         return min(found.floor - lowest + SPARE_ROWS, max(len(found.rows), BATCH_ROWS))
-    if len({row.time for row in below}) >= 3 and is_regular(found.rows, found.count):
+    is_calm = len({row.time for row in below}) >= 3 and is_regular(found.rows, found.count)
+    if is_calm and not any(_may_be_late(row, found.rows[0].time) for row in rows):
         return 0
     return OVERLAP_ROWS - len(below)
+
+
+def _may_be_late(row: Row, oldest_read: datetime) -> bool:
+    """Whether its message is old enough to have been stored, and superseded, among unread rows."""
+    made = row.message.created_at if row.message else None
+    try:
+        return made is not None and row.has_derived_id and parse_time(made) < oldest_read
+    except ValueError:
+        return False
 
 
 async def read_window(table: Table, size: int | None) -> tuple[Listing, list[Row]]:

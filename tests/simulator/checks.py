@@ -26,20 +26,37 @@ async def everything(schedule, followers):
 
 async def readers_agree(schedule, user, store, final):
     problems, chance = [], schedule.chance
+    rows = [row.json for row in schedule.network.model.rows_of((user, "t"))]
+    if schedule.small and len(rows) > max(len(final), schedule.margin):
+        # Past a margin, only a whole load sees that a late append's row is dead, until it is tidied.
+        await tidy(schedule, user)
     for size in (1, chance.randint(2, 12)):
         if (window := await store.load_history("t", window=size)) != final[-size:]:
             problems.append(f"a window of {size} is {ids(window)}, of {ids(final)}")
-    size, backward = chance.choice([2, 5, 50]), {"newest_first": True}
+    size = chance.choice([2, 5, 50])
     if (paged := await store.messages("t", page_size=size).collect()) != final:
         problems.append(f"pages of {size} give {ids(paged)}, not {ids(final)}")
     if "update" in schedule.mix:
-        paged = await store.messages("t", page_size=size, **backward).collect()
+        if len(rows) > len(final) and size < 50:
+            await tidy(schedule, user)
+        paged = await store.messages("t", page_size=size, newest_first=True).collect()
         # Small pages do not read far enough to see every overlap, but still give each message once.
-        times = [row.json["created_at"] for row in schedule.network.model.rows_of((user, "t"))]
-        exact = size == 50 or times == sorted(times)
+        places = sorted(map(place_of, rows))
+        exact = size == 50 or all(a[1] < b[1] for a, b in pairwise(places))
         if paged != final[::-1] and (exact or Counter(ids(paged)) != Counter(ids(final))):
             problems.append(f"scrolling back by {size} gives {ids(paged)}, of {ids(final)}")
     return problems
+
+
+def place_of(row):
+    mark = row["metadata"]["scitrera"].get("memorylayer_client_mark", {})
+    time, index, *_ = mark.get("place") or (row["created_at"], row["message_index"])
+    return time[:26], index
+
+
+async def tidy(schedule, user):
+    store = schedule.new_store("tidier", user, window=None)
+    await store.save_history("t", await store.load_history("t"))
 
 
 async def one_row_each(schedule, user, final):
@@ -53,8 +70,7 @@ async def one_row_each(schedule, user, final):
         or late
         or not (in_turn or ("update" not in schedule.mix and len(schedule.users) == 1))
     ):
-        store = schedule.new_store("tidier", user, window=None)
-        await store.save_history("t", await store.load_history("t"))
+        await tidy(schedule, user)
     rows = [row.json for row in schedule.network.model.rows_of((user, "t"))]
     stored = Counter(row["content"][0]["text"] for row in rows)
     is_wrong = final and stored != Counter(message.text for message in final)

@@ -15,6 +15,7 @@ import trio.testing
 from memorylayer_client import Authority, ChatMessage, MemoryLayerError, Retry, Store
 from tests.simulator import checks
 from tests.simulator.followers import Followers
+from tests.simulator.model import EPOCH
 from tests.simulator.network import Network
 
 GROWING = {"save": 10, "append": 3, "load": 3, "restart": 1}
@@ -96,7 +97,11 @@ class Worker:
             names = [name for n in range(200) if (name := f"s{n}") not in held][:size]
         else:
             names = [f"m{next(self.schedule.numbers[self.user])}" for _ in range(size)]
-        return [ChatMessage(id=name, role="user", content=f"{name}/{self.user}") for name in names]
+        time = self.schedule.network.model.now() if names[0][0] == "m" else EPOCH.isoformat()
+        return [
+            ChatMessage(id=name, role="user", content=f"{name}/{self.user}", created_at=time)
+            for name in names
+        ]
 
     def edited(self, message):
         text = f"{message.id}/{self.user}/v{next(self.schedule.numbers[self.user])}"
@@ -175,6 +180,8 @@ class Worker:
 
 class Schedule:
     """`changing=False` keeps to the calls that release 0.1 has."""
+
+    margin = SMALL["OVERLAP_ROWS"]
 
     def __init__(self, seed, *, changing=True):
         self.seed, self.chance, self.calls, self.trace = seed, random.Random(seed), [], []

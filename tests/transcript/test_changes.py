@@ -148,6 +148,15 @@ async def test_nothing_stale_or_late_brings_a_replaced_message_back(
     assert await stored() == ["m1", *ids(new), "m3"]
 
 
+async def test_a_redelivered_append_of_a_replaced_message_is_in_no_window(new_store, store):
+    await store.save_history("t", job := numbered(2))
+    await store.replace_messages("t", ["m2"], numbered(1, "n"))
+    for turn in range(20):
+        await store.append_messages("t", numbered(1, f"later{turn}-"))
+    await new_store().append_messages("t", job[1:])
+    assert ids(await new_store().load_history("t", window=1)) == ["later19-1"]
+
+
 async def test_a_regenerate_can_be_undone_but_a_repeated_one_undoes_nothing(store, writer, stored):
     question, first, second, third = numbered(4)
     await store.save_history("t", [question, first])
