@@ -19,10 +19,12 @@ from pathlib import Path
 
 from memorylayer_client.local import LocalServer
 
+from . import campaign_changes as changes
 from .faulty_proxy import FaultyProxy
 
 WRITERS, THREADS, WORKER_KILLS, SERVER_KILLS = 6, 2, 12, 2
 FOLLOWER_GRACE = 10
+TURNS_PER_CHANGE = 6
 
 
 class Campaign:
@@ -30,13 +32,23 @@ class Campaign:
         self.sdk, self.options, self.folder = sdk, options, folder
         self.turns = -(-options.messages // (2 * WRITERS))
         self.done = dict.fromkeys((f"s{options.seed}w{n}" for n in range(WRITERS)), 0)
+        # The official SDK has none of the calls that these make.
+        threads = {"editor0": changes.SHARED_THREAD, "editor1": "e1", "editor2": "e2"}
+        self.editors = {f"s{options.seed}{k}": v for k, v in threads.items() if sdk == "ours"}
+        self.racers = [f"racer{n}" for n in range(3) if sdk == "ours"]
+        self.steps = self.turns // TURNS_PER_CHANGE
+        self.watched: dict[str, dict[str, str]] = {name: {} for name in self.editors.values()}
+        self.changes: dict[str, int] = {}
         self.running: dict[str, asyncio.subprocess.Process] = {}
         self.followed: Counter[str] = Counter()
         self.stack = contextlib.AsyncExitStack()
         self.url = ""
 
-    async def lines(self, name: str, *args: str):
-        command = [sys.executable, "-m", "benchmarks.campaign_roles", self.sdk, self.url, *args]
+    async def lines(self, name: str, *args: str, changing: bool = False):
+        role = (
+            ["benchmarks.campaign_changes"] if changing else ["benchmarks.campaign_roles", self.sdk]
+        )
+        command = [sys.executable, "-m", *role, self.url, *args]
         process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
         self.running[name] = process
         try:
@@ -58,6 +70,20 @@ class Campaign:
             ):
                 self.done[name] = int(line) + 1
 
+    async def changer(self, name: str, thread_id: str) -> None:
+        done = 0
+        while done < self.steps:
+            arguments = thread_id, name, str(done), str(self.steps)
+            async for line in self.lines(name, *arguments, changing=True):
+                done = int(line) + 1
+
+    async def watcher(self, thread_id: str) -> None:
+        shown = self.watched[thread_id]
+        async for line in self.lines(f"watcher of {thread_id}", thread_id, changing=True):
+            message_id, shown[message_id] = json.loads(line)
+            if shown[message_id] is None:
+                del shown[message_id]
+
     async def follower(self, thread_id: str) -> None:
         async for message_id in self.lines(f"follower of {thread_id}", thread_id):
             self.followed[message_id] += 1
@@ -69,6 +95,7 @@ class Campaign:
     async def saboteur(self, server: LocalServer, port: int) -> None:
         chance = random.Random(self.options.seed)
         victims = ["server"] * SERVER_KILLS + chance.choices(list(self.done), k=WORKER_KILLS)
+        victims += 2 * [*self.editors, *self.racers]
         for progress, victim in sorted((chance.uniform(0.05, 0.85), one) for one in victims):
             while sum(self.done.values()) < progress * self.turns * WRITERS:
                 await asyncio.sleep(0.01)
@@ -94,20 +121,29 @@ class Campaign:
             self.url = f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
             followers = [tasks.create_task(self.follower(f"t{n}")) for n in range(THREADS)]
             writers = [self.writer(name, f"t{n % THREADS}") for n, name in enumerate(self.done)]
+            followers += [tasks.create_task(self.watcher(name)) for name in self.watched]
+            threads = self.editors | dict.fromkeys(self.racers, changes.RACE_THREAD)
+            writers += [self.changer(name, thread_id) for name, thread_id in threads.items()]
             await asyncio.wait(map(tasks.create_task, [self.saboteur(server, port), *writers]))
             await asyncio.sleep(FOLLOWER_GRACE)
             for follower in followers:
                 follower.cancel()
+            if self.editors:
+                direct = f"http://127.0.0.1:{port}"
+                self.changes = await changes.audit(
+                    direct, self.editors, self.racers, self.steps, self.watched
+                )
         return proxy.faults
 
     def audit(self) -> dict[str, int]:
         with contextlib.closing(sqlite3.connect(self.folder / "memorylayer.db")) as database:
             rows = database.execute("SELECT metadata FROM chat_messages ORDER BY rowid").fetchall()
-        stored = Counter(json.loads(metadata)["scitrera"]["message_id"] for [metadata] in rows)
+        names = [json.loads(metadata)["scitrera"]["message_id"] for [metadata] in rows]
+        stored = Counter(name for name in names if name.partition("-")[0] in self.done)
         sent = {name: [f"{name}-{n}" for n in range(2 * self.turns)] for name in self.done}
         every = [message_id for ids in sent.values() for message_id in ids]
         return {
-            "doubled": len(rows) - len(stored),
+            "doubled": stored.total() - len(stored),
             "lost": sum(message_id not in stored for message_id in every),
             "writers out of order": sum(
                 [one for one in stored if one.startswith(f"{name}-")]
@@ -115,7 +151,8 @@ class Campaign:
                 for name, ids in sent.items()
             ),
             "missed by a follower": sum(message_id not in self.followed for message_id in every),
-            "repeated by a follower": self.followed.total() - len(self.followed),
+            "repeated by a follower": sum(self.followed[name] > 1 for name in every),
+            **self.changes,
         }
 
 

@@ -1,5 +1,6 @@
 """Every public name is a promise. After adding one, run this file to rewrite public_api.txt."""
 
+import ast
 import importlib
 import inspect
 import pkgutil
@@ -14,6 +15,7 @@ import pytest
 import memorylayer_client
 
 PINNED = Path(__file__).with_name("public_api.txt")
+RELEASED = Path(__file__).with_name("compat") / "public_api-0.1.txt"
 EXTRAS = {
     "aether": ("aether", "scitrera_aether_client"),
     "aiohttp": ("aiohttp", "aiohttp"),
@@ -72,6 +74,40 @@ def surface():
 
 def test_the_public_names_and_signatures_are_those_pinned():
     assert surface() == PINNED.read_text()
+
+
+def calls(text):
+    """Map each pinned name to its parameters as (kind, name, default), and its parent class."""
+    found, module, owner = {}, "", ""
+    for line in text.splitlines():
+        if line.startswith("#"):
+            module = line
+            continue
+        kind, name, parameters, parent = re.fullmatch(
+            r" *((?:async )?def |class |)(\w+)(\(.*\))?( < \w+)?", line
+        ).groups()
+        owner = owner if line.startswith(" ") else name
+        source = f"def f{parameters or '()'}: pass".replace("(cls, ", "(")
+        source = re.sub("[<>]", "'", source)
+        found[module, owner, name] = kind, parent, ast.parse(source).body[0].args
+    return found
+
+
+def test_every_call_that_release_0_1_took_is_still_taken():
+    def defaults(arguments):
+        positional = arguments.posonlyargs + arguments.args
+        padded = [None] * (len(positional) - len(arguments.defaults)) + arguments.defaults
+        pairs = zip(positional + arguments.kwonlyargs, padded + arguments.kw_defaults, strict=True)
+        return {one.arg: default and ast.unparse(default) for one, default in pairs}
+
+    now = calls(PINNED.read_text())
+    for name, (kind, parent, old) in calls(RELEASED.read_text()).items():
+        assert now[name][:2] == (kind, parent), name
+        new = now[name][2]
+        assert [one.arg for one in new.args][: len(old.args)] == [one.arg for one in old.args], name
+        assert defaults(old).items() <= defaults(new).items(), name
+        assert all(defaults(new)[key] for key in defaults(new).keys() - defaults(old)), name
+        assert (bool(new.vararg), bool(new.kwarg)) >= (bool(old.vararg), bool(old.kwarg)), name
 
 
 def test_there_is_no_other_public_module():

@@ -19,7 +19,7 @@ from .table import BATCH_ROWS, Listing, Table
 Count = Callable[[ChatMessage], int]
 
 # Once the budget is full, a summary is looked for no further back than this.
-_ROWS_SEARCHED_FOR_A_SUMMARY = 4 * BATCH_ROWS
+_ROWS_SEARCHED_FOR_A_SUMMARY = 3 * BATCH_ROWS
 _OPENING_ROWS = 8
 _BYTES_PER_TOKEN = 3
 _TOKENS_PER_MESSAGE = 4
@@ -160,9 +160,10 @@ async def read_context(
     def need(found: Listing, transcript: Transcript) -> int:
         selection, rows, sure = choose(found, transcript)
         if not selection.complete or not sure:
-            return max(len(found.rows) // 2, BATCH_ROWS)
-        unsearched = 0 if selection.has_summary else _ROWS_SEARCHED_FOR_A_SUMMARY - len(found.rows)
-        return max(unsearched, shortfall(found, rows))
+            return max(len(found.rows) // 5, BATCH_ROWS)
+        if selection.has_summary:
+            return shortfall(found, rows)
+        return max(_ROWS_SEARCHED_FOR_A_SUMMARY - len(found.rows), shortfall(found, rows[-1:]))
 
     found = await table.before(None, 0, BATCH_ROWS)
     if found.floor:

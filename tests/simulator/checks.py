@@ -28,7 +28,7 @@ async def readers_agree(schedule, user, store, final):
     problems, chance = [], schedule.chance
     rows = [row.json for row in schedule.network.model.rows_of((user, "t"))]
     if schedule.small and len(rows) > max(len(final), schedule.margin):
-        # Past a margin, only a whole load sees that a late append's row is dead, until it is tidied.
+        # Past a margin, only a whole load sees that a late append's row is dead.
         await tidy(schedule, user)
     for size in (1, chance.randint(2, 12)):
         if (window := await store.load_history("t", window=size)) != final[-size:]:

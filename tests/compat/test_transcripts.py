@@ -1,0 +1,46 @@
+"""Rows, a pickle and a page token that release 0.1 really wrote."""
+
+import json
+import pickle
+from pathlib import Path
+
+import attrs
+import httpx
+import pytest
+
+from memorylayer_client import ChatMessage, SaveResult, Store
+from tests.support import append_raw, ids, stored_rows
+
+pytestmark = pytest.mark.anyio
+
+WRITTEN = json.loads(Path(__file__).with_name("transcripts-0.1.json").read_text())
+MESSAGES = [ChatMessage.from_dict(data) for data in WRITTEN["messages"]]
+WORKSPACE = "compat-0.1"  # Row ids are derived from it.
+
+
+@pytest.fixture
+def raw(server):
+    with httpx.Client(base_url=server.url, params={"workspace_id": WORKSPACE}) as other:
+        yield other
+        other.delete(f"/v1/workspaces/{WORKSPACE}")
+
+
+@pytest.mark.parametrize("thread", ["plain", "owned"])
+async def test_its_rows_open_whole_are_not_stored_again_and_can_be_changed(transport, raw, thread):
+    def store():
+        return Store(transport, workspace=WORKSPACE)
+
+    append_raw(raw, thread, *WRITTEN[thread][:3]).raise_for_status()
+    assert await store().load_history(thread) == MESSAGES[:3]
+    assert await store().save_history(thread, MESSAGES) == SaveResult(("m4",))
+    keys = ("id", "role", "content", "metadata")
+    assert [{key: row[key] for key in keys} for row in stored_rows(raw, thread)] == WRITTEN[thread]
+    token = WRITTEN["token"]
+    assert ids((await store().messages(thread).page(token)).items) == ["m2", "m3", "m4"]
+    changed = attrs.evolve(MESSAGES[1], content="Found it.")
+    await store().update_message(thread, changed)
+    assert await store().load_history(thread) == [MESSAGES[0], changed, *MESSAGES[2:]]
+
+
+def test_its_pickled_messages_load():
+    assert pickle.loads(WRITTEN["pickled"].encode("latin-1")) == MESSAGES
