@@ -87,7 +87,7 @@ def calls(text):
             r" *((?:async )?def |class |)(\w+)(\(.*\))?( < \w+)?", line
         ).groups()
         owner = owner if line.startswith(" ") else name
-        source = f"def f{parameters or '()'}: pass".replace("(cls, ", "(")
+        source = f"def f{parameters or '()'}: pass".replace("(cls, ", "(").replace("(/, ", "(")
         source = re.sub("[<>]", "'", source)
         found[module, owner, name] = kind, parent, ast.parse(source).body[0].args
     return found
