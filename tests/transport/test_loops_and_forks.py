@@ -20,7 +20,6 @@ def test_successive_loops_all_succeed_and_leave_no_socket(run):
     run("successive_loops", "-Wdefault::ResourceWarning")
 
 
-@pytest.mark.xfail(run=False, reason="the Store's lock belongs to one loop")
 @pytest.mark.parametrize("run", ["httpx"], indirect=True)
 def test_asyncio_and_trio_take_turns(run):
     run("asyncio_and_trio_by_turns", "-Wdefault::ResourceWarning")
@@ -38,7 +37,6 @@ def test_threads_run_their_own_loops_at_once(run):
     run("threads", "-Wdefault::ResourceWarning")
 
 
-@pytest.mark.xfail(run=False, reason="the Store's lock belongs to one loop")
 def test_threads_append_to_one_conversation_at_once(run):
     run("threads_on_one_conversation")
 
