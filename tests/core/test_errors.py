@@ -171,7 +171,7 @@ async def test_a_save_and_its_read_back_do_not_multiply_their_attempts():
     transport = Scripted(TransportError("lost"))
     with pytest.raises(TransportError):
         await Store(transport, workspace="w", retry=QUICK).append_messages("t", numbered(1))
-    assert len(transport.requests) == 1 + QUICK.attempts
+    assert len(transport.requests) == QUICK.attempts
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
