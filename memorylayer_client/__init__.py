@@ -27,7 +27,14 @@ from ._errors import (
     UnknownRouteError,
     UnreadableMessageError,
 )
-from ._follow.follower import MessageAdded, MessageRemoved
+from ._follow.events import (
+    FollowReset,
+    MessageAdded,
+    MessageRemoved,
+    MessageUpdated,
+    ThreadRemoved,
+    ThreadUpdated,
+)
 from ._messages.message import ChatMessage, MessageAddress, MessageRef
 from ._messages.parts import (
     ApprovalRequestPart,
@@ -82,6 +89,7 @@ __all__ = [
     "ExternalReference",
     "FeedbackPart",
     "FilePart",
+    "FollowReset",
     "HttpTransport",
     "ImagePart",
     "InvalidRequestError",
@@ -92,6 +100,7 @@ __all__ = [
     "MessageAddress",
     "MessageRef",
     "MessageRemoved",
+    "MessageUpdated",
     "Mutation",
     "NotFoundError",
     "Page",
@@ -126,6 +135,8 @@ __all__ = [
     "SubagentPart",
     "TextPart",
     "Thread",
+    "ThreadRemoved",
+    "ThreadUpdated",
     "TodoItem",
     "TodoPart",
     "ToolCallPart",

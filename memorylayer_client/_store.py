@@ -1,8 +1,8 @@
 """The client for transcripts and threads."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
-from typing import Any, Literal, Self
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
+from typing import Any, Literal, Self, overload
 
 import anyio
 import attrs
@@ -14,7 +14,10 @@ from ._core.paging import DEFAULT_MAX_ITEMS, Pager, check_count
 from ._core.retry import DEFAULT_RETRY, Retry, logger, summary
 from ._core.workspaces import delete_workspace, ensure_workspace
 from ._errors import MemoryLayerError, PermissionDeniedError, StaleHistoryError
-from ._follow.follower import Follower, MessageAdded, MessageRemoved
+from ._follow.events import FollowReset, MessageAdded, MessageRemoved, ThreadRemoved, ThreadUpdated
+from ._follow.follower import Follower
+from ._follow.polling import Circle, Pace
+from ._follow.thread_list import ThreadFollower
 from ._messages.message import ChatMessage
 from ._threads import records
 from ._threads.records import Thread
@@ -261,28 +264,66 @@ class Store(Client):
         with self._thread(thread_id) as thread:
             await thread.remove(None)
 
+    @overload
     def follow(
         self,
         thread_id: str,
         *,
         after: str | None = None,
+        cursor: None = None,
         interval: float = 0.1,
         max_interval: float = 0.75,
         skip_unreadable: bool = False,
-    ) -> AsyncIterator[MessageAdded | MessageRemoved]:
+    ) -> AsyncGenerator[MessageAdded | MessageRemoved, None]: ...
+
+    @overload
+    def follow(
+        self,
+        thread_id: str,
+        *,
+        cursor: str | None,
+        interval: float = 0.1,
+        max_interval: float = 0.75,
+        skip_unreadable: bool = False,
+    ) -> AsyncGenerator[MessageAdded | MessageRemoved | FollowReset, None]: ...
+
+    def follow(
+        self,
+        thread_id: str,
+        *,
+        after: str | None = None,
+        cursor: str | None = None,
+        interval: float = 0.1,
+        max_interval: float = 0.75,
+        skip_unreadable: bool = False,
+    ) -> AsyncGenerator[MessageAdded | MessageRemoved | FollowReset, None]:
         """Yield the current window, then every change, until the loop ends or access is refused.
 
-        `after` starts behind that message instead, or with the whole thread if it is not there.
-        The time between polls grows from `interval` to `max_interval` while nothing happens.
+        `cursor`, from an earlier event, gives what has changed since that event instead, or else
+        `FollowReset` and the window. `after` starts behind that message, or with the whole thread
+        if it is not there. The time between polls grows from `interval` to `max_interval` while
+        nothing happens. A Store's followers share their polls.
         """
         return Follower(
-            Table(self._home, thread_id),
+            Circle(self._memories, self._home),
+            thread_id,
+            self._memories.get((self._scope, records.check_thread_id(thread_id))),
+            Pace(interval, max_interval),
             window=self._window,
             after=after,
-            interval=interval,
-            max_interval=max_interval,
+            cursor=cursor,
             skip_unreadable=skip_unreadable,
         )
+
+    def follow_threads(
+        self, *, interval: float = 0.1, max_interval: float = 0.75
+    ) -> AsyncGenerator[ThreadUpdated | ThreadRemoved, None]:
+        """Yield each thread that `threads` would list, newest first, then every change to those.
+
+        It keeps `threads` current for as long as it is iterated.
+        """
+        circle = Circle(self._memories, self._home)
+        return ThreadFollower(circle, self._snapshot, Pace(interval, max_interval))
 
     async def create_thread(
         self,

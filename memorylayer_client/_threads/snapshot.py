@@ -1,6 +1,7 @@
 """The thread list that a UI reads without I/O."""
 
-from collections.abc import Awaitable, Callable, Hashable
+import contextlib
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping
 
 from .._core.cache import Recent, shared_state
 from .records import Thread
@@ -48,21 +49,29 @@ class Snapshot:
             self._threads, self._visible = {}, None
 
     async def fill(self, fetch: Callable[[], Awaitable[list[Thread]]]) -> None:
-        """Replace the contents, keeping the changes that are made while the list is on its way."""
+        with self.journal() as changes:
+            self.replace(await fetch(), changes)
+
+    @contextlib.contextmanager
+    def journal(self) -> Iterator[Mapping[str, Thread | None]]:
+        """Collect the changes that are made while a list is on its way, for `replace` to keep."""
         key = object()
         with shared_state:
             journal = self._journals[key] = {}
         try:
-            threads = sorted(await fetch(), key=lambda thread: thread.updated_at)
-            with shared_state:
-                self._threads = {thread.id: thread for thread in threads}
-                self._capacity = len(threads) + _ROOM_TO_GROW
-                self.filled, self._visible = True, None
-                for thread_id, thread in list(journal.items()):
-                    self.put(thread_id, thread)
+            yield journal
         finally:
             with shared_state:
                 del self._journals[key]
+
+    def replace(self, threads: Iterable[Thread], changes: Mapping[str, Thread | None]) -> None:
+        oldest_first = sorted(threads, key=lambda thread: thread.updated_at)
+        with shared_state:
+            self._threads = {thread.id: thread for thread in oldest_first}
+            self._capacity = len(oldest_first) + _ROOM_TO_GROW
+            self.filled, self._visible = True, None
+            for thread_id, thread in list(changes.items()):
+                self.put(thread_id, thread)
 
 
 class Snapshots:

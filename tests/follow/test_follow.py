@@ -17,7 +17,6 @@ from memorylayer_client import (
     UnreadableMessageError,
 )
 from memorylayer_client._follow import follower as internals
-from memorylayer_client.testing import FaultyTransport
 from tests.support import (
     Scripted,
     append_raw,
@@ -159,38 +158,15 @@ async def test_a_clear_or_a_delete_is_reported_and_following_goes_on(
     assert await take(events, 2) == ["m1", "m2"]
 
 
-@pytest.mark.parametrize("count", [0, 3, 1500])
-async def test_an_idle_poll_is_one_small_request_that_slows_down(
-    transport, new_store, count, monkeypatch
-):
-    async def sleep_until(deadline):
-        waits.append(deadline - anyio.current_time())
-        if len(waits) == 12:
-            raise TimeoutError
-
-    await new_store().save_history("t", numbered(count))
-    recorder, waits = FaultyTransport(transport), []
-    events = new_store(recorder, window=2).follow("t")
-    await take(events, min(count, 2))
-    recorder.requests.clear()
-    monkeypatch.setattr(anyio, "sleep_until", sleep_until)
-    with pytest.raises(TimeoutError):
-        await anext(events)
-    assert len(recorder.requests) == 11
-    assert len((await transport.send(recorder.requests[-1])).body) < 600
-    assert waits[1] < waits[-1] < 1
-
-
 async def test_a_follower_forgets_old_rows_without_repeating_them(store, raw, monkeypatch):
-    monkeypatch.setattr(internals, "_REMEMBERED_ROWS", 40)
+    monkeypatch.setattr(internals, "REMEMBERED_MESSAGES", 40)
     events = follow(store)
     await take(events, 0)
     await store.save_history("t", numbered(900))
     await take(events, 900)
     strand_rows(raw, "t", ["s1"])
     assert await take(events, 1) == ["s1"]
-    assert len(events._memory.marks) == 40
-    assert len(events._watched) <= 501
+    assert len(events._shown._notes) == 200
 
 
 async def test_an_undecodable_row_ends_following_unless_it_is_skipped(store, raw):

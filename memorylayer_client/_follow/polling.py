@@ -1,0 +1,127 @@
+"""One poll for many waiters, with no task of its own.
+
+Whoever finds the poll due makes it, and the others wait for that result. If that one is cancelled
+the next in line takes over. A follower that is busy with an event is not in the line at all.
+"""
+
+import math
+import os
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import anyio
+import attrs
+from anyio.lowlevel import RunVar
+
+from .._core.api import Api
+from .._core.retry import is_transient, logger, summary
+from .._errors import MemoryLayerError
+
+T = TypeVar("T")
+
+_MAX_OUTAGE_DELAY = 2.0
+
+_in_use: "RunVar[weakref.WeakValueDictionary[Hashable, Any]]" = RunVar("pollers")
+
+
+@attrs.frozen
+class Pace:
+    """The time between polls: just after a change, and once nothing has happened for a while."""
+
+    interval: float
+    max_interval: float
+
+    def __attrs_post_init__(self) -> None:
+        if not 0 < self.interval <= self.max_interval:
+            raise ValueError("interval must be above 0, and no more than max_interval")
+
+
+@attrs.frozen
+class Circle:
+    """The followers that may share what they read: those of one Store, workspace and authority.
+
+    The grant counts too, as only the server can tell whether it is still good.
+    """
+
+    store: object
+    api: Api
+
+    def shared(self, kind: Callable[[Api], T]) -> T:
+        """Return the one `kind` that they have on this event loop, for as long as one holds it."""
+        if (in_use := _in_use.get(None)) is None:
+            _in_use.set(in_use := weakref.WeakValueDictionary())
+        key = kind, self.store, self.api.workspace, self.api.authority, os.getpid()
+        if (found := in_use.get(key)) is None:
+            # A poller does its own waiting, for as long as an outage lasts.
+            once = attrs.evolve(self.api.retry, attempts=1)
+            found = in_use[key] = kind(attrs.evolve(self.api, retry=once))
+        return found
+
+
+class Poller(ABC):
+    def __init__(self, api: Api, label: str) -> None:
+        self._api, self._label = api, label
+        self._lock = anyio.Lock(fast_acquire=True)
+        self._polled_at = self._changed_at = -math.inf
+        # Polls are numbered as they begin.
+        self._begun = self._ended = self._succeeded = 0
+        self._wanted = 1
+        self._failures, self._retry_after = 0, 0.0
+
+    @abstractmethod
+    async def _poll(self) -> bool:
+        """Return whether anything changed. It must leave a sound state wherever it is cancelled."""
+
+    def ask(self) -> int:
+        """Make a new poll due at once, and return its number."""
+        self._wanted = self._begun + 1
+        return self._wanted
+
+    def has_made(self, number: int) -> bool:
+        return self._succeeded >= number
+
+    def due(self, pace: Pace) -> float:
+        if self._failures:
+            delay = pace.interval * 2 ** min(self._failures, 20)
+            longest = max(_MAX_OUTAGE_DELAY, pace.max_interval)
+            return self._polled_at + max(min(delay, longest), self._retry_after)
+        return self._routinely_due(pace) if self.has_made(self._wanted) else -math.inf
+
+    def _routinely_due(self, pace: Pace) -> float:
+        quiet_for = self._polled_at - self._changed_at
+        return self._polled_at + min(pace.interval + quiet_for / 2, pace.max_interval)
+
+    async def turn(self, pace: Pace) -> None:
+        """Wait until a poll is due, and see it made."""
+        await anyio.sleep_until(self.due(pace))
+        await self.poll_if_due(pace)
+
+    async def poll_if_due(self, pace: Pace) -> None:
+        if self.due(pace) > anyio.current_time():
+            return
+        ended = self._ended
+        async with self._lock:
+            if self._ended != ended:
+                return
+            self._begun += 1
+            try:
+                changed = await self._poll()
+            except MemoryLayerError as error:
+                self.wait_out(error)
+            else:
+                self._polled_at = anyio.current_time()
+                self._succeeded, self._failures = self._begun, 0
+                self._changed_at = self._polled_at if changed else self._changed_at
+            self._ended += 1
+
+    def wait_out(self, error: MemoryLayerError) -> None:
+        """Put off the next poll, or raise an error that will not pass."""
+        if not is_transient(error):
+            raise error
+        if not self._failures:
+            logger.warning("following %s: %s; will keep trying", self._label, summary(error))
+        self._polled_at, self._failures = anyio.current_time(), self._failures + 1
+        asked = getattr(error, "retry_after", None) or 0.0
+        self._retry_after = min(asked, self._api.retry.max_retry_after)
