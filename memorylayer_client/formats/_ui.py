@@ -27,7 +27,8 @@ def to_ui_messages(messages: Iterable[ChatMessage]) -> list[Any]:
     """
     stored = [message.to_dict() for message in chat_messages(messages)]
     tools: dict[str, Json] = {}
-    shown = [_gather_tools(message, tools) for message in stored]
+    before = [None, *(message["id"] for message in stored)]
+    shown = [_gather_tools(message, before[n], tools) for n, message in enumerate(stored)]
     return [
         _write(message, parts)
         for message, parts in zip(stored, shown, strict=True)
@@ -41,25 +42,37 @@ def from_ui_messages(messages: Iterable[Any]) -> list[ChatMessage]:
     Save them with `update=True`, since a reply that goes on after an approval keeps its id.
     """
     merged: dict[str, ChatMessage] = {}
-    carriers: set[str] = set()
+    # For each `tool` message that was shown in another, the id of the message stored before it.
+    follows: dict[str, str] = {}
 
     def read(data: Json) -> Iterator[ChatMessage]:
-        for number, message in enumerate(map(ChatMessage.from_dict, _read(data))):
-            if earlier := merged.pop(message.id, None):
-                if message.id not in carriers:
-                    raise ValueError(f"an earlier message has its id, {message.id!r}")
-                content = [*earlier.to_dict()["content"], *message.to_dict()["content"]]
-                message = ChatMessage.from_dict(message.to_dict() | {"content": content})
-            if number:
-                carriers.add(message.id)
-            merged[message.id] = message
-            yield message
+        for fields, after in _read(data):
+            name = fields["id"]
+            if name in merged:
+                if name not in follows:
+                    raise ValueError(f"an earlier message has its id, {name!r}")
+                fields |= {"content": merged[name].to_dict()["content"] + fields["content"]}
+            if after is not None:
+                follows[name] = after
+            merged[name] = ChatMessage.from_dict(fields)
+            yield merged[name]
 
     read_each(messages, "a UIMessage", read)
-    return list(merged.values())
+    return [merged[name] for name in _in_stored_order(list(merged), follows)]
 
 
-def _gather_tools(message: Json, tools: dict[str, Json]) -> list[Json]:
+def _in_stored_order(names: list[str], follows: dict[str, str]) -> list[str]:
+    present = set(names)
+    next_after = {after: name for name, after in follows.items() if after in present}
+    moved, order = set(next_after.values()), []
+    for name in (name for name in names if name not in moved):
+        order.append(name)
+        while order[-1] in next_after:
+            order.append(next_after.pop(order[-1]))
+    return order + list(next_after.values())
+
+
+def _gather_tools(message: Json, after: str | None, tools: dict[str, Json]) -> list[Json]:
     """Return the parts to show, with each call as a record that its later parts are put into."""
     shown = []
     for part in message["content"]:
@@ -74,7 +87,7 @@ def _gather_tools(message: Json, tools: dict[str, Json]) -> list[Json]:
         if kind == "tool_result" and tool and "result" not in tool:
             tool["result"] = part
             if not is_beside:
-                tool["carrier"] = others(message, "content")
+                tool["carrier"] = {"message": others(message, "content"), "after": after}
         elif kind == "approval_request" and is_beside and "approval" not in tool:
             tool["approval"] = part
         else:
@@ -180,22 +193,23 @@ def _envelope(data: Json) -> Json:
     return {"id": data["id"], "role": data["role"], "addr": {}, "schema_version": "1.0"}
 
 
-def _read(data: Json) -> list[Json]:
-    """Return the message's JSON, and then that of the `tool` messages that were shown in it."""
+def _read(data: Json) -> list[tuple[Json, str | None]]:
+    """Return the message's JSON, then each `tool` message shown in it and the id before that."""
     if not data["id"]:
         raise ValueError("its id is empty; give the AI SDK's stream a generateMessageId")
     if data["role"] not in ("user", "assistant", "system"):
         raise ValueError(f"its role is {data['role']!r}")
     content: list[Json] = []
     results: list[Json] = []
-    carriers: list[Json] = []
+    carriers: list[tuple[Json, str | None]] = []
     for part in data["parts"]:
         if part["type"] == "dynamic-tool" or part["type"].startswith("tool-"):
             carried = _take_carried(part, "callProviderMetadata")
             tool = {k: _restored(v, carried.get(k, {})) for k, v in _read_tool(part).items()}
             content += [tool[name] for name in ("call", "approval") if name in tool]
-            if "result" in tool and "carrier" in carried:
-                carriers.append(carried["carrier"] | {"content": [tool["result"]]})
+            if "result" in tool and (carrier := carried.get("carrier")):
+                fields = carrier["message"] | {"content": [tool["result"]]}
+                carriers.append((fields, carrier["after"]))
             elif "result" in tool:
                 results.append(tool["result"])
         else:
@@ -209,7 +223,7 @@ def _read(data: Json) -> list[Json]:
     elif meta is not None:
         meta = {_BARE_METADATA: meta}
     message = _restored(_envelope(data), carried) | {"content": content + results, "meta": meta}
-    return [message, *carriers]
+    return [(message, None), *carriers]
 
 
 def _read_part(data: Json) -> Json:

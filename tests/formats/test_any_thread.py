@@ -135,4 +135,4 @@ def test_a_ui_accepts_any_thread_and_hands_all_of_it_back(thread):
 
     shown = json.loads(json.dumps(to_ui_messages(thread)))
     adapter(list[UIMessage]).validate_python(shown)
-    assert contents(from_ui_messages(shown)) == contents(thread)
+    assert list(contents(from_ui_messages(shown)).items()) == list(contents(thread).items())

@@ -1,0 +1,29 @@
+import pytest
+
+from memorylayer_client.formats import from_anthropic, from_ui_messages, to_openai, to_ui_messages
+from tests.formats.threads import ANTHROPIC, UI, tool_part
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_a_reply_that_goes_on_after_an_approval_survives_every_reload(new_store):
+    approval = {"id": "p", "approved": True}
+    done = tool_part("a", "output-available", approval=approval, output="Seen")
+    for parts in (
+        [tool_part("a", "approval-requested", approval={"id": "p"})],
+        [tool_part("a", "approval-responded", approval=approval)],
+        [done, {"type": "step-start"}, {"type": "text", "text": "Clear."}],
+    ):
+        shown = [UI[0], {"id": "a1", "role": "assistant", "parts": parts}]
+        await new_store().save_history("t", from_ui_messages(shown), update=True)
+        history = await new_store().load_history("t")
+        assert to_ui_messages(history) == shown
+    assert [message["content"] for message in to_openai(history)[1:]] == [None, "Seen", "Clear."]
+
+
+async def test_handing_back_a_thread_that_a_backend_wrote_changes_nothing(store):
+    thread = from_anthropic(ANTHROPIC)
+    await store.save_history("t", thread)
+    result = await store.save_history("t", from_ui_messages(to_ui_messages(thread)), update=True)
+    assert (result.appended, result.updated, result.misplaced) == ((), (), ())
+    assert await store.load_history("t") == thread
