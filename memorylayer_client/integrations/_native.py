@@ -12,18 +12,14 @@ Release 0.1 stored the whole JSON text there instead.
 
 import functools
 import json
-import uuid
 from collections.abc import Callable, Iterable, Iterator
-from datetime import UTC, datetime
 from typing import Any
 
 import attrs
 
+from .. import ChatMessage, DecodeError, Part, TextPart
 from .._core.ids import digest
 from .._core.jsonable import jsonable
-from .._errors import DecodeError
-from .._messages.message import ChatMessage
-from .._messages.parts import ImagePart, Part, TextPart, ToolCallPart, ToolResultPart
 from ..formats import for_model
 
 _FORMAT = 2
@@ -47,23 +43,14 @@ def wrap(
     framework: str, native: Any, role: str, parts: Iterable[Part], message_id: str | None = None
 ) -> ChatMessage:
     """Return a message that shows `parts`, and from which `unwrap` gets `native` back."""
-    message = ChatMessage(
-        id=message_id or f"msg_{uuid.uuid4().hex}",
-        role=role,
-        content=parts,
-        created_at=datetime.now(UTC).isoformat(),
-    )
-    if isinstance(native, str):
-        message.meta[framework] = native
-        return message
+    message = attrs.evolve(ChatMessage.user(*parts, id=message_id or None), role=role)
     content = message.to_dict()["content"]
     refs: list[Any] = []
     rest = _without(json.loads(to_json(native)), [], list(_held(content)), refs)
     # Only a lone surrogate needs escaping, and escaping Russian would triple its size.
     text = _SPELLINGS["json"](rest).encode(errors="backslashreplace").decode()
     stored = {"format": _FORMAT, "json": text, "refs": refs, "parts": digest(role, content)}
-    message.meta[framework] = stored
-    return message
+    return attrs.evolve(message, meta={framework: stored})
 
 
 def unwrap(framework: str, message: ChatMessage) -> Any:
@@ -181,39 +168,3 @@ def showable(value: Any) -> Any:
         return jsonable(value, "")
     except ValueError:
         return to_json(value)
-
-
-def call_part(call_id: str, name: str, arguments: Any) -> ToolCallPart:
-    args = arguments or {}
-    if isinstance(args, str):
-        try:
-            args = json.loads(args)
-        except ValueError:
-            args = arguments  # Models do write broken JSON.
-    args = showable(args)
-    return ToolCallPart(id=call_id, name=name, args=args if type(args) is dict else {"input": args})
-
-
-def image_part(url: str) -> ImagePart:
-    return ImagePart(data_uri=url) if url.startswith("data:") else ImagePart(uri=url)
-
-
-def calls_in(message: ChatMessage) -> list[ToolCallPart]:
-    return [part for part in message.content if isinstance(part, ToolCallPart)]
-
-
-def results_in(message: ChatMessage) -> list[ToolResultPart]:
-    return [part for part in message.content if isinstance(part, ToolResultPart)]
-
-
-def images_in(message: ChatMessage) -> list[str]:
-    images = [part for part in message.content if isinstance(part, ImagePart)]
-    return [url for image in images if (url := image.uri or image.data_uri)]
-
-
-def result_text(result: ToolResultPart) -> str:
-    if result.output is None:
-        return result.output_text or (result.error.message if result.error else "")
-    if isinstance(result.output, str):
-        return result.output
-    return json.dumps(result.output, ensure_ascii=False)

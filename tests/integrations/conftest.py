@@ -24,26 +24,3 @@ def frontend_messages():
             {"id": "f", "role": "user", "content": [{"type": "feedback", "sentiment": 1}]}
         ),
     ]
-
-
-@pytest.fixture
-def shown(store):
-    """A thread as a frontend would display it."""
-
-    async def show(thread_id):
-        parts = [(m.role, part) for m in await store.load_history(thread_id) for part in m.content]
-        return [(role, getattr(p, "text", p.type)) for role, p in parts if p.type != "dynamic"]
-
-    return show
-
-
-@pytest.fixture
-def two_turns():
-    return [
-        ("user", "Weather?"),
-        ("assistant", "tool_call"),
-        ("tool", "tool_result"),
-        ("assistant", "Sunny."),
-        ("user", "Weather?"),
-        ("assistant", "Sunny."),
-    ]
