@@ -58,8 +58,12 @@ class Changes:
         async with self.memory.changing(len(transcript)) as known:
             settled = 0 if exclusive else _settled_part(known, transcript, exactly=update)
             new = distinct(transcript[settled:])
+            if settled and _any_held(known, new):
+                settled, new = 0, distinct(transcript)
+            transcript[settled:] = new
+            known.recognise(new)
             wanted = Wanted(
-                messages=transcript[:settled] + new,
+                messages=transcript,
                 settled=settled,
                 update=update,
                 exclusive=exclusive,
@@ -148,11 +152,9 @@ def _any_held(known: Knowledge, messages: list[ChatMessage]) -> bool:
 
 
 def _settled_part(known: Knowledge, transcript: list[ChatMessage], *, exactly: bool) -> int:
-    """Return the length of the last saved transcript, if this one only adds new messages to it."""
+    """Return the length of the last saved transcript, if this one begins with it."""
     length = len(known.settled)
     if not length or (exactly and not known.settled_exactly):
         return 0
     # Comparing lists checks identity first, which keeps a turn cheap on a long thread.
-    if transcript[:length] != known.settled or _any_held(known, distinct(transcript[length:])):
-        return 0
-    return length
+    return length if transcript[:length] == known.settled else 0

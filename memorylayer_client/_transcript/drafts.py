@@ -6,7 +6,6 @@ import attrs
 
 from .._messages.message import ChatMessage
 from .marks import UNMARKED, Mark, Place
-from .reading import SPARE_ROWS
 from .rows import Row, row_id
 from .situation import Situation, is_summary, keeps_its_place
 from .steps import Draft
@@ -21,9 +20,7 @@ def drafts(now: Situation) -> list[Draft]:
     """Return the rows that the thread lacks, in the order to send them."""
     if probe := _probe_of_plain_id(now):
         return [probe]
-    owned = now.memory.plain_ids_are_taken or any(
-        row.has_owned_id for row in now.view.rows[-SPARE_ROWS:]
-    )
+    owned = now.memory.plain_ids_are_taken or now.view.has_owned_ids
     places, moved = _repair(now)
     updates = {message.id for message, _ in now.differing} if now.wanted.update else set()
     absent = {message.id for message in now.absent}
@@ -44,7 +41,7 @@ def drafts(now: Situation) -> list[Draft]:
         found = _retiring(now, found)
     refusals = now.call.refusals[found[0].message.id] if found else 0
     if refusals and refusals % SUSPICIOUS_REFUSALS == 0 and _can_collide(found[0]) and not owned:
-        return [found[0]._replace(owned=True)] if now.memory.owner else found
+        return [found[0]._replace(owned=True, is_trial=True)] if now.memory.owner else found
     return found
 
 

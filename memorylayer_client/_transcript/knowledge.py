@@ -5,12 +5,20 @@ from bisect import bisect_left
 
 import attrs
 
+from .._core.ids import digest
 from .._messages.message import ChatMessage
 from .marks import UNMARKED
 from .ordering import Retirement, by_index, is_regular, resolve
 from .reading import OVERLAP_ROWS, SPARE_ROWS
 from .rows import Row
 from .table import Listing
+
+_MAX_FINGERPRINTS = 1000
+
+
+def _fingerprint(message: ChatMessage) -> str:
+    data = message.to_dict()
+    return digest([data.get(key) for key in ("role", "content", "meta", "ref")])
 
 
 @attrs.define
@@ -22,6 +30,7 @@ class View:
     retired: dict[str, Retirement]
     live: dict[str, Row] = attrs.Factory(dict)
     order: dict[str, int] = attrs.Factory(dict)
+    has_owned_ids: bool = False
 
     def extend(self, rows: list[Row]) -> None:
         names = [row.message_id for row in rows]
@@ -30,6 +39,7 @@ class View:
         )
         self.live.update(zip(names, rows, strict=True))
         self.rows += rows
+        self.has_owned_ids |= any(row.has_owned_id for row in rows[-SPARE_ROWS:])
 
     def knows(self, message_id: str) -> bool:
         return message_id in self.live or message_id in self.retired
@@ -54,6 +64,8 @@ class Knowledge:
         self._rows: list[Row] = []
         self._deleted: set[Row] = set()
         self._view: View | None = None
+        self._fingerprints: dict[Row, str] = {}
+        self._is_saved_to = False
         self._cooled: dict[Row, weakref.ref[ChatMessage]] = {}
         # A read also shows rows that are not committed. One is sure once it is seen after a commit
         # that came after it was first seen, so commits are counted.
@@ -101,7 +113,8 @@ class Knowledge:
         return self._first_seen.get(row, 0) < self._commits_at_last_read
 
     def doubt_from(self, index: int) -> None:
-        self.due = index if self.due is None else min(self.due, index)
+        if self.floor is not None:
+            self.due = index if self.due is None else min(self.due, index)
 
     def took_commit(self) -> None:
         self._commits += 1
@@ -122,7 +135,6 @@ class Knowledge:
 
         The thread was then cleared, deleted or rolled back, or else the read itself was spoiled.
         """
-        at_end = found.ceiling is None
         if self.floor is None:
             self.floor, self.count, self._rows = found.floor, found.count, list(found.rows)
             self._changed()
@@ -142,15 +154,15 @@ class Knowledge:
         missed = [row for row in unseen.values() if self.view.live.get(row.message_id) is row]
         for row in unseen.values():
             self.took_delete(row)
-        if found.count < self.floor or found.count != self.count:
-            self.doubt_from(max(min(found.count, self.count), self.floor))
-        if at_end:
-            self.due = max(found.count, self.floor) if found.count < found.floor else None
-            self.due = None if self.due == found.floor else self.due
+        if found.ceiling is None:
+            # A slower writer may have set the count back below where this read began.
+            self.due = found.count if found.count < found.floor else None
             self.count, self._commits_at_last_read = found.count, self._commits
             self._first_seen = {r: n for r, n in self._first_seen.items() if n == self._commits}
-        elif self.due is not None and found.floor <= self.due < (found.ceiling or 0):
+        elif self.due == found.floor:
             self.due = found.ceiling
+        elif self.due is None and found.count != self.count:
+            self.due = self.end()
         if found.ceiling is None or found.ceiling >= self.floor:
             self.floor = min(self.floor, found.floor)
         self._first_seen.update(dict.fromkeys(new[-OVERLAP_ROWS:], self._commits))
@@ -188,13 +200,26 @@ class Knowledge:
         """Hold messages weakly: those of `rows`, or all. One that is then freed is read again."""
         if rows is None:
             rows, self.settled = self.rows, []
+            for row in rows[-_MAX_FINGERPRINTS:] if self._is_saved_to else ():
+                if row.message is not None and row not in self._fingerprints:
+                    self._fingerprints[row] = _fingerprint(row.message)
         for row in rows:
             if row.message is not None:
                 self._cooled[row], row.message = weakref.ref(row.message), None
+
+    def recognise(self, transcript: list[ChatMessage]) -> None:
+        """Take back freed messages from a transcript that was built anew, which saves a read."""
+        self._is_saved_to = True
+        for message in transcript if self._fingerprints else ():
+            row = self.view.live.get(message.id)
+            is_freed = row is not None and self.message_of(row) is None
+            if row and is_freed and self._fingerprints.get(row) == _fingerprint(message):
+                row.message = message
 
     def trim(self, keep: int) -> None:
         """Forget all but about the last `keep` rows."""
         self.floor = self.rows[-keep].index
         self._rows = self.rows[bisect_left(self.rows, self.floor, key=by_index) :]
         self._cooled = {row: self._cooled[row] for row in self._rows if row in self._cooled}
+        self._fingerprints.clear()
         self._changed()

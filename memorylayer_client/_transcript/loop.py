@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 import anyio
 import attrs
@@ -30,7 +31,14 @@ from .table import BATCH_BYTES, BATCH_ROWS, MAX_PAGE, Listing, Receipt, Table
 # More steps than this with nothing gained count as a failure, whatever the server keeps doing.
 _MAX_IDLE_STEPS = 60
 
-_Batch = list[tuple[Draft, str, bytes]]
+
+class _Outgoing(NamedTuple):
+    draft: Draft
+    row_id: str
+    body: bytes
+
+
+_Batch = list[_Outgoing]
 
 
 @attrs.define
@@ -48,10 +56,8 @@ class Loop:
     _row_limit: int | None = None
     _bodies: dict[str, bytes] = attrs.Factory(dict)
     _refused: _Batch = attrs.Factory(list)
-    _stored: set[str] = attrs.Factory(set)
-    _lowest_read: float = float("inf")
-    _highest_read: int = 0
-    _gains: int = 0
+    _gains: set[tuple[str, object]] = attrs.Factory(set)
+    _failure: list[MemoryLayerError] = attrs.Factory(list)
     _final: BaseException | None = None
     _paid_for_drop: bool = False
 
@@ -67,8 +73,12 @@ class Loop:
         return error is not self._final and (is_transient(error) or is_missing_thread(error))
 
     async def _advance(self) -> Done | None:
-        gains = self._gains
-        for _ in range(_MAX_IDLE_STEPS):
+        """Take steps until the call is done. Return None if one fails after a gain."""
+        if self._failure:
+            raise self._failure.pop()
+        gains, steps = len(self._gains), 0
+        while steps < _MAX_IDLE_STEPS * (1 + len(self._gains) - gains):
+            steps += 1
             now = Situation(self.wanted, self.known, self.call, self.memory)
             try:
                 match step := next_step(now):
@@ -85,46 +95,38 @@ class Loop:
                     case Stale():
                         raise StaleHistoryError(self.table.thread_id, step.reason)
             except MemoryLayerError as error:
-                if self._gains == gains or not self._is_first_failure(error):
+                if len(self._gains) == gains:
                     raise
-            if self._gains > gains:
+                self._failure.append(error)  # It is the first of the next budget.
                 return None
         raise TransportError(f"thread {self.table.thread_id!r} keeps changing under this call")
 
-    def _is_first_failure(self, error: MemoryLayerError) -> bool:
-        """A step that gained before it failed must not use up what is left of the old budget."""
-        policy = self.table.api.retry
-        return (
-            policy.attempts > 1 and self._may_repeat(error) and not getattr(error, "retry_after", 0)
-        )
-
     async def _read(self, step: Read | ReadEarlier) -> None:
-        table, known = self.table.without_retries(), self.known
+        table, known, call = self.table.without_retries(), self.known, self.call
         if isinstance(step, ReadEarlier):
             found = await table.before(known.floor, known.depth, step.limit)
+            if known.floor is not None:
+                self._gains.add(("read down to", found.floor))
         else:
             found = await table.span(step.floor, step.limit or MAX_PAGE)
             if step.limit is None and found.ceiling is not None:
                 known.doubt_from(step.floor)  # So that it goes on to the end.
-                self._gains += found.ceiling > self._highest_read
-                self._highest_read = max(self._highest_read, found.ceiling)
-        self.call.answered = True
-        if not known.took_listing(found):
-            self.call.read_ranges.clear()
-            return
-        self.call.read_ranges.append((found.floor, found.ceiling))
-        self._gains += isinstance(step, ReadEarlier) and found.floor < self._lowest_read
-        self._lowest_read = min(self._lowest_read, known.floor or 0)
-        self._claim_refused_rows(found)
+                self._gains.add(("read up to", found.ceiling))
+        call.answered = True
+        if known.took_listing(found):
+            call.read_ranges.append((found.floor, found.ceiling))
+            self._claim_refused_rows(found)
+        else:
+            call.read_ranges.clear()
 
     def _claim_refused_rows(self, found: Listing) -> None:
         """A batch that is refused part-way leaves its first rows behind, uncounted."""
         batch, self._refused = self._refused, []
         if batch and not self.known.ends_regularly:
             times = {row.id: row.time for row in found.rows}
-            first = times.get(batch[0][1])
-            if first != times.get(batch[-1][1]):
-                self._claim([entry for entry in batch if times.get(entry[1]) == first and first])
+            first = times.get(batch[0].row_id)
+            if first and first != times.get(batch[-1].row_id):
+                self._claim([row for row in batch if times.get(row.row_id) == first])
 
     async def _commit(self, *, describe: bool) -> None:
         # The server commits the connection that all requests share after any write.
@@ -140,8 +142,7 @@ class Loop:
                 raise self._final
         self.call.described |= describe
         self.known.took_commit()
-        if self.known.floor is not None:
-            self.known.doubt_from(self.known.end(wide=True))
+        self.known.doubt_from(self.known.end(wide=True))
         self.call.reads = True
 
     async def _delete(self, step: Delete) -> None:
@@ -169,17 +170,13 @@ class Loop:
                 raise
             known.took_delete(row)
             call.deleted[row.key] = row
-            self._gain(f"deleted {row.key}")
+            self._gains.add(("deleted", row.key))
             if is_live and was_there:
                 call.removed[row.message_id] = None
             elif is_live:
                 known.doubt_from(max(row.index, known.floor or 0))  # It may have been updated.
         if call.verify:
             call.read_ranges.clear()
-
-    def _gain(self, what: str) -> None:
-        self._gains += what not in self._stored
-        self._stored.add(what)
 
     async def _append(self, drafts: list[Draft], now: Situation) -> None:
         call = self.call
@@ -190,8 +187,7 @@ class Loop:
         call.careful |= any(draft.mark is not UNMARKED for draft in drafts)
         await self._pause_before_repeating(drafts)
         for batch in self._batches(drafts, now):
-            await self._send(batch)
-            if self.known.due is not None and call.reads:
+            if not await self._send(batch) or (self.known.due is not None and call.reads):
                 break
 
     async def _pause_before_repeating(self, drafts: list[Draft]) -> None:
@@ -232,44 +228,48 @@ class Loop:
             if batch and not whole and (len(batch) == limit or size + len(body) > BATCH_BYTES):
                 yield batch
                 batch, size = [], 0
-            batch.append((draft, row_id, body))
+            batch.append(_Outgoing(draft, row_id, body))
             size += len(body)
         yield batch
 
-    async def _send(self, batch: _Batch) -> None:
-        known, call, first = self.known, self.call, batch[0][0]
-        is_probe = call.trial is not None and first.name == call.trial.name and first.is_copy
-        if first.owned and call.refusals[first.message.id] and not self.memory.plain_ids_are_taken:
-            call.trial = first
+    async def _send(self, batch: _Batch) -> bool:
+        """Say whether the batch was acknowledged."""
+        known, call = self.known, self.call
+        if batch[0].draft.is_trial:
+            call.trial = batch[0].draft
         end = known.end(wide=call.careful)
         try:
-            receipt = await self.table.append(body for _, _, body in batch)
+            receipt = await self.table.append(row.body for row in batch)
+        except PayloadTooLargeError:
+            if not self._halve(len(batch)):
+                raise
+            return False
         except BaseException as error:
             if never_ran(error):
                 raise
-            if isinstance(error, PayloadTooLargeError) and self._halve(len(batch)):
-                known.doubt_from(end) if known.floor is not None else None
-                call.reads = True
-                return
-            if known.floor is not None:
-                known.doubt_from(end)
+            known.doubt_from(end)
             call.reads = True
             if not is_refused_append(error):
                 self._claim(batch)
                 raise
-            if is_probe:
-                call.trial, self.memory.plain_ids_are_taken = None, True
-                return
-            call.careful, self._refused = True, batch
-            call.refusals[first.message.id] += 1
-            if call.refusals[first.message.id] == SUSPICIOUS_REFUSALS:
-                known.forget()  # The row may be anywhere in the thread.
-                call.read_ranges.clear()
-            # These are not charged to the policy, or a small one would lock a user out for good.
-            if call.refusals[first.message.id] > SUSPICIOUS_REFUSALS:
+            if not self._took_refusal(batch):
                 raise
-        else:
-            self._took_receipt(batch, receipt, end)
+            return False
+        self._took_receipt(batch, receipt, end)
+        return True
+
+    def _took_refusal(self, batch: _Batch) -> bool:
+        """Say whether it is free. Were the first few not, a small policy would lock a user out."""
+        call, first = self.call, batch[0].draft
+        if call.trial and first.is_copy and first.name == call.trial.name:
+            call.trial, self.memory.plain_ids_are_taken = None, True
+            return True
+        call.careful, self._refused = True, batch
+        call.refusals[first.message.id] += 1
+        if call.refusals[first.message.id] == SUSPICIOUS_REFUSALS:
+            self.known.forget()  # The row may be anywhere in the thread.
+            call.read_ranges.clear()
+        return call.refusals[first.message.id] <= SUSPICIOUS_REFUSALS
 
     def _claim(self, batch: _Batch) -> None:
         for draft, row_id, _ in batch:
@@ -293,9 +293,8 @@ class Loop:
             call.reads = True
         known.took_append(rows, receipt.count)
         if call.careful or others_wrote or receipt.count != rows[-1].index + 1:
-            known.doubt_from(max(min(end, receipt.first, receipt.count), 0))
+            known.doubt_from(min(end, receipt.first, receipt.count))
         self.receipt, call.answered = receipt, True
         self._claim(batch)
-        before = len(call.acknowledged)
         call.acknowledged.update((row.message_id, row) for row in rows)
-        self._gains += len(call.acknowledged) > before
+        self._gains.add(("stored", rows[-1].message_id))

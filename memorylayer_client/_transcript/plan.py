@@ -111,7 +111,9 @@ def _append(now: Situation) -> Step | None:
 def _delete(now: Situation) -> Step | None:
     """Delete what the caller asked for, and finish the tidying of any change that is in sight."""
     wanted, known, call, view = now.wanted, now.known, now.call, now.view
-    if not call.reads:
+    if not call.reads or not (
+        view.dead or wanted.named or wanted.clears or call.deleted or call.updated
+    ):
         return None
     asked = _asked_to_go(now)
     going = {row.message_id for row in asked}

@@ -73,11 +73,7 @@ class Situation:
             return False
         if own := self.call.acknowledged.get(message_id):
             return own.mark.life > retired[message_id].life
-        return bool(self.victims) or not any(name in retired for name in old) or self._has_begun
-
-    @property
-    def _has_begun(self) -> bool:
-        return bool(self.call.appended)
+        return bool(self.victims or self.call.appended) or retired.keys().isdisjoint(old)
 
     def anchors(self, message: ChatMessage) -> bool:
         """Whether all that follows this message in the thread is known."""
@@ -89,7 +85,7 @@ class Situation:
     @functools.cached_property
     def victims(self) -> list[Row]:
         """The live rows that a replacement has yet to retire."""
-        kept = {message.id for message in self.wanted.messages}
+        kept = {message.id for message in self.messages}
         names = [name for name in self.wanted.replaces or () if name not in kept]
         return [self.view.live[name] for name in names if name in self.view.live]
 

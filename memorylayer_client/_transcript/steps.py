@@ -58,6 +58,7 @@ class Draft(NamedTuple):
     mark: Mark = UNMARKED
     over: Row | None = None
     owned: bool = False
+    is_trial: bool = False  # It has an owned id only because the plain one keeps being refused.
     is_copy: bool = False  # It repeats what is stored, to move it or to carry a mark.
 
 

@@ -27,6 +27,8 @@ for seed in seeds if options.seed is None else [options.seed]:
             traceback.print_exception(schedule.error)
     elif problems:
         print(f"seed {seed}: {problems[0]:.200}", flush=True)
+    if seed % 1000 == 999:
+        print(f"up to seed {seed}: {failed} with a violation", file=sys.stderr)
 seconds = time.monotonic() - started
 print(f"{failed} schedules with a violation; {calls} calls, {requests} requests", file=sys.stderr)
 print(f"{seconds:.0f} s", file=sys.stderr)

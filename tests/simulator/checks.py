@@ -122,15 +122,16 @@ class History:
             own = call.store == store and call.kind in ("remove", "clear")
             if (call.ended if own else self.last_effect(call)) > since:
                 return True
-        # Once a message has been taken out, its row id is free again for another's tidying to hit.
-        return bool(takers) and any(
-            exchange.request.method == "DELETE"
-            and exchange.ended > since
-            and exchange.sender != store
-            for exchanges in self.writes.values()
-            for exchange in exchanges
-            if exchange.reply.status == 204
-        )
+        # Once a message has been taken out, another's tidying can hit its row id again, and an
+        # update of the old one can still arrive.
+        for call, exchanges in self.writes.items() if takers else ():
+            for exchange in exchanges:
+                tidied = exchange.reply.status == 204 and exchange.sender != store
+                body = exchange.request.body
+                updated = call.started < since and b"_mark" in body and f'"{name}"'.encode() in body
+                if exchange.ended > since and (tidied or updated):
+                    return True
+        return False
 
     def undisturbed(self, name):
         return not self.may_be_gone(name, -1)

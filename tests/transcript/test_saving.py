@@ -60,6 +60,23 @@ async def test_a_turn_stays_warm_while_many_other_threads_are_used(new_store, re
     assert len(recorder.requests) == 1
 
 
+async def test_a_transcript_that_is_built_anew_each_turn_stays_warm_too(new_store, recorder):
+    store = new_store(recorder)
+    await store.save_history("t", numbered(5))
+    await gather(*[store.load_history(f"other{n}") for n in range(40)])
+    gc.collect()
+    recorder.requests.clear()
+    assert await store.save_history("t", numbered(6)) == SaveResult(("m6",))
+    assert len(recorder.requests) == 1
+
+
+async def test_a_save_catches_up_with_thousands_of_others_messages(new_store, store, raw):
+    await store.save_history("t", numbered(1))
+    append_raw(raw, "t", *map(foreign_row, ids(numbered(2100, "x"))), foreign_row("m2", "text 2"))
+    assert await store.save_history("t", numbered(3)) == SaveResult(("m3",))
+    assert ids(await new_store().load_history("t", window=3)) == ["x2100", "m2", "m3"]
+
+
 async def test_a_new_client_that_saves_a_long_thread_again_writes_nothing(new_store, recorder):
     await new_store().save_history("t", numbered(1250))
     store = new_store(recorder)
