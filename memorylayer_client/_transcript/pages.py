@@ -53,7 +53,7 @@ class _Ahead:
     """The marked rows that a walk has met or looked ahead for, and how far it has looked."""
 
     marked: dict[RowKey, Row] = attrs.Factory(dict)
-    scanned: int | None = None
+    scanned: int = 0
     first_count: int | None = None
 
 
@@ -100,11 +100,11 @@ class _Forward:
         """Collect marked rows. Return those of this page that an earlier one should have seen."""
         began = ahead.first_count or 0
         unforeseen = {r.key for r in found.rows if r.index < began and r.key not in ahead.marked}
-        floor = found.ceiling
+        floor, scans = found.ceiling, False
         if floor is not None:
             if [row.index for row in found.rows] != list(range(found.floor, floor)):
-                floor = max(floor, ahead.scanned or 0)
-                ahead.scanned = found.count
+                floor = max(floor, ahead.scanned)
+                scans = True
             elif ahead.first_count is None:
                 floor = max(floor, found.count - _LOOKAHEAD)
             else:
@@ -115,6 +115,8 @@ class _Forward:
             later = await self.table.span(floor)
             marked += [row for row in later.rows if row.mark is not UNMARKED]
             floor = later.ceiling
+            if scans and later.rows:
+                ahead.scanned = later.rows[-1].index + 1
         ahead.marked.update((row.key, row) for row in marked)
         return unforeseen & ahead.marked.keys()
 
