@@ -196,16 +196,20 @@ class Store(Client):
         *,
         update: bool = False,
         exclusive: bool = False,
+        strict: bool = True,
     ) -> SaveResult:
         """Append those of `messages` whose ids the thread lacks, creating it if need be.
 
         `update` also stores each change to a held message, in its place. `exclusive` raises
         `StaleHistoryError` unless the thread still ends as the stored part of `messages` does.
         All input is checked before the first write. After an error or a cancellation, call it
-        again with the same messages.
+        again with the same messages. `strict=False` also takes roles and statuses that the spec
+        does not list, to copy what another client stored.
         """
         with self._thread(thread_id) as thread:
-            result = await thread.save(_listed(messages), update=update, exclusive=exclusive)
+            result = await thread.save(
+                _listed(messages), update=update, exclusive=exclusive, strict=strict
+            )
         await self._note_append(thread_id, thread.receipt)
         return result
 
@@ -351,8 +355,7 @@ class Store(Client):
         title = None if source.title == source.id else source.title
         fork = await self.create_thread(title, metadata=source.metadata)
         try:
-            with self._thread(fork.id) as thread:
-                await thread.save(messages, update=False, exclusive=False, strict=False)
+            await self.save_history(fork.id, messages, strict=False)
             return self._note(await records.require_thread(self._home, fork.id))
         except BaseException:
             # The caller never learns its id, so half a copy would only litter the list.

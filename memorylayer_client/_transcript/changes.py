@@ -51,7 +51,7 @@ class Changes:
     receipt: Receipt | None = None
 
     async def save(
-        self, transcript: list[ChatMessage], *, update: bool, exclusive: bool, strict: bool = True
+        self, transcript: list[ChatMessage], *, update: bool, exclusive: bool, strict: bool
     ) -> SaveResult:
         if not transcript:
             return SaveResult()

@@ -60,7 +60,8 @@ def select(
     blocks = _exchanges([(n, m) for n, m in shown if n >= opening and not is_summary(m)])
     covered = 0 if through is None else sum(block[-1][0] <= through for block in blocks)
     turns = [n for n, block in enumerate(blocks) if _is_users_turn(block[0][1])]
-    asked = [n for n, block in enumerate(blocks) if any(_is_users_turn(m) for _, m in block)][-1:]
+    spoken = [n for n, block in enumerate(blocks) if any(_is_users_turn(m) for _, m in block)]
+    asked = [n for n in spoken[-1:] if n >= covered]
     # The user may have spoken in the middle of an exchange, which then needs the turn before it.
     opener = [] if summary else [n for n in turns if asked and n <= asked[0]][-1:]
     kept = {*asked, *opener, *range(covered, len(blocks))[-1:]}
@@ -84,8 +85,8 @@ def select(
             kept.add(number)
     start = 0 if summary else min((n for n in turns if n in kept), default=0)
     body = [message for n in sorted(kept) if n >= start for _, message in blocks[n]]
-    has_start = bool(asked and (summary or opener)) and _has_its_calls(body)
-    complete = whole or (has_start and (is_full or through is not None))
+    has_start = through is not None or (is_full and bool(asked and (summary or opener)))
+    complete = whole or (has_start and _has_its_calls(body))
     return Selection(fixed + body, complete, bool(summary))
 
 

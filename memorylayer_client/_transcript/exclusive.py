@@ -1,17 +1,14 @@
 """Whether an exclusive save still has its turn."""
 
 from .rows import Row
-from .situation import Situation, edited_id, is_summary, keeps_its_place
+from .situation import Situation, covered_id, edited_id, is_summary
 from .steps import Delete, Stale
 
 
 def later_rows(now: Situation) -> list[Row]:
     """Return the live rows after the part of the transcript that was stored before this call."""
-    stored = (
-        now.view.order[message.id]
-        for message, _ in now.held
-        if message.id not in now.call.appended and keeps_its_place(message)
-    )
+    names = (covered_id(m) or m.id for m, _ in now.held if m.id not in now.call.appended)
+    stored = (now.view.order.get(name, -1) for name in names)
     return now.view.rows[max(stored, default=-1) + 1 :]
 
 
@@ -65,15 +62,14 @@ def _what_has_come(now: Situation) -> str:
     shown = given | {edited_id(message) for message in now.wanted.messages}
     later = later_rows(now)
     intruders = []
-    for row in reversed(later):
+    for number, row in enumerate(later):
         message = now.known.message_of(row)
         target = edited_id(message)
-        if row.message_id in given:
-            shown.discard(target)  # This edit overrides the earlier ones.
-        elif not is_summary(message) and (target is None or target in shown):
-            intruders.append(later.index(row))
+        counts = not is_summary(message) and (target is None or target in shown)
+        if counts and row.message_id not in given:
+            intruders.append(number)
     first_own = next((n for n, row in enumerate(later) if row.message_id in ours), len(later))
     # Once others have written after our rows they may have built on them, and so those stay.
-    if not intruders or intruders[0] > first_own:
+    if not intruders or intruders[-1] > first_own:
         return ""
-    return f"message {later[intruders[-1]].message_id!r} has been added"
+    return f"message {later[intruders[0]].message_id!r} has been added"

@@ -123,9 +123,11 @@ async def messages_of(table: Table, rows: list[Row], *, skip_unreadable: bool) -
 
 
 async def unreadable(table: Table, bad: Row, advice: str) -> UnreadableMessageError:
-    rows = (await table.since(0)).rows
-    alike = [at for at, row in enumerate(rows) if row.message is None and row.id == bad.id]
-    position = min(alike, key=lambda at: abs(rows[at].index - bad.index), default=bad.index)
+    position, page = 0, await table.span(0)
+    while page.ceiling is not None and page.ceiling <= bad.index:
+        position, page = position + len(page.rows), await table.span(page.ceiling)
+    alike = [at for at, row in enumerate(page.rows) if row.message is None and row.id == bad.id]
+    position += min(alike, key=lambda at: abs(page.rows[at].index - bad.index), default=0)
     return UnreadableMessageError(
         f"thread {table.thread_id!r}: the row at position {position} is unreadable "
         f"({bad.problem}); {advice}",

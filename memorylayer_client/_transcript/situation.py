@@ -17,6 +17,11 @@ def is_summary(message: ChatMessage | None) -> bool:
     return bool(message and message.role == "system" and type(message.meta.get(SUMMARY_KEY)) is str)
 
 
+def covered_id(message: ChatMessage) -> str | None:
+    """For a summary, the id of the last message that it covers."""
+    return message.meta[SUMMARY_KEY] if is_summary(message) else None
+
+
 def edited_id(message: ChatMessage | None) -> str | None:
     return message.ref.edits_id if message and message.ref else None
 
@@ -77,16 +82,19 @@ class Situation:
 
     def anchors(self, message: ChatMessage) -> bool:
         """Whether all that follows this message in the thread is known."""
-        if row := self.view.live.get(message.id):
-            return row.place.position >= (self.known.floor or 0) and keeps_its_place(message)
+        if row := self.view.live.get(edited_id(message) or covered_id(message) or message.id):
+            is_held = message.id in self.view.live
+            return is_held and row.place.position >= (self.known.floor or 0)
         retirement = self.view.retired.get(message.id)
         return retirement is not None and retirement.position >= (self.known.floor or 0)
 
     @functools.cached_property
     def victims(self) -> list[Row]:
         """The live rows that a replacement has yet to retire."""
+        if not self.wanted.replaces:
+            return []
         kept = {message.id for message in self.messages}
-        names = [name for name in self.wanted.replaces or () if name not in kept]
+        names = [name for name in self.wanted.replaces if name not in kept]
         return [self.view.live[name] for name in names if name in self.view.live]
 
     @functools.cached_property

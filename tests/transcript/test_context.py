@@ -74,10 +74,31 @@ async def test_a_summary_of_a_replaced_message_is_not_used(store):
     assert ids(await store.load_context("t")) == ["u1", "a1", "u3", "a3"]
 
 
-async def test_a_summary_leaves_the_question_and_a_call_whose_result_follows(store):
+@pytest.mark.parametrize("saver", ["same", "new"])
+@pytest.mark.parametrize("last", ["a summary of everything", "an edit of the last message"])
+async def test_a_context_that_does_not_show_the_last_message_has_its_turn(
+    new_store, store, meter, saver, last
+):
+    await store.save_history("t", [PROMPT, *turns(20)])
+    if last == "a summary of everything":
+        await store.compact("t", "gist", through="a20")
+    else:
+        edit = ChatMessage(id="e", role="assistant", content="gist", ref=MessageRef(edits_id="a20"))
+        await store.append_messages("t", [edit])
+    context = await store.load_context("t", max_tokens=3, count_tokens=one_each)
+    assert texts(context) in (["Be brief.", "gist"], ["Be brief.", "u20", "gist"])
+    store = store if saver == "same" else new_store(meter)
+    result = await store.save_history("t", context + turns(1, 21), exclusive=True)
+    assert result == SaveResult(("u21", "a21"))
+    assert len(meter.requests) <= 2
+    with pytest.raises(StaleHistoryError, match="'u21' has been added"):
+        await store.save_history("t", context + turns(1, 22), exclusive=True)
+
+
+async def test_a_summary_leaves_a_call_whose_result_follows(store):
     await store.save_history("t", [*turns(1), *turns(1, 2)[:1], *exchange("x"), *exchange("y")])
     await store.compact("t", "gist", through="call-y")
-    assert ids(await store.load_context("t"))[1:] == ["u2", "call-y", "result-y"]
+    assert ids(await store.load_context("t"))[1:] == ["call-y", "result-y"]
 
 
 async def test_the_oldest_are_left_out_and_it_opens_on_a_users_turn(store, fitted):
@@ -163,7 +184,9 @@ def test_any_selection_keeps_the_rules(kinds, budget, data):
     chosen = select(thread, 1, budget, one_each, whole=True).messages
     least = select(thread, 1, 1, one_each, whole=True).messages
     assert chosen[0] is PROMPT and chosen[1].role in ("user", "system")
-    assert [message for message in thread if message.role == "user"][-1] in chosen
+    asked = [message for message in thread if message.role == "user"][-1]
+    through = chosen[1].meta.get("summary_through", "prompt")
+    assert asked in chosen or thread.index(asked) <= ids(thread).index(through)
     assert len(chosen) <= max(budget, len(least))
     for name in ids(thread):
         if name.startswith("result-"):
