@@ -1,55 +1,348 @@
+"""The web chat example, as its users meet it: in Chromium, with its worker and the real server."""
+
+import contextlib
+import functools
+import os
+import runpy
 import shutil
+import signal
+import subprocess
 import sys
+import time
+import uuid
 from pathlib import Path
 
+import anyio.from_thread
+import httpx
 import pytest
 
-from tests.support import free_port, serving
+from memorylayer_client import ChatMessage, HttpTransport, Store
+from tests.support import Via, free_port, is_append, numbered, texts
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+playwright = pytest.importorskip("playwright.sync_api")
+expect = playwright.expect
+expect.set_options(timeout=30_000)
 
-pytestmark = pytest.mark.skipif(
-    sys.version_info < (3, 12), reason="the example starts the server under its own interpreter"
-)
+EXAMPLE = Path(__file__).parent.parent / "examples" / "web_chat"
+OFFLINE = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
 
 
-@pytest.fixture
+class App:
+    """The example's process. It can be stopped, and started again at the same address."""
+
+    def __init__(self, server_url, *args):
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        self.command = [sys.executable, EXAMPLE / "app.py", str(port), *args]
+        self.env = os.environ | {"MEMORYLAYER_URL": server_url}
+
+    def __enter__(self):
+        self.process = subprocess.Popen(self.command, env=self.env, start_new_session=True)
+        while self.process.poll() is None:
+            with contextlib.suppress(httpx.TransportError):
+                httpx.get(self.url, verify=False)
+                return self
+            time.sleep(0.1)
+        raise AssertionError("the app did not start")
+
+    def __exit__(self, *exc_info):
+        self.process.kill()
+        self.process.wait()
+
+    @contextlib.contextmanager
+    def dead(self):
+        self.__exit__()
+        try:
+            yield
+        finally:
+            self.__enter__()
+
+
+class Tab:
+    def __init__(self, page):
+        self.page = page
+        self.box = page.get_by_label("Message", exact=True)
+        self.messages = page.locator("article")
+        self.questions = page.locator("article.user p")
+        self.answers = page.get_by_text("That was")
+        self.problem = page.get_by_role("alert")
+        self.log = page.get_by_role("log")
+
+    @property
+    def thread(self):
+        return self.page.url.partition("#")[2]
+
+    def say(self, text):
+        self.box.fill(text)
+        self.box.press("Enter")
+
+    def click(self, name):
+        self.page.get_by_role("button", name=name, exact=True).last.click()
+
+    def link(self, thread_id):
+        return self.page.locator(f'nav a[href="#{thread_id}"]')
+
+    def hold_writes(self):
+        """Return the list that collects the messages which it sends, for the test to let go."""
+        held = []
+        self.page.route("**/messages", lambda route: held.append(route))
+        return held
+
+    def wait_for(self, condition):
+        for _ in range(600):
+            if condition():
+                return
+            self.page.wait_for_timeout(50)
+        raise AssertionError("it did not happen")
+
+
+@pytest.fixture(scope="module")
 def browser():
     program = shutil.which("chromium") or shutil.which("chromium-browser")
     if program is None:
         pytest.skip("Chromium is not installed")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+    with playwright.sync_playwright() as running:
+        yield running.chromium.launch(executable_path=program, args=OFFLINE)
+
+
+@pytest.fixture(scope="module")
+def app(server):
+    with App(server.url) as running:
+        yield running
 
 
 @pytest.fixture
-def web_chat():
-    port = free_port()
-    with serving([sys.executable, EXAMPLES / "web_chat" / "app.py", str(port)], port) as url:
-        yield url
+def open_tab(browser, app):
+    def open_one(thread_id="", url=app.url):
+        page = context.new_page()
+        page.on("pageerror", errors.append)
+        page.goto(f"{url}/#{thread_id}")
+        return Tab(page)
+
+    errors = []
+    with browser.new_context(viewport={"width": 960, "height": 600}) as context:
+        yield open_one
+    assert not errors
 
 
-def test_two_tabs_share_one_conversation(browser, web_chat, tmp_path):
-    from playwright.sync_api import expect
+@pytest.fixture(scope="module")
+def portal():
+    """Playwright has this thread's event loop, so the Store runs on another."""
+    with anyio.from_thread.start_blocking_portal() as opened:
+        yield opened
 
-    def say(tab, text):
-        tab.get_by_label("Message").fill(text)
-        tab.get_by_role("button", name="Send").click()
 
-    expect.set_options(timeout=30_000)
+@pytest.fixture(scope="module")
+def elsewhere(server, portal):
+    """Calls a method of a Store in the example's workspace, as another process would."""
+    with portal.wrap_async_context_manager(HttpTransport(server.url)) as transport:
+        store = Store(transport, workspace="web-chat")
+        yield lambda method, *args: portal.call(getattr(store, method), *args)
+
+
+def new_id():
+    return f"t{uuid.uuid4().hex}"
+
+
+def notices(count):
+    """Messages that the agent does not answer."""
+    return [ChatMessage.assistant(f"text {n}", id=f"m{n}") for n in range(1, count + 1)]
+
+
+def test_two_tabs_share_a_conversation_and_its_changes(open_tab, elsewhere):
     script = "<script>window.broken = true</script> <img src=x onerror='window.broken = true'>"
-    tabs = first, second = [browser.new_page(viewport={"width": 960, "height": 600}) for _ in "12"]
-    for tab in tabs:
-        tab.goto(web_chat)
-    say(first, "How long is this sentence?")
-    second.get_by_role("link", name="How long is this sentence?").click()
-    expect(second.locator("article").last).to_have_text("That was 5 words.")
-    say(second, script)
-    for tab in tabs:
-        expect(tab.locator("article")).to_have_count(8)
-        expect(tab.locator("article.user")).to_have_text(["How long is this sentence?", script])
-        expect(tab.locator("code").first).to_contain_text("count_words(")
-        assert tab.evaluate("window.broken") is None
-    first.screenshot(path=tmp_path / "web_chat.png")
-    first.get_by_role("button", name="Clear").click()
-    expect(second.locator("article")).to_have_count(0)
+    first, second = open_tab(), open_tab()
+    first.say(script)
+    expect(second.link(first.thread)).to_contain_text("<script>")
+    second.link(first.thread).click()
+    second.say("How long is this sentence?")
+    for tab in first, second:
+        expect(tab.messages).to_have_count(8)
+        expect(tab.questions).to_have_text([script, "How long is this sentence?"])
+        expect(tab.answers.last).to_have_text("That was 5 words.")
+        assert tab.page.evaluate("window.broken") is None
+
+    old_answer = second.page.locator(f"[id='{second.messages.last.get_attribute('id')}']")
+    first.page.get_by_role("button", name="Regenerate").dblclick()
+    expect(old_answer).to_have_count(0)
+    expect(second.answers).to_have_text(["That was 8 words.", "That was 5 words."])
+
+    first.page.get_by_role("button", name="Edit").first.click()
+    first.page.get_by_role("dialog").get_by_role("textbox").fill("Shorter now")
+    first.click("Replace")
+    expect(second.answers).to_have_text(["That was 2 words."])
+    expect(second.questions).to_have_text(["Shorter now"])
+    expect(second.messages).to_have_count(4)
+
+    first.page.on("dialog", lambda dialog: dialog.accept())
+    first.click("Delete")
+    expect(second.link(second.thread)).to_have_count(0)
+    expect(second.messages).to_have_count(0)
+    assert elsewhere("get_thread", second.thread) is None
+
+
+def test_typing_during_a_send_makes_separate_messages_in_order(open_tab):
+    tab = open_tab()
+    held = tab.hold_writes()
+    tab.box.press_sequentially("  \none\ntwo\nthr")
+    for number in range(2):
+        tab.wait_for(lambda: held)
+        assert [route.request.post_data_json["text"] for route in held] == [["one", "two"][number]]
+        held.pop().continue_()
+    expect(tab.questions).to_have_text(["one", "two"])
+    expect(tab.box).to_have_value("thr")
+
+
+def test_a_failed_send_gives_the_text_back_and_a_second_try_stores_it_once(open_tab, elsewhere):
+    tab = open_tab()
+    held = tab.hold_writes()
+    tab.box.press_sequentially("one\ntwo\nthr")
+    tab.wait_for(lambda: held)
+    held.pop().abort()
+    expect(tab.box).to_have_value("one\ntwo\nthr")
+    expect(tab.problem).to_have_text("Not sent. The chat server cannot be reached.")
+
+    tab.say("once")
+    tab.wait_for(lambda: held)
+    assert held[0].fetch().ok
+    held.pop().abort()
+    expect(tab.box).to_have_value("once")
+    tab.click("Send")
+    tab.wait_for(lambda: held)
+    held.pop().continue_()
+    expect(tab.problem).to_be_empty()
+    assert texts(elsewhere("load_history", tab.thread)).count("once") == 1
+
+
+def test_clearing_during_an_answer_leaves_nothing_of_it(open_tab, elsewhere):
+    tab = open_tab()
+    tab.say("a private matter")
+    expect(tab.page.locator("code").first).to_contain_text("a private matter")
+    tab.click("Clear")
+    expect(tab.link(tab.thread)).to_have_text("Empty thread")
+    expect(tab.page.locator("body")).not_to_contain_text("a private matter")
+    # The agent takes a thread's questions in turn, so by this answer it has done with the last.
+    tab.say("next")
+    expect(tab.answers).to_have_text(["That was 1 word."])
+    expect(tab.link(tab.thread)).to_have_text("next")
+    assert len(elsewhere("load_history", tab.thread)) == 4
+
+
+def test_a_reply_that_crosses_a_clear_is_taken_back(server, portal, workspace):
+    worker = runpy.run_path(EXAMPLE / "worker.py")
+
+    async def clear_just_before_the_append(transport, store, request):
+        if is_append(request):
+            await store.delete_history("t")
+        return await transport.send(request)
+
+    async def race():
+        async with HttpTransport(server.url) as transport:
+            store = Store(transport, workspace=workspace)
+            await store.append_messages("t", numbered(1))
+            via = Via(functools.partial(clear_just_before_the_append, transport, store))
+            await worker["answer"](worker["store_on"](via).using(workspace=workspace), "t")
+            return await store.load_history("t")
+
+    assert portal.call(race) == []
+
+
+def test_a_dropped_connection_is_shown_and_resumed_with_only_what_changed(app, open_tab, elsewhere):
+    elsewhere("append_messages", thread_id := new_id(), notices(3))
+    tab = open_tab(thread_id)
+    expect(tab.messages).to_have_count(3)
+    tab.messages.first.evaluate("article => article.title = 'kept'")
+    with app.dead():
+        expect(tab.problem).to_have_text("The chat server cannot be reached. Trying again…")
+        tab.say("lost?")
+        expect(tab.box).to_have_value("lost?")
+        elsewhere("update_message", thread_id, ChatMessage.assistant("changed", id="m2"))
+        elsewhere("replace_messages", thread_id, ["m3"], [ChatMessage.assistant("new")])
+        expect(tab.messages).to_have_count(3)
+    expect(tab.messages).to_have_text(["text 1", "changed", "new"])
+    expect(tab.messages.first).to_have_attribute("title", "kept")
+    expect(tab.problem).to_be_empty()
+
+
+def test_a_dead_store_is_not_shown_as_an_empty_conversation(open_tab):
+    with App(f"http://127.0.0.1:{free_port()}") as stranded:
+        tab = open_tab(url=stranded.url)
+        expect(tab.problem).to_have_text("The message store is not answering. Trying again…")
+        assert tab.log.evaluate("log => getComputedStyle(log, '::after').content") == "none"
+
+
+def test_a_reader_scrolls_back_to_the_start_and_is_left_there(open_tab, elsewhere):
+    elsewhere("append_messages", thread_id := new_id(), notices(220))
+    tab = open_tab(thread_id)
+    expect(tab.messages.last).to_have_text("text 220")
+    expect(tab.messages.last).to_be_in_viewport()
+    tab.wait_for(lambda: tab.log.evaluate("log => (log.scrollTop = 0, !!log.children['m-m1'])"))
+    elsewhere("append_messages", thread_id, notices(221)[-1:])
+    expect(tab.messages).to_have_text(texts(notices(221)))
+    expect(tab.messages.first).to_be_in_viewport()
+    elsewhere("delete_history", thread_id)
+    expect(tab.messages).to_have_count(0)
+
+
+def test_choosing_a_thread_keeps_the_focus_and_each_draft(open_tab, elsewhere):
+    one, other = new_id(), new_id()
+    for thread_id in one, other:
+        elsewhere("append_messages", thread_id, notices(1))
+    tab = open_tab(one)
+    tab.box.fill("a draft")
+    tab.link(other).press("Enter")
+    expect(tab.link(other)).to_have_attribute("aria-current", "page")
+    expect(tab.box).to_be_empty()
+    elsewhere("rename_thread", one, "Renamed")
+    expect(tab.link(one)).to_have_text("Renamed")
+    expect(tab.link(other)).to_be_focused()
+    tab.link(one).press("Enter")
+    expect(tab.box).to_have_value("a draft")
+
+
+def test_a_phone_has_room_to_type_and_shows_titles_whole_in_their_direction(open_tab):
+    tab = open_tab()
+    tab.page.set_viewport_size({"width": 390, "height": 780})
+    tab.page.get_by_role("button", name="New thread").dblclick()
+    tab.say("שלום, מה שלומך היום? This title is long enough to wrap!")
+    link = tab.link(tab.thread)
+    expect(link).to_contain_text("wrap!")
+    expect(tab.page.get_by_role("link", name="Empty thread")).to_have_count(0)
+    assert tab.box.bounding_box()["width"] > 260
+    assert link.evaluate("link => link.scrollWidth <= link.clientWidth")
+    for text in link, tab.questions:
+        expect(text).to_have_css("direction", "rtl")
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body", "status"),
+    [
+        ("POST", "messages", '{"id": "a", "text": " \\n"}', 400),
+        ("POST", "messages", '["text"]', 400),
+        ("POST", "messages", "{", 400),
+        ("PUT", "messages/gone", '{"id": "a", "text": "again"}', 409),
+        ("GET", "messages?token=made-up", "", 400),
+    ],
+)
+def test_a_bad_request_is_refused_and_stores_nothing(app, elsewhere, method, path, body, status):
+    url = f"{app.url}/threads/{(thread_id := new_id())}/{path}"
+    assert httpx.request(method, url, content=body, timeout=60, verify=False).status_code == status
+    assert elsewhere("get_thread", thread_id) is None
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="it starts a server under this interpreter")
+def test_ctrl_c_stops_it_without_a_traceback_and_its_data_stays(tmp_path, capfd):
+    with App("", "--data-dir", tmp_path) as own, httpx.Client(base_url=own.url, timeout=60) as web:
+        web.post("/threads/t/messages", json={"id": "a", "text": "Keep this"}).raise_for_status()
+        with web.stream("GET", "/threads/t/events"):
+            os.killpg(own.process.pid, signal.SIGINT)
+            assert own.process.wait(60) == 0
+    assert "Traceback" not in capfd.readouterr().err
+    assert any(b"Keep this" in path.read_bytes() for path in tmp_path.glob("memorylayer.db*"))

@@ -1,85 +1,216 @@
-"""One conversation in any number of browser tabs: `python examples/web_chat/app.py [port]`."""
+"""A chat backend for any number of browser tabs: `python examples/web_chat/app.py [port]`."""
 
+import argparse
 import contextlib
-import json
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+import anyio
 import uvicorn
+from sse import EventStream, sse
 from starlette.applications import Starlette
+from starlette.datastructures import State
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import FileResponse, JSONResponse, Response, StreamingResponse
-from starlette.routing import Route
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
 
-from memorylayer_client import ChatMessage, HttpTransport, MessageAdded, Store
-from memorylayer_client.local import LocalServer
+from memorylayer_client import (
+    ChatMessage,
+    FollowReset,
+    HttpTransport,
+    MemoryLayerError,
+    MessageAdded,
+    MessageRemoved,
+    MessageUpdated,
+    Store,
+)
+from memorylayer_client.local import LocalServer, LocalServerError
 
 HERE = Path(__file__).parent
+PAGE_SIZE = 50
+HEARTBEAT = 5.0
+STORAGE_IS_DOWN = "The message store is not answering."
 
 
-async def page(request: Request) -> Response:
-    return FileResponse(HERE / "index.html")
+def thread_of(request: Request) -> tuple[Store, str]:
+    """With a log-in, this is the place for `store.using(authority=...)`."""
+    return request.app.state.store, request.path_params["id"]
 
 
-async def threads(request: Request) -> Response:
-    store: Store = request.state.store
-    if request.method == "POST":
-        return JSONResponse({"id": (await store.create_thread()).id})
-    return JSONResponse([{"id": thread.id, "title": thread.title} for thread in store.threads])
-
-
-async def messages(request: Request) -> Response:
-    store: Store = request.state.store
-    thread_id = request.path_params["id"]
-    if request.method == "DELETE":
-        await store.delete_history(thread_id)
-    else:
-        body = await request.json()
+async def question_in(request: Request) -> ChatMessage:
+    match await request.json():
         # The page chooses the id, so a request that it repeats is stored once.
-        await store.append_messages(thread_id, [ChatMessage.user(body["text"], id=body["id"])])
-        await store.touch_thread(thread_id, body["text"])
+        case {"id": str(message_id), "text": str(text)} if text.strip():
+            return ChatMessage.user(text, id=message_id)
+    raise ValueError("A message needs an id, and text that is not blank.")
+
+
+async def send(request: Request) -> Response:
+    store, thread_id = thread_of(request)
+    question = await question_in(request)
+    await store.append_messages(thread_id, [question])
+    await store.touch_thread(thread_id, question.text)
     return Response(status_code=204)
 
 
+async def ask_again(request: Request) -> Response:
+    """Edit, or with the same text regenerate: replace a question and all that follows it."""
+    store, thread_id = thread_of(request)
+    question = await question_in(request)
+    old_ids = []
+    async for message in store.messages(thread_id, newest_first=True, page_size=PAGE_SIZE):
+        if message.id == question.id:
+            break  # The request is a repeat.
+        old_ids.append(message.id)
+        if message.id == request.path_params["message"]:
+            await store.replace_messages(thread_id, old_ids, [question])
+            # The agent may have got one more reply in since the thread was read.
+            late = [
+                m.id
+                for m in await store.load_history(thread_id)
+                if m.meta.get("answers") in old_ids
+            ]
+            await store.remove_messages(thread_id, late)
+            break
+    else:
+        raise HTTPException(409, "That message is no longer in the thread.")
+    return Response(status_code=204)
+
+
+async def clear(request: Request) -> Response:
+    store, thread_id = thread_of(request)
+    if await store.get_thread(thread_id):
+        await store.delete_history(thread_id)
+        await store.delete_history(thread_id)  # For what the agent wrote during the first.
+        await store.rename_thread(thread_id, "")
+    return Response(status_code=204)
+
+
+async def delete(request: Request) -> Response:
+    store, thread_id = thread_of(request)
+    await store.delete_thread(thread_id)
+    return Response(status_code=204)
+
+
+async def scroll_back(request: Request) -> Response:
+    store, thread_id = thread_of(request)
+    pager = store.messages(thread_id, newest_first=True, page_size=PAGE_SIZE, skip_unreadable=True)
+    page = await pager.page(request.query_params.get("token") or None)
+    return JSONResponse({"messages": [m.to_dict() for m in page.items], "token": page.next_token})
+
+
 async def events(request: Request) -> Response:
-    changes = request.state.store.follow(request.path_params["id"])
+    store, thread_id = thread_of(request)
+    # A browser that reconnects by itself sends the header. A new EventSource cannot set one.
+    cursor = request.headers.get("last-event-id") or request.query_params.get("cursor") or None
+    changes = store.follow(thread_id, cursor=cursor, skip_unreadable=True)
+    return EventStream((to_sse(event) async for event in changes), news(store, request.app.state))
 
-    async def stream() -> AsyncIterator[str]:
-        yield "retry: 1000\n\n"
-        async for event in changes:
-            if isinstance(event, MessageAdded):
-                yield f"event: added\ndata: {json.dumps(event.message.to_dict())}\n\n"
-            else:
-                yield f"event: removed\ndata: {json.dumps(event.message_id)}\n\n"
 
-    return StreamingResponse(stream(), media_type="text/event-stream")
+def to_sse(event: MessageAdded | MessageRemoved | FollowReset) -> str:
+    match event:
+        case MessageUpdated(message):  # First, since it is a kind of MessageAdded.
+            return sse("updated", message.to_dict(), event.cursor)
+        case MessageAdded(message):
+            return sse("added", message.to_dict(), event.cursor)
+        case MessageRemoved(message_id):
+            return sse("removed", message_id, event.cursor)
+        case FollowReset():
+            return sse("reset", None, event.cursor)
+
+
+async def news(store: Store, state: State) -> AsyncIterator[str]:
+    """Yield the thread list and the store's health as they change. Neither costs a request."""
+    listed, problem, beat_at = None, None, 0.0
+    while not state.is_stopping():
+        threads = [{"id": thread.id, "title": thread.title} for thread in store.threads]
+        if threads != listed:
+            yield sse("threads", listed := threads)
+        if state.problem != problem or anyio.current_time() > beat_at:
+            beat_at = anyio.current_time() + HEARTBEAT
+            yield sse("health", problem := state.problem)
+        await anyio.sleep(0.25)
+
+
+async def watch_threads(store: Store) -> None:
+    async for _ in store.follow_threads():
+        pass  # Following is what keeps `store.threads` current.
+
+
+async def watch_health(store: Store, state: State) -> None:
+    """A follower waits out an outage without an event, so it takes a ping to tell the page."""
+    while True:
+        try:
+            with anyio.fail_after(HEARTBEAT):
+                await store.ping()
+            state.problem = ""
+        except (MemoryLayerError, TimeoutError):
+            state.problem = STORAGE_IS_DOWN
+        await anyio.sleep(2)
 
 
 @contextlib.asynccontextmanager
-async def lifespan(app: Starlette) -> AsyncIterator[dict[str, Store]]:
-    async with LocalServer() as server, HttpTransport(server.url) as transport:
-        store = Store(transport, workspace="web-chat")
-        await store.refresh()
-        env = {**os.environ, "MEMORYLAYER_URL": server.url}
-        worker = [sys.executable, str(HERE / "worker.py")]
-        with subprocess.Popen(worker, env=env, stdin=subprocess.PIPE, start_new_session=True):
-            yield {"store": store}
+async def lifespan(app: Starlette) -> AsyncIterator[None]:
+    async with HttpTransport.from_env() as transport, anyio.create_task_group() as tasks:
+        # One Store for all requests, so that their followers share its polls.
+        store = Store(transport, workspace="web-chat", window=PAGE_SIZE)
+        app.state.store, app.state.problem = store, ""
+        tasks.start_soon(watch_threads, store)
+        tasks.start_soon(watch_health, store, app.state)
+        yield
+        tasks.cancel_scope.cancel()
+
+
+def refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, ValueError):
+        return Response(str(error), 400, media_type="text/plain")
+    print(f"{request.method} {request.url.path}: {error}", file=sys.stderr)
+    return Response("The message store failed.", 502, media_type="text/plain")
 
 
 app = Starlette(
     lifespan=lifespan,
     routes=[
-        Route("/", page),
-        Route("/threads", threads, methods=["GET", "POST"]),
-        Route("/threads/{id}/messages", messages, methods=["POST", "DELETE"]),
+        Route("/threads/{id}", delete, methods=["DELETE"]),
         Route("/threads/{id}/events", events),
+        Route("/threads/{id}/messages", scroll_back),
+        Route("/threads/{id}/messages", send, methods=["POST"]),
+        Route("/threads/{id}/messages", clear, methods=["DELETE"]),
+        Route("/threads/{id}/messages/{message:path}", ask_again, methods=["PUT"]),
+        Mount("/", StaticFiles(directory=HERE / "page", html=True)),
     ],
-    exception_handlers={ValueError: lambda request, error: Response(str(error), 400)},
+    exception_handlers={ValueError: refuse, MemoryLayerError: refuse},
 )
+app.state.is_stopping = lambda: False
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Run the web chat and its agent on loopback.")
+    parser.add_argument("port", type=int, nargs="?", default=8000)
+    parser.add_argument("--data-dir", default=HERE / "data", help="unless MEMORYLAYER_URL is set")
+    args = parser.parse_args()
+    server = uvicorn.Server(uvicorn.Config(app, port=args.port, access_log=False))
+    app.state.is_stopping = lambda: server.should_exit  # uvicorn waits for every stream to end.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as running:
+        if not os.environ.get("MEMORYLAYER_URL"):
+            print(f"Starting MemoryLayer, with its data in {args.data_dir}", flush=True)
+            try:
+                os.environ["MEMORYLAYER_URL"] = running.enter_context(
+                    LocalServer(args.data_dir)
+                ).url
+            except LocalServerError as error:
+                sys.exit(str(error))
+        worker = [sys.executable, str(HERE / "worker.py")]
+        with subprocess.Popen(worker, stdin=subprocess.PIPE, start_new_session=True):
+            server.run()
+
 
 if __name__ == "__main__":
-    port = int(sys.argv[1]) if len(sys.argv) > 1 else 8000
-    uvicorn.run(app, host="127.0.0.1", port=port, access_log=False, timeout_graceful_shutdown=1)
+    main()
