@@ -1,7 +1,6 @@
 """The web chat example, as its users meet it: in Chromium, with its worker and the real server."""
 
 import contextlib
-import functools
 import os
 import runpy
 import shutil
@@ -17,7 +16,7 @@ import httpx
 import pytest
 
 from memorylayer_client import ChatMessage, HttpTransport, Store
-from tests.support import Via, free_port, is_append, numbered, texts
+from tests.support import Via, free_port, is_write, numbered, texts
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
@@ -140,11 +139,28 @@ def portal():
 
 
 @pytest.fixture(scope="module")
-def elsewhere(server, portal):
-    """Calls a method of a Store in the example's workspace, as another process would."""
+def direct(server, portal):
     with portal.wrap_async_context_manager(HttpTransport(server.url)) as transport:
-        store = Store(transport, workspace="web-chat")
-        yield lambda method, *args: portal.call(getattr(store, method), *args)
+        yield transport
+
+
+@pytest.fixture
+def elsewhere(direct, portal):
+    """Calls a method of a Store in the example's workspace, as another process would."""
+    store = Store(direct, workspace="web-chat")
+    return lambda method, *args: portal.call(getattr(store, method), *args)
+
+
+def overtaken_by(transport, change, *args):
+    """A transport on which the change gets to the server just ahead of the first write."""
+
+    async def send(request):
+        if is_write(request) and pending:
+            await pending.pop()(*args)
+        return await transport.send(request)
+
+    pending = [change]
+    return Via(send)
 
 
 def new_id():
@@ -235,23 +251,33 @@ def test_clearing_during_an_answer_leaves_nothing_of_it(open_tab, elsewhere):
     assert len(elsewhere("load_history", tab.thread)) == 4
 
 
-def test_a_reply_that_crosses_a_clear_is_taken_back(server, portal, workspace):
+def test_a_reply_that_crosses_a_clear_is_taken_back(direct, portal, workspace):
     worker = runpy.run_path(EXAMPLE / "worker.py")
+    store = Store(direct, workspace=workspace)
+    portal.call(store.append_messages, "t", numbered(1))
+    overtaken = overtaken_by(direct, store.delete_history, "t")
+    portal.call(worker["answer"], worker["store_on"](overtaken).using(workspace=workspace), "t")
+    assert portal.call(store.load_history, "t") == []
 
-    async def clear_just_before_the_append(transport, store, request):
-        if is_append(request):
-            await store.delete_history("t")
-        return await transport.send(request)
 
-    async def race():
-        async with HttpTransport(server.url) as transport:
-            store = Store(transport, workspace=workspace)
-            await store.append_messages("t", numbered(1))
-            via = Via(functools.partial(clear_just_before_the_append, transport, store))
-            await worker["answer"](worker["store_on"](via).using(workspace=workspace), "t")
-            return await store.load_history("t")
-
-    assert portal.call(race) == []
+@pytest.mark.parametrize(
+    ("method", "path", "left"), [("DELETE", "messages", []), ("PUT", "messages/m1", ["edited"])]
+)
+def test_a_reply_that_lands_during_a_clear_or_an_edit_goes_too(
+    direct, portal, workspace, monkeypatch, method, path, left
+):
+    monkeypatch.syspath_prepend(EXAMPLE)
+    routes = runpy.run_path(EXAMPLE / "app.py")["app"]
+    store = Store(direct, workspace=workspace)
+    portal.call(store.append_messages, "t", numbered(1))
+    reply = ChatMessage.assistant("late", meta={"answers": "m1"})
+    overtaken = overtaken_by(direct, store.append_messages, "t", [reply])
+    routes.state.store = Store(overtaken, workspace=workspace)
+    request = httpx.Request(
+        method, f"http://app/threads/t/{path}", json={"id": "a", "text": "edited"}
+    )
+    assert portal.call(httpx.ASGITransport(routes).handle_async_request, request).status_code == 204
+    assert texts(portal.call(store.load_history, "t")) == left
 
 
 def test_a_dropped_connection_is_shown_and_resumed_with_only_what_changed(app, open_tab, elsewhere):
@@ -260,7 +286,7 @@ def test_a_dropped_connection_is_shown_and_resumed_with_only_what_changed(app, o
     expect(tab.messages).to_have_count(3)
     tab.messages.first.evaluate("article => article.title = 'kept'")
     with app.dead():
-        expect(tab.problem).to_have_text("The chat server cannot be reached. Trying again…")
+        expect(tab.problem).to_have_text("The chat server cannot be reached. Reconnecting…")
         tab.say("lost?")
         expect(tab.box).to_have_value("lost?")
         elsewhere("update_message", thread_id, ChatMessage.assistant("changed", id="m2"))
@@ -274,7 +300,7 @@ def test_a_dropped_connection_is_shown_and_resumed_with_only_what_changed(app, o
 def test_a_dead_store_is_not_shown_as_an_empty_conversation(open_tab):
     with App(f"http://127.0.0.1:{free_port()}") as stranded:
         tab = open_tab(url=stranded.url)
-        expect(tab.problem).to_have_text("The message store is not answering. Trying again…")
+        expect(tab.problem).to_have_text("The message store is not answering. Reconnecting…")
         assert tab.log.evaluate("log => getComputedStyle(log, '::after').content") == "none"
 
 

@@ -35,7 +35,6 @@ from memorylayer_client.local import LocalServer, LocalServerError
 HERE = Path(__file__).parent
 PAGE_SIZE = 50
 HEARTBEAT = 5.0
-STORAGE_IS_DOWN = "The message store is not answering."
 
 
 def thread_of(request: Request) -> tuple[Store, str]:
@@ -127,14 +126,15 @@ def to_sse(event: MessageAdded | MessageRemoved | FollowReset) -> str:
 
 async def news(store: Store, state: State) -> AsyncIterator[str]:
     """Yield the thread list and the store's health as they change. Neither costs a request."""
-    listed, problem, beat_at = None, None, 0.0
+    listed, problem, next_beat = None, None, 0.0
     while not state.is_stopping():
-        threads = [{"id": thread.id, "title": thread.title} for thread in store.threads]
+        threads = [(thread.id, thread.title) for thread in store.threads]
         if threads != listed:
-            yield sse("threads", listed := threads)
-        if state.problem != problem or anyio.current_time() > beat_at:
-            beat_at = anyio.current_time() + HEARTBEAT
-            yield sse("health", problem := state.problem)
+            listed = threads
+            yield sse("threads", [{"id": name, "title": title} for name, title in threads])
+        if state.problem != problem or anyio.current_time() > next_beat:
+            problem, next_beat = state.problem, anyio.current_time() + HEARTBEAT
+            yield sse("health", problem)
         await anyio.sleep(0.25)
 
 
@@ -151,7 +151,7 @@ async def watch_health(store: Store, state: State) -> None:
                 await store.ping()
             state.problem = ""
         except (MemoryLayerError, TimeoutError):
-            state.problem = STORAGE_IS_DOWN
+            state.problem = "The message store is not answering."
         await anyio.sleep(2)
 
 
@@ -171,7 +171,7 @@ def refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, ValueError):
         return Response(str(error), 400, media_type="text/plain")
     print(f"{request.method} {request.url.path}: {error}", file=sys.stderr)
-    return Response("The message store failed.", 502, media_type="text/plain")
+    return Response("The message store is not working.", 502, media_type="text/plain")
 
 
 app = Starlette(

@@ -23,7 +23,7 @@ async function call(address, method, body) {
 
 function showProblems() {
   const text = [failure, outage].filter(Boolean).join(" ");
-  if ($("problem").textContent !== text) keepingTheEnd(() => $("problem").textContent = text);
+  if ($("problem").textContent !== text) $("problem").textContent = text;
 }
 
 // The conversation
@@ -61,6 +61,13 @@ function keepingTheEnd(change) {
   change();
   if (wasAtEnd) log.scrollTop = log.scrollHeight;
 }
+
+// When the message box grows or a keyboard opens, the last lines stay in sight.
+let logHeight = log.clientHeight;
+new ResizeObserver(() => {
+  log.scrollTop += Math.max(logHeight - log.clientHeight, 0);
+  logHeight = log.clientHeight;
+}).observe(log);
 
 // The stream covers the newest messages, from `back.first` on. Older ones come a page at a time.
 async function scrollBack() {
@@ -106,7 +113,7 @@ function showThreads() {
     ariaCurrent: id === thread ? "page" : null,
   }));
   const title = listed.find(({ id }) => id === thread)?.title;
-  keepingTheEnd(() => $("threads").replaceChildren(...links));
+  $("threads").replaceChildren(...links);
   links.find(link => link.hash === focused)?.focus({ preventScroll: true });
   $("title").textContent = title || "New thread";
   log.classList.toggle("new", !title);
@@ -116,7 +123,7 @@ function showThreads() {
 
 function setOutage(text) {
   if (outage && !text) failure = "";
-  outage = text && `${text} Trying again…`;
+  outage = text && `${text} Reconnecting…`;
   showProblems();
 }
 
