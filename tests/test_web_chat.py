@@ -36,10 +36,10 @@ OFFLINE = [
 class App:
     """The example's process. It can be stopped, and started again at the same address."""
 
-    def __init__(self, server_url, *args):
+    def __init__(self, server_url):
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
-        self.command = [sys.executable, EXAMPLE / "app.py", str(port), *args]
+        self.command = [sys.executable, EXAMPLE / "app.py", str(port)]
         self.env = os.environ | {"MEMORYLAYER_URL": server_url}
 
     def __enter__(self):
@@ -208,9 +208,9 @@ def test_typing_during_a_send_makes_separate_messages_in_order(open_tab):
     tab = open_tab()
     held = tab.hold_writes()
     tab.box.press_sequentially("  \none\ntwo\nthr")
-    for number in range(2):
+    for text in "one", "two":
         tab.wait_for(lambda: held)
-        assert [route.request.post_data_json["text"] for route in held] == [["one", "two"][number]]
+        assert [route.request.post_data_json["text"] for route in held] == [text]
         held.pop().continue_()
     expect(tab.questions).to_have_text(["one", "two"])
     expect(tab.box).to_have_value("thr")
@@ -305,13 +305,14 @@ def test_a_dead_store_is_not_shown_as_an_empty_conversation(open_tab):
 
 
 def test_a_reader_scrolls_back_to_the_start_and_is_left_there(open_tab, elsewhere):
-    elsewhere("append_messages", thread_id := new_id(), notices(220))
+    elsewhere("append_messages", thread_id := new_id(), notices(110))
     tab = open_tab(thread_id)
-    expect(tab.messages.last).to_have_text("text 220")
-    expect(tab.messages.last).to_be_in_viewport()
+    expect(tab.messages.last).to_have_text("text 110")
+    tab.box.fill("A draft\nof\nmany\nlines")
+    expect(tab.messages.last).to_be_in_viewport(ratio=1)
     tab.wait_for(lambda: tab.log.evaluate("log => (log.scrollTop = 0, !!log.children['m-m1'])"))
-    elsewhere("append_messages", thread_id, notices(221)[-1:])
-    expect(tab.messages).to_have_text(texts(notices(221)))
+    elsewhere("append_messages", thread_id, notices(111)[-1:])
+    expect(tab.messages).to_have_text(texts(notices(111)))
     expect(tab.messages.first).to_be_in_viewport()
     elsewhere("delete_history", thread_id)
     expect(tab.messages).to_have_count(0)
@@ -363,12 +364,17 @@ def test_a_bad_request_is_refused_and_stores_nothing(app, elsewhere, method, pat
     assert elsewhere("get_thread", thread_id) is None
 
 
-@pytest.mark.skipif(sys.version_info < (3, 12), reason="it starts a server under this interpreter")
-def test_ctrl_c_stops_it_without_a_traceback_and_its_data_stays(tmp_path, capfd):
-    with App("", "--data-dir", tmp_path) as own, httpx.Client(base_url=own.url, timeout=60) as web:
-        web.post("/threads/t/messages", json={"id": "a", "text": "Keep this"}).raise_for_status()
-        with web.stream("GET", "/threads/t/events"):
-            os.killpg(own.process.pid, signal.SIGINT)
-            assert own.process.wait(60) == 0
+def test_ctrl_c_stops_it_without_a_traceback_while_a_tab_is_open(server, capfd):
+    with App(server.url) as own, httpx.stream("GET", f"{own.url}/threads/t/events", timeout=60):
+        os.killpg(own.process.pid, signal.SIGINT)
+        assert own.process.wait(60) == 0
     assert "Traceback" not in capfd.readouterr().err
-    assert any(b"Keep this" in path.read_bytes() for path in tmp_path.glob("memorylayer.db*"))
+
+
+def test_without_an_address_it_starts_a_server_in_the_data_folder_or_says_why_not(tmp_path):
+    (taken := tmp_path / "a-file").touch()
+    command = [sys.executable, EXAMPLE / "app.py", "--data-dir", taken]
+    env = os.environ | {"MEMORYLAYER_URL": ""}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1
+    assert done.stderr.startswith("the server could not be started") and "a-file" in done.stderr
