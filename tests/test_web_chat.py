@@ -280,6 +280,15 @@ def test_a_reply_that_lands_during_a_clear_or_an_edit_goes_too(
     assert texts(portal.call(store.load_history, "t")) == left
 
 
+def test_a_busy_thread_does_not_hold_up_another(open_tab, elsewhere):
+    elsewhere("append_messages", busy := new_id(), numbered(30))
+    tab = open_tab()
+    tab.say("Me too")
+    expect(tab.answers).to_have_count(1)
+    assert 30 < len(elsewhere("load_history", busy)) < 120
+    elsewhere("delete_history", busy)
+
+
 def test_a_dropped_connection_is_shown_and_resumed_with_only_what_changed(app, open_tab, elsewhere):
     elsewhere("append_messages", thread_id := new_id(), notices(3))
     tab = open_tab(thread_id)

@@ -70,11 +70,8 @@ async def ask_again(request: Request) -> Response:
         if message.id == request.path_params["message"]:
             await store.replace_messages(thread_id, old_ids, [question])
             # The agent may have got one more reply in since the thread was read.
-            late = [
-                m.id
-                for m in await store.load_history(thread_id)
-                if m.meta.get("answers") in old_ids
-            ]
+            newest = await store.load_history(thread_id)
+            late = [m.id for m in newest if m.meta.get("answers") in old_ids]
             await store.remove_messages(thread_id, late)
             break
     else:
