@@ -1,4 +1,7 @@
-"""The client for transcripts and threads."""
+"""The client for transcripts and threads.
+
+Following, paging and contexts are imported on first use, so that a worker starts without them.
+"""
 
 import contextlib
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
@@ -15,17 +18,12 @@ from ._core.retry import DEFAULT_RETRY, Retry, logger, summary
 from ._core.workspaces import delete_workspace, ensure_workspace
 from ._errors import MemoryLayerError, PermissionDeniedError, StaleHistoryError
 from ._follow.events import FollowReset, MessageAdded, MessageRemoved, ThreadRemoved, ThreadUpdated
-from ._follow.follower import Follower
-from ._follow.polling import Circle, Pace
-from ._follow.thread_list import ThreadFollower
 from ._messages.message import ChatMessage
 from ._threads import records
 from ._threads.records import Thread
 from ._threads.snapshot import Snapshots
 from ._transcript.changes import Changes, note_seen
-from ._transcript.context import estimate_tokens, read_context, summary_for
 from ._transcript.memory import Memories
-from ._transcript.pages import message_pager
 from ._transcript.reading import messages_of, read_window
 from ._transcript.rereading import KEPT_BYTES, Copy
 from ._transcript.steps import SaveResult
@@ -162,6 +160,8 @@ class Store(Client):
         exchange or half of a tool exchange. `count_tokens` measures one message. The default is an
         estimate: a token for three bytes, four more for the message, and 1,500 for an attachment.
         """
+        from ._transcript.context import estimate_tokens, read_context
+
         if max_tokens is not None:
             check_count("max_tokens", max_tokens)
         with self._thread(thread_id) as thread:
@@ -181,6 +181,8 @@ class Store(Client):
         newest_first: bool = False,
     ) -> Pager[ChatMessage]:
         """Return a pager over the whole thread, from its start or back from its end."""
+        from ._transcript.pages import message_pager
+
         return message_pager(
             Table(self._home, thread_id),
             newest_first=newest_first,
@@ -249,6 +251,8 @@ class Store(Client):
 
         `load_context` then starts from it. No message is removed.
         """
+        from ._transcript.context import summary_for
+
         if not isinstance(summary_text, str) or not summary_text.strip():
             raise ValueError("summary_text must be text and not blank")
         table, through = Table(self._home, thread_id), _message_id("through", through)
@@ -308,6 +312,9 @@ class Store(Client):
         if it is not there. The time between polls grows from `interval` to `max_interval` while
         nothing happens. A Store's followers share their polls.
         """
+        from ._follow.follower import Follower
+        from ._follow.polling import Circle, Pace
+
         return Follower(
             Circle(self._memories, self._home),
             thread_id,
@@ -326,6 +333,9 @@ class Store(Client):
 
         It keeps `threads` current for as long as it is iterated.
         """
+        from ._follow.polling import Circle, Pace
+        from ._follow.thread_list import ThreadFollower
+
         circle = Circle(self._memories, self._home)
         return ThreadFollower(circle, self._snapshot, Pace(interval, max_interval))
 
@@ -472,7 +482,7 @@ class Store(Client):
         if receipt is None:
             return
         if known := self._snapshot.get(thread_id):
-            time, count = receipt.time, receipt.count
+            time, count = receipt.time, receipt.total
             self._note(attrs.evolve(known, updated_at=time, message_count=count, archived=False))
         elif self._snapshot.filled:
             try:

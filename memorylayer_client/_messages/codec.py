@@ -6,7 +6,7 @@ Decoding is most of the cost of a load, so it checks types from a table and skip
 import functools
 import types
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin
+from typing import Any, Literal, NamedTuple, TypeVar, Union, cast, get_args, get_origin
 
 import attrs
 
@@ -78,52 +78,64 @@ def encode(model: OpenModel, path: str = "", *, strict: bool = False) -> dict[st
     """
     kind: Any = type(model)
     data: dict[str, Any] = {"type": kind.type} if isinstance(getattr(kind, "type", 0), str) else {}
-    for name, annotation, is_required in _layout(kind):
+    for name, shape, is_required in _layout(kind):
         value = getattr(model, name)
-        if annotation is str and type(value) is str and value.isascii():
+        if value is None and not is_required:
+            continue
+        if shape.wanted is str is type(value) and not shape.details and value.isascii():
             data[name] = value
-        elif value is not None or is_required:
-            data[name] = _encode_value(value, annotation, path + name, strict)
+        else:
+            data[name] = _encode_value(value, shape, path + name, strict)
     if kind is UnknownPart and data["type"] in _PART_TYPES:
         raise ValueError(f"{path}type is a known one; use {_PART_TYPES[data['type']].__name__}")
     if extra := vars(model).get("extra"):
-        for name, value in _encode_value(extra, dict, path + "extra", strict).items():
+        for name, value in _encode_value(extra, _shape(dict), path + "extra", strict).items():
             if name in data or name in _fields(kind):
                 raise ValueError(f"{path}extra repeats the field {name!r}")
             data[name] = value
     return data
 
 
-def _encode_value(value: Any, annotation: Any, path: str, strict: bool) -> Any:
-    wanted, details = _shape(annotation)
+class _Shape(NamedTuple):
+    """The kind of a value, with its choices, its items' shapes or its model classes."""
+
+    wanted: type
+    details: Any
+    name: str
+
+
+def _encode_value(value: Any, shape: _Shape, path: str, strict: bool) -> Any:
+    wanted, details, name = shape
     if wanted is tuple and isinstance(value, (tuple, list)):
         if details[-1] is not ... and len(value) != len(details):
             raise ValueError(f"{path} must have {len(details)} items")
         return [_encode_value(v, details[0], f"{path}[{n}]", strict) for n, v in enumerate(value)]
     if wanted is OpenModel and isinstance(value, details):
         return encode(value, path + ".", strict=strict)
+    if wanted is dict is type(value) and not value:
+        return {}
     converted = None if wanted is OpenModel else jsonable(value, path)
     if wanted is not object and type(converted) is not wanted:
-        expected = (
-            getattr(annotation, "__name__", "part") if wanted is OpenModel else wanted.__name__
-        )
-        raise ValueError(f"{path} must be a {expected}, not {type(value).__name__}")
+        raise ValueError(f"{path} must be a {name}, not {type(value).__name__}")
     if strict and wanted is str and details and converted not in details:
         raise ValueError(f"{path} must be one of {details}")
     return converted
 
 
 @functools.cache
-def _layout(kind: Any) -> list[tuple[str, Any, bool]]:
+def _layout(kind: Any) -> list[tuple[str, _Shape, bool]]:
     required = {field.name for field in attrs.fields(kind) if field.default is attrs.NOTHING}
-    return [(name, annotation, name in required) for name, annotation in _fields(kind).items()]
+    return [(name, _shape(hint), name in required) for name, hint in _fields(kind).items()]
 
 
-@functools.cache
-def _shape(annotation: Any) -> tuple[type, Any]:
-    """The kind of value, with its choices, its items' annotations or its model classes."""
-    wanted = _plain_type(annotation) or (tuple if get_origin(annotation) is tuple else OpenModel)
-    return wanted, get_args(annotation) or (annotation if wanted is OpenModel else ())
+def _shape(annotation: Any) -> _Shape:
+    if get_origin(annotation) is tuple:
+        items = [item if item is ... else _shape(item) for item in get_args(annotation)]
+        return _Shape(tuple, items, "tuple")
+    if wanted := _plain_type(annotation):
+        return _Shape(wanted, get_args(annotation), wanted.__name__)
+    name = getattr(annotation, "__name__", "part")
+    return _Shape(OpenModel, get_args(annotation) or annotation, name)
 
 
 @functools.cache

@@ -40,7 +40,7 @@ def note_seen(table: Table, messages: Iterable[ChatMessage]) -> None:
         message.__dict__[_SEEN_IN] = home
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class Changes:
     """One call's access to a thread. `receipt` is that of its last append."""
 
@@ -106,7 +106,7 @@ class Changes:
 
     async def remove(self, message_ids: list[str] | None) -> list[str]:
         """Delete every copy of these messages, or of all. Return the ids that this call removed."""
-        wanted = Wanted(removes=dict.fromkeys(message_ids or ()), clears=message_ids is None)
+        wanted = Wanted([], removes=dict.fromkeys(message_ids or ()), clears=message_ids is None)
         return list((await self._change(wanted))[1].removed)[::-1]
 
     async def _change(self, wanted: Wanted) -> tuple[Done, Progress]:

@@ -21,7 +21,7 @@ def drafts(now: Situation) -> list[Draft]:
     if probe := _probe_of_plain_id(now):
         return [probe]
     owned = now.memory.plain_ids_are_taken or now.view.has_owned_ids
-    places, moved = _repair(now)
+    places, moved = _repair(now) if now.held else ({}, set())
     updates = {message.id for message, _ in now.differing} if now.wanted.update else set()
     absent = {message.id for message in now.absent}
     found = []
@@ -33,7 +33,8 @@ def drafts(now: Situation) -> list[Draft]:
                 found.append(_next_version(now, row, message))
             elif row.key in moved or row.id in now.memory.spent or message.id in places:
                 copy = now.known.message_of(row) or message
-                found.append(_next_version(now, row, copy, places.get(message.id), is_copy=True))
+                draft = _next_version(now, row, copy, places.get(message.id), is_copy=True)
+                found.append(draft._replace(is_moved=row.key in moved))
     if now.wanted.exclusive and now.absent:
         first = found.pop(next(n for n, draft in enumerate(found) if draft.over is None))
         found.insert(0, _as_compare_and_set(now, first))
@@ -143,7 +144,7 @@ def _repair(now: Situation) -> tuple[dict[str, Place], set[object]]:
         # An append that did not look may have put a row behind those that it precedes.
         own = [name for name in now.misplaced if name in now.call.appended]
         absent.update(name for name in own if now.view.live[name].mark is UNMARKED)
-    if not absent or not now.held:
+    if not absent:
         return places, moved
     line = [m for m in now.messages if m.id in absent or m.id in now.view.live]
     line = [message for message in line if keeps_its_place(message) or message.id in absent]

@@ -41,7 +41,7 @@ class _Outgoing(NamedTuple):
 _Batch = list[_Outgoing]
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class Loop:
     """One call's work on one thread. `receipt` is that of its last append."""
 
@@ -183,7 +183,7 @@ class Loop:
         for draft in drafts:  # All input is checked before the first write.
             if not draft.is_copy and draft.message.id not in self._bodies:
                 self._bodies[draft.message.id] = self._encode(draft._replace(mark=UNMARKED), "")
-        call.moving.update(draft.over.key for draft in drafts if draft.over and draft.is_copy)
+        call.moving.update(draft.over.key for draft in drafts if draft.over and draft.is_moved)
         call.careful |= any(draft.mark is not UNMARKED for draft in drafts)
         await self._pause_before_repeating(drafts)
         for batch in self._batches(drafts, now):
@@ -289,11 +289,11 @@ class Loop:
         if known.floor is None:
             end, others_wrote = receipt.first, False
         # A count that is not above the last index shows a rollback, or a slower writer.
-        if call.careful or receipt.count <= rows[-1].index or receipt.first < known.count:
+        if call.careful or receipt.total <= rows[-1].index or receipt.first < known.count:
             call.reads = True
-        known.took_append(rows, receipt.count)
-        if call.careful or others_wrote or receipt.count != rows[-1].index + 1:
-            known.doubt_from(min(end, receipt.first, receipt.count))
+        known.took_append(rows, receipt.total)
+        if call.careful or others_wrote or receipt.total != rows[-1].index + 1:
+            known.doubt_from(min(end, receipt.first, receipt.total))
         self.receipt, call.answered = receipt, True
         self._claim(batch)
         call.acknowledged.update((row.message_id, row) for row in rows)

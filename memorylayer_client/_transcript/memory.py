@@ -5,13 +5,12 @@ none, as another Store would, so no loop ever waits for a lock that another loop
 """
 
 import contextlib
-import weakref
 from collections.abc import AsyncIterator, Hashable
 
 import anyio
-from anyio.lowlevel import RunVar
 
 from .._core.cache import Recent, shared_state
+from .._transport.pools import here
 from .knowledge import Knowledge
 from .rows import Owner
 from .table import Listing
@@ -21,8 +20,6 @@ _MAX_ROWS = 200_000
 _LEAST_WEIGHT = 200  # So at most 1,000 threads.
 _SPARE_ROWS = 5000
 _MAX_SPENT_IDS = 1000
-
-_locks: "RunVar[weakref.WeakValueDictionary[ThreadMemory, anyio.Lock]]" = RunVar("thread locks")
 
 
 class ThreadMemory:
@@ -36,6 +33,7 @@ class ThreadMemory:
         self.size = 0
         self._knowledge: Knowledge | None = None
         self._borrowers = 0
+        self._turns: tuple[object, anyio.Lock] | None = None
         self._longest_transcript = 0
 
     def spend(self, row_id: str) -> None:
@@ -47,9 +45,10 @@ class ThreadMemory:
     @contextlib.asynccontextmanager
     async def changing(self, transcript_length: int = 0) -> AsyncIterator[Knowledge]:
         """Lend the knowledge to one writer at a time on this loop, in the order that they came."""
-        if (locks := _locks.get(None)) is None:
-            _locks.set(locks := weakref.WeakValueDictionary())
-        async with locks.get(self) or locks.setdefault(self, anyio.Lock(fast_acquire=True)):
+        loop, turns = here(), self._turns
+        if turns is None or turns[0] != loop:
+            turns = self._turns = loop, anyio.Lock(fast_acquire=True)
+        async with turns[1]:
             with shared_state:
                 known, self._knowledge = self._knowledge or Knowledge(), None
                 self._borrowers += 1

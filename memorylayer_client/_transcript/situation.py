@@ -40,7 +40,7 @@ def is_same(a: ChatMessage, b: ChatMessage, *, exactly: bool = False) -> bool:
     return a is b or said(a) == said(b) or said(as_stored(a)) == said(as_stored(b))
 
 
-@attrs.define(slots=False)
+@attrs.define(slots=False, eq=False, repr=False)
 class Situation:
     """The plan's input. `messages` leaves out an opening that is known to be stored as it is."""
 

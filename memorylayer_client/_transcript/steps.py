@@ -1,6 +1,6 @@
 """The words of the save plan: what a call wants, what it has done, and what it can do next."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -27,11 +27,10 @@ class SaveResult:
     """Not stored, because `replace_messages` has taken them out of the thread."""
 
 
-@attrs.frozen(kw_only=True)
-class Wanted:
+class Wanted(NamedTuple):
     """The state that a call must bring the thread to."""
 
-    messages: list[ChatMessage] = attrs.Factory(list)
+    messages: list[ChatMessage]
     settled: int = 0  # How many of them open the transcript that was saved last.
     unread: bool = False  # Append them without a look at the thread, while all goes well.
     update: bool = False
@@ -46,8 +45,7 @@ class Wanted:
     @property
     def named(self) -> list[str]:
         """The stored messages that the call is about."""
-        own = [message.id for message in self.messages] if self.must_exist else []
-        return [*own, *(self.replaces or ()), *self.removes]
+        return [self.messages[0].id] if self.must_exist else self.replaces or [*self.removes]
 
 
 class Draft(NamedTuple):
@@ -59,10 +57,11 @@ class Draft(NamedTuple):
     over: Row | None = None
     owned: bool = False
     is_trial: bool = False  # It has an owned id only because the plain one keeps being refused.
-    is_copy: bool = False  # It repeats what is stored, to move it or to carry a mark.
+    is_moved: bool = False  # It repeats what is stored, behind a message that was missing.
+    is_copy: bool = False  # It repeats what is stored, for that or any other reason.
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class Progress:
     """What one call has done and seen so far."""
 
@@ -76,7 +75,8 @@ class Progress:
     updated: set[str] = attrs.Factory(set)
     row_ids: set[str] = attrs.Factory(set)
     moving: set[RowKey] = attrs.Factory(set)  # Rows that a repair of the order is to rewrite.
-    refusals: Counter[str] = attrs.Factory(Counter)  # By the first message of the refused batch.
+    # By the first message of the refused batch.
+    refusals: defaultdict[str, int] = attrs.Factory(lambda: defaultdict(int))
     described: bool = False
     trial: Draft | None = None  # Sent under an owned id, to learn whether the plain one is taken.
     deleting: set[str] = attrs.Factory(set)  # Message ids, and the lowest index of their rows.
@@ -95,52 +95,45 @@ class Progress:
         return any(high is None for _, high in self.read_ranges)
 
 
-@attrs.frozen
-class Read:
+class Read(NamedTuple):
     """Read from index `floor` up: to the end, or only about `limit` rows."""
 
     floor: int
     limit: int | None = None
 
 
-@attrs.frozen
-class ReadEarlier:
+class ReadEarlier(NamedTuple):
     """Read about `limit` rows below those known, or at the end if none are."""
 
     limit: int
 
 
-@attrs.frozen
-class Commit:
+class Commit(NamedTuple):
     """Make what a read showed permanent. `describe` also asks for the thread's record."""
 
     describe: bool = False
 
 
-@attrs.frozen
-class Append:
+class Append(NamedTuple):
     drafts: list[Draft]
 
 
-@attrs.frozen
-class Delete:
+class Delete(NamedTuple):
     """Delete rows in this order. `withdrawing` is why an exclusive save takes its own back."""
 
     rows: list[Row]
     withdrawing: str = ""
 
 
-@attrs.frozen
-class Stale:
+class Stale(NamedTuple):
     reason: str
 
 
-@attrs.frozen
-class Done:
+class Done(NamedTuple):
     """`stuck` are rows that should go, but that no request can name."""
 
     result: SaveResult
-    stuck: list[Row] = attrs.Factory(list)
+    stuck: list[Row]
 
 
 Step = Read | ReadEarlier | Commit | Append | Delete | Stale | Done

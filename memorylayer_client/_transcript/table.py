@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from datetime import UTC, datetime
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import attrs
 
@@ -61,13 +61,12 @@ class Listing:
 _NO_THREAD = Listing([], 0, exists=False)
 
 
-@attrs.frozen
-class Receipt:
+class Receipt(NamedTuple):
     """What an append's reply says: the batch's first index and time, and the count afterwards."""
 
     first: int
     time: datetime
-    count: int
+    total: int
 
 
 def _is_bad_page(error: BaseException) -> bool:
