@@ -1,0 +1,83 @@
+"""Reaching a workspace as the caller, or as one of its users."""
+
+import json
+import os
+from pathlib import Path
+
+import attrs
+
+from memorylayer_client import (
+    AuthenticationError,
+    Authority,
+    PermissionDeniedError,
+    Recaller,
+    Store,
+    Transport,
+)
+
+_GRANT_VARIABLE = "MEMORYLAYER_GRANT_ID"
+
+
+class CommandError(Exception):
+    """The command cannot go on, for a reason that its user can act on."""
+
+
+def read_grants(path: Path) -> dict[str, Authority]:
+    """Return each user's authority, from a JSON object of grant ids or of `Authority` fields."""
+    try:
+        grants = json.loads(path.read_text(encoding="utf-8-sig"))
+        if not isinstance(grants, dict):
+            raise ValueError('it must be a JSON object, such as {"alice": "grant-17"}')
+        return {
+            user: Authority(subject_id=user, **(one if type(one) is dict else {"grant_id": one}))
+            for user, one in grants.items()
+        }
+    except (ValueError, TypeError) as error:
+        raise CommandError(f"{path}: {error}") from None
+
+
+@attrs.frozen
+class Access:
+    """A workspace, seen by `user`, or by whoever the server takes the caller for."""
+
+    transport: Transport
+    workspace: str
+    grants: dict[str, Authority] = attrs.Factory(dict)
+    user: str | None = None
+
+    def acting_for(self, user: str | None) -> "Access":
+        return attrs.evolve(self, user=user)
+
+    @property
+    def authority(self) -> Authority | None:
+        if self.user is None:
+            return None
+        if self.user in self.grants:
+            return self.grants[self.user]
+        if grant_id := os.environ.get(_GRANT_VARIABLE, "").strip():
+            return Authority(grant_id=grant_id, subject_id=self.user)
+        raise CommandError(
+            f"acting for {self.user!r} takes a grant; set {_GRANT_VARIABLE} or pass --grants"
+        )
+
+    def store(self, window: int | None = None) -> Store:
+        """Return a new Store. One for each thread keeps what they remember from adding up."""
+        return Store(
+            self.transport, workspace=self.workspace, authority=self.authority, window=window
+        )
+
+    def recaller(self) -> Recaller:
+        return Recaller(self.transport, workspace=self.workspace, authority=self.authority)
+
+    async def has_user(self) -> bool:
+        """Whether the server sees a user. Only a user has a home for their own threads."""
+        home = Store(
+            self.transport, workspace=self.workspace, authority=self.authority, ownership="user"
+        )
+        try:
+            await home.list_threads(page_size=1).page()
+        except AuthenticationError:
+            return False
+        except PermissionDeniedError:
+            pass
+        return True

@@ -1,0 +1,115 @@
+"""The command line's arguments, and how each way of ending is reported."""
+
+import argparse
+import functools
+import io
+import logging
+import os
+import sys
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from memorylayer_client import HttpTransport, MemoryLayerError, __version__
+
+from . import viewing
+from .access import Access, CommandError, read_grants
+from .checking import check
+from .exporting import export
+from .importing import import_file
+from .terminal import Terminal
+
+_FAILED, _INCOMPLETE = 1, 3
+# What a shell reports for a program that SIGINT or SIGPIPE has ended.
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
+
+_Command = Callable[..., Awaitable[None]]
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m memorylayer_client",
+        description="Read, back up and restore a workspace of the server at MEMORYLAYER_URL.",
+        epilog="MEMORYLAYER_API_KEY is the key, and MEMORYLAYER_GRANT_ID a grant for any user.",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, run: _Command, summary: str) -> Callable[..., object]:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(run=run, user=None)
+        option = command.add_argument
+        workspace = os.environ.get("MEMORYLAYER_WORKSPACE") or ("_default" if run is check else "")
+        about = "the default is MEMORYLAYER_WORKSPACE"
+        option("-w", "--workspace", default=workspace, required=not workspace, help=about)
+        option("--grants", type=Path, metavar="FILE", help="a JSON object of each user's grant")
+        if run is not import_file:
+            option("--user", help="act for this user")
+        if run in (viewing.threads, viewing.show, viewing.tail):
+            option("--json", dest="as_json", action="store_true", help="write JSON Lines")
+        return option
+
+    option = add("threads", viewing.threads, "list the threads, newest first")
+    option("--parent", metavar="THREAD", help="list this thread's sub-threads")
+    option("--archived", action="store_true", help="include archived threads")
+    option = add("show", viewing.show, "print a thread")
+    option("thread_id", metavar="THREAD")
+    option("-n", "--last", type=_count, metavar="N", help="print only the newest N messages")
+    option = add("tail", viewing.tail, "print a thread's end, and then each change to it")
+    option("thread_id", metavar="THREAD")
+    option("-n", "--last", type=_count, metavar="N", default=10, help="start with N messages (10)")
+    add("export", export, "write the threads and memories to standard output")
+    option = add("import", import_file, "restore an export; run it again to resume")
+    option("path", metavar="FILE", help="an export, or - for standard input")
+    add("check", check, "say what is wrong with the set-up")
+    return parser
+
+
+async def _run(
+    terminal: Terminal,
+    *,
+    run: _Command,
+    workspace: str,
+    grants: Path | None,
+    user: str | None,
+    **options: Any,
+) -> None:
+    try:
+        transport = HttpTransport.from_env()
+    except ValueError as error:
+        raise CommandError(str(error).replace("base_url", "MEMORYLAYER_URL")) from None
+    async with transport:
+        access = Access(transport, workspace, read_grants(grants) if grants else {}, user)
+        await run(access, terminal, **options)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
+    options = vars(_parser().parse_args(arguments))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    terminal, logger = Terminal(), logging.getLogger("memorylayer_client")
+    logger.addHandler(terminal)
+    try:
+        anyio.run(functools.partial(_run, terminal, **options))
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # Otherwise Python complains when it flushes the rest on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    except (CommandError, MemoryLayerError, ValueError, OSError) as error:
+        terminal.say(str(error), "error", "bold red")
+        return _FAILED
+    finally:
+        logger.removeHandler(terminal)
+    return _INCOMPLETE if terminal.is_incomplete else 0

@@ -1,0 +1,185 @@
+"""Bringing a workspace's threads and memories up to a file's, without doubling any."""
+
+import json
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from memorylayer_client import ChatMessage, MemoryHit, Recaller, Store, Thread
+
+from .access import Access
+from .backup import MemoryRecord, ThreadKey, ThreadRecord
+from .reading import DiskSet, messages_of
+
+# In a restored sub-thread's metadata, the id that it has in the file. A stored format.
+ORIGIN = "memorylayer_client_imported_id"
+# Only a save makes a thread under a given id, so an empty one holds this for a moment.
+PLACEHOLDER = ChatMessage(id="memorylayer-client-import-placeholder", role="system")
+
+_BATCH_MESSAGES = 500
+_BATCH_CHARACTERS = 4_000_000
+
+
+async def remember(recaller: Recaller, record: MemoryRecord) -> MemoryHit:
+    kind: Any = record.type  # The call checks it.
+    return await recaller.remember(
+        record.content,
+        type=kind,
+        tags=record.tags,
+        user_id=record.user_id,
+        importance=record.importance,
+        metadata=record.metadata,
+        pinned=record.pinned,
+    )
+
+
+def _fingerprint(message: ChatMessage) -> str:
+    return json.dumps([message.id, message.role, message.to_dict()["content"]], sort_keys=True)
+
+
+@attrs.define
+class _OpenThread:
+    """The thread whose messages are being read. `id` is its id on the server."""
+
+    record: ThreadRecord
+    store: Store
+    id: str
+    exists: bool
+    held: DiskSet = attrs.Factory(DiskSet)
+    # A batch opens with the message before it, so that a save need read no further back.
+    batch: list[ChatMessage] = attrs.Factory(list)
+    characters: int = 0
+    lacks_some: bool = False
+
+
+@attrs.define
+class ThreadRestorer:
+    """Takes a file's threads in order, each followed by its messages."""
+
+    views: dict[str | None, Access]
+    added: Counter[str]
+    warn: Callable[[str], None]
+    _ids: dict[ThreadKey, str] = attrs.Factory(dict)
+    _unclaimed: dict[ThreadKey, list[Thread]] = attrs.Factory(dict)
+    _open: _OpenThread | None = None
+
+    async def begin(self, record: ThreadRecord) -> None:
+        await self.finish()
+        store = self.views[record.user_id].store()
+        if record.parent_id is None:
+            found = await store.get_thread(record.id)
+            self.added["thread"] += found is None
+        else:
+            found = await self._sub_thread(store, record, record.parent_id)
+        thread_id = self._ids[record.key] = found.id if found else record.id
+        self._open = thread = _OpenThread(record, store, thread_id, exists=found is not None)
+        if found:
+            async for message in messages_of(store, thread_id, lambda _: None):
+                thread.held.add(_fingerprint(message))
+
+    async def _sub_thread(self, store: Store, record: ThreadRecord, parent_in_file: str) -> Thread:
+        """Return the thread itself, an earlier import's copy, its original, or else a new one."""
+        parent_id = self._ids[record.user_id, parent_in_file]
+        if (family := (record.user_id, parent_id)) not in self._unclaimed:
+            owner = (await store.get_thread(parent_id) or record).user_id
+            pager = store.list_threads(parent_id=parent_id, include_archived=True, max_items=None)
+            self._unclaimed[family] = [one async for one in pager if one.user_id == owner]
+        siblings = self._unclaimed[family]
+        matches = (
+            [one for one in siblings if one.id == record.id]
+            or [one for one in siblings if one.metadata.get(ORIGIN) == record.id]
+            or [one for one in siblings if one.id == record.metadata.get(ORIGIN)]
+        )
+        if matches:
+            siblings.remove(matches[0])
+            return matches[0]
+        self.added["thread"] += 1
+        metadata = record.metadata | {ORIGIN: record.id}
+        return await store.create_thread(record.title, parent_id=parent_id, metadata=metadata)
+
+    async def add(self, message: ChatMessage) -> None:
+        thread, fingerprint = self._open, _fingerprint(message)
+        assert thread is not None
+        thread.batch.append(message)
+        thread.characters += len(fingerprint)
+        thread.lacks_some |= fingerprint not in thread.held
+        if len(thread.batch) > _BATCH_MESSAGES or thread.characters > _BATCH_CHARACTERS:
+            await self._save_batch(thread)
+
+    async def _save_batch(self, thread: _OpenThread) -> None:
+        if thread.lacks_some:
+            result = await thread.store.save_history(thread.id, thread.batch, strict=False)
+            thread.exists = True
+            self.added["message"] += len(result.appended)
+            for ids, fate in (
+                (result.changed, "keep their content, which differs from the file's"),
+                (result.replaced, "have been replaced, and were not brought back"),
+                (result.misplaced, "were missing, and now stand after later ones"),
+            ):
+                if ids:
+                    owner = f"user {thread.record.user_id!r}: " * bool(thread.record.user_id)
+                    self.warn(f"{owner}thread {thread.id!r}: messages {list(ids)} {fate}")
+        thread.batch, thread.characters, thread.lacks_some = thread.batch[-1:], 0, False
+
+    async def finish(self) -> None:
+        """Save the open thread's last messages, and then its record, which a save would change."""
+        if (thread := self._open) is None:
+            return
+        record, store = thread.record, thread.store
+        await self._save_batch(thread)
+        if not thread.exists:
+            await store.save_history(thread.id, [PLACEHOLDER])
+        if not thread.exists or _fingerprint(PLACEHOLDER) in thread.held:
+            await store.remove_messages(thread.id, [PLACEHOLDER.id])
+        now = await store.get_thread(thread.id) or await store.touch_thread(thread.id)
+        if record.title is not None and now.title != record.title:
+            await store.rename_thread(thread.id, record.title)
+        wanted = {name: value for name, value in record.metadata.items() if name != ORIGIN}
+        if now.metadata | wanted != now.metadata:
+            await store.update_thread(thread.id, metadata=now.metadata | wanted)
+        if now.archived != record.archived:
+            await (store.archive_thread if record.archived else store.restore_thread)(thread.id)
+        self.close()
+
+    def close(self) -> None:
+        if self._open:
+            self._open.held.close()
+            self._open = None
+
+
+def _likeness(memory: MemoryHit | MemoryRecord, owner: str | None, pinned: bool) -> str:
+    """What stays the same in a memory. Its importance and metadata drift with use."""
+    return json.dumps([owner, memory.content.strip(), memory.type, sorted(memory.tags), pinned])
+
+
+@attrs.define
+class MemoryRestorer:
+    """Each memory that the workspace holds stands for one like it in the file."""
+
+    views: dict[str | None, Access]
+    added: Counter[str]
+    caller: str | None
+    _listed: set[str | None] = attrs.Factory(set)
+    _known_ids: set[str] = attrs.Factory(set)
+    _unclaimed: Counter[str] = attrs.Factory(Counter)
+
+    async def restore(self, record: MemoryRecord) -> None:
+        view = self.views[record.user_id]
+        if view.user not in self._listed:
+            self._listed.add(view.user)
+            async for hit in view.recaller().memories(include_shared=True, max_items=None):
+                self._unclaimed[_likeness(hit, hit.user_id, hit.pinned)] += self._is_new(hit)
+        for owner in (record.user_id, record.user_id or self.caller):
+            for pinned in (record.pinned, True):
+                if self._unclaimed[likeness := _likeness(record, owner, pinned)]:
+                    self._unclaimed[likeness] -= 1
+                    return
+        if self._is_new(await remember(view.recaller(), record)):
+            self.added.update({"memory": 1, "revived": record.archived})
+
+    def _is_new(self, hit: MemoryHit) -> bool:
+        is_new = hit.id not in self._known_ids
+        self._known_ids.add(hit.id)
+        return is_new

@@ -1,0 +1,70 @@
+"""Writing to the terminal, so that no stored text takes effect there."""
+
+import json
+import logging
+import re
+import sys
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+# Control characters but tab and newline, separators, reordering marks, and lone surrogates.
+_ACTIVE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def block(text: str, style: str = "") -> Text:
+    """Return the text with its line breaks, and with what a terminal would obey spelled out."""
+    text = text.replace("\r\n", "\n")
+    return Text(_ACTIVE.sub(lambda match: ascii(match[0])[1:-1], text), style)
+
+
+def line(text: str, style: str = "") -> Text:
+    """Like `block`, on one line."""
+    return block(text.replace("\n", "\\n").replace("\t", "\\t"), style)
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # For `main`, which treats rich's output and JSON alike.
+
+
+class Terminal(logging.Handler):
+    """Results go to standard output. All else, the package's warnings too, goes to the other."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.out = _Console(soft_wrap=True)
+        self.err = _Console(soft_wrap=True, stderr=True)
+        self.is_incomplete = False
+
+    def write_json(self, value: Any) -> None:
+        # Pure ASCII holds no escape for a terminal, and is the same in every encoding.
+        sys.stdout.write(json.dumps(value, separators=(",", ":")) + "\n")
+
+    def say(self, text: str, label: str = "", style: str = "") -> None:
+        self.err.print(Text.assemble((label and f"{label}: ", style), line(text)))
+
+    def warn(self, text: str) -> None:
+        """Report something that the command left out, which also sets its exit status."""
+        self.is_incomplete = True
+        self.say(text, "warning", "bold yellow")
+
+    def note(self, text: str) -> None:
+        self.say(text, "note", "bold")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.note(record.getMessage())
+
+    def progress(self, *, hidden: bool = False) -> Progress:
+        return Progress(
+            TextColumn("{task.description}"),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            console=self.err,
+            transient=True,
+            redirect_stdout=False,
+            disable=hidden or not self.err.is_terminal,
+        )

@@ -1,0 +1,86 @@
+"""`threads`, `show` and `tail`."""
+
+import contextlib
+import sys
+
+from memorylayer_client import ChatMessage, MessageAdded, MessageUpdated, UnreadableMessageError
+
+from .access import Access, CommandError
+from .backup import ThreadRecord, fields_of
+from .reading import describe_unreadable, messages_of
+from .rendering import print_message, thread_heading, thread_table
+from .terminal import Terminal, line
+
+
+def _missing(access: Access, thread_id: str) -> str:
+    advice = "; if it belongs to a user, pass --user" * (access.user is None)
+    return f"workspace {access.workspace!r} has no thread {thread_id!r}{advice}"
+
+
+async def threads(
+    access: Access, terminal: Terminal, *, parent: str | None, archived: bool, as_json: bool
+) -> None:
+    pager = access.store().list_threads(parent_id=parent, include_archived=archived, max_items=None)
+    if as_json:
+        async for thread in pager:
+            terminal.write_json(fields_of(ThreadRecord.of(thread)))
+    elif found := await pager.collect():
+        for text in thread_table(found):
+            terminal.out.print(text)
+    else:
+        terminal.say(f"no threads to list in workspace {access.workspace!r}")
+
+
+async def show(
+    access: Access, terminal: Terminal, *, thread_id: str, last: int | None, as_json: bool
+) -> None:
+    store = access.store(window=last)
+    thread = await store.get_thread(thread_id)
+    if thread is None:
+        raise CommandError(_missing(access, thread_id))
+    if not as_json:
+        children = store.list_threads(parent_id=thread_id, include_archived=True)
+        own = [child async for child in children if child.user_id == thread.user_id]
+        for text in thread_heading(thread, own):
+            terminal.out.print(text)
+
+    def display(message: ChatMessage) -> None:
+        if as_json:
+            terminal.write_json(message.to_dict())
+        else:
+            print_message(terminal.out, message)
+
+    if last is None:
+        async for message in messages_of(store, thread_id, terminal.warn):
+            display(message)
+        return
+    try:
+        newest = await store.load_history(thread_id)
+    except UnreadableMessageError as error:
+        terminal.warn(describe_unreadable(error))
+        newest = await store.load_history(thread_id, skip_unreadable=True)
+    for message in newest:
+        display(message)
+
+
+async def tail(
+    access: Access, terminal: Terminal, *, thread_id: str, last: int, as_json: bool
+) -> None:
+    store = access.store(window=last)
+    # A follower waits out a wrong address, where a person wants to be told.
+    if await store.get_thread(thread_id) is None:
+        terminal.say(f"{_missing(access, thread_id)}. Waiting for it")
+    async with contextlib.aclosing(store.follow(thread_id, skip_unreadable=True)) as events:
+        async for event in events:
+            is_update = isinstance(event, MessageUpdated)
+            if isinstance(event, MessageAdded) and as_json:
+                name = "updated" if is_update else "added"
+                terminal.write_json({"event": name, "message": event.message.to_dict()})
+            elif isinstance(event, MessageAdded):
+                print_message(terminal.out, event.message, "updated" * is_update)
+            elif as_json:
+                terminal.write_json({"event": "removed", "message_id": event.message_id})
+            else:
+                terminal.out.line()
+                terminal.out.print(line(f"removed  {event.message_id}", "red"))
+            sys.stdout.flush()
