@@ -166,7 +166,9 @@ class Store(Client):
             check_count("max_tokens", max_tokens)
         with self._thread(thread_id) as thread:
             changes, count = thread.memory.changes, count_tokens or estimate_tokens
-            messages, found, opening = await read_context(thread.table, max_tokens, count)
+            messages, found, opening = await read_context(
+                thread.table, thread.memory, max_tokens, count
+            )
             thread.memory.took_load(found, changes, opening)
         note_seen(thread.table, messages)
         return messages

@@ -62,14 +62,9 @@ class Changes:
                 settled, new = 0, distinct(transcript)
             transcript[settled:] = new
             known.recognise(new)
-            wanted = Wanted(
-                messages=transcript,
-                settled=settled,
-                update=update,
-                exclusive=exclusive,
-                were_held=self._were_held(known, new) if exclusive else (),
-                unfamiliar=known.floor is None,
-            )
+            wanted = Wanted(transcript, settled, update=update)
+            if exclusive:
+                wanted = self._exclusively(wanted, known)
             was_exact = not settled or known.settled_exactly
             result = (await self._run(wanted, known, strict=strict))[0].result
             if not (exclusive or result.changed or result.misplaced or result.replaced):
@@ -78,9 +73,14 @@ class Changes:
         note_seen(self.table, new)
         return result
 
-    def _were_held(self, known: Knowledge, messages: list[ChatMessage]) -> set[str]:
-        home, live = (self.table.api.workspace, self.table.thread_id), known.view.live
-        return {m.id for m in messages if m.id in live or vars(m).get(_SEEN_IN) == home}
+    def _exclusively(self, wanted: Wanted, known: Knowledge) -> Wanted:
+        home = self.table.api.workspace, self.table.thread_id
+        as_loaded = {m.id for m in wanted.messages if vars(m).get(_SEEN_IN) == home}
+        held = as_loaded.union(m.id for m in wanted.messages if m.id in known.view.live)
+        unfamiliar = known.floor is None
+        return wanted._replace(
+            exclusive=True, were_held=held, as_loaded=as_loaded, unfamiliar=unfamiliar
+        )
 
     async def append(self, messages: list[ChatMessage]) -> SaveResult:
         wanted = Wanted(messages=distinct(messages), unread=True)
@@ -129,6 +129,8 @@ class Changes:
         reads = not wanted.unread or _any_held(known, wanted.messages)
         careful = self.verify or wanted.replaces is not None
         call = Progress(verify=self.verify, careful=careful, reads=reads)
+        if wanted.exclusive and wanted.update:
+            call.based_on = {name: row.key for name, row in known.view.live.items()}
         loop = Loop(self.table, wanted, known, self.memory, call, self.origin, strict)
         try:
             done = await loop.run()

@@ -10,7 +10,8 @@ from .._core.retry import logger
 from .._errors import StaleHistoryError
 from .._messages.message import ChatMessage
 from .._messages.parts import FilePart, ImagePart, TextPart, ToolCallPart, ToolResultPart
-from .ordering import Transcript, resolve
+from .memory import ThreadMemory
+from .ordering import Transcript, by_index, resolve
 from .reading import SPARE_ROWS, messages_of, read_back, shortfall
 from .rows import Row
 from .situation import SUMMARY_KEY, edited_id, is_summary
@@ -134,7 +135,7 @@ def _opens(row: Row) -> bool:
 
 
 async def read_context(
-    table: Table, budget: int | None, count: Count
+    table: Table, memory: ThreadMemory, budget: int | None, count: Count
 ) -> tuple[list[ChatMessage], Listing, Listing | None]:
     """Return the context, with the reads of the thread's end and of its start that gave it."""
     counts: dict[tuple[str, int], int] = {}
@@ -145,11 +146,14 @@ async def read_context(
         return counts[key]
 
     head: Listing | None = None
+    moved: list[Row] = []  # Updated opening messages that this Store has found before.
+    searched = 0
 
     def choose(found: Listing, transcript: Transcript) -> tuple[Selection, list[Row], bool]:
         rows, sure = transcript.rows, True
         if found.floor:
-            rows, sure = _opening_of(head, found)
+            rows, sure = _opening_of([*(head.rows if head else ()), *moved], found)
+            sure |= found.floor <= searched
             rows += [row for row in transcript.rows if row.place.position >= found.floor]
         opening = next((n for n, row in enumerate(rows) if not _opens(row)), len(rows))
         messages = [row.message for row in rows if row.message]
@@ -171,6 +175,11 @@ async def read_context(
         head = await table.span(0, _OPENING_ROWS)
         while head.ceiling is not None and all(map(_opens, head.rows)):
             head = head.overlaid(await table.span(head.ceiling, 2 * len(head.rows)))
+        if not _opening_of(head.rows, found)[1] and (earlier := memory.opening(len(head.rows) + 1)):
+            indexes, searched = earlier
+            for index in indexes:
+                if head.ceiling is not None and head.ceiling <= index < found.floor:
+                    moved += [row for row in (await table.span(index, 2)).rows if row.mark.place]
     found, transcript = await read_back(table, 0, need, found)
     selection, rows, _ = choose(found, transcript)
     await messages_of(table, rows, skip_unreadable=False)
@@ -180,12 +189,12 @@ async def read_context(
     return selection.messages, found, head if head and head.ceiling and found.floor else None
 
 
-def _opening_of(head: Listing | None, found: Listing) -> tuple[list[Row], bool]:
+def _opening_of(first: list[Row], found: Listing) -> tuple[list[Row], bool]:
     """Return the opening system messages, and whether each hole among them is accounted for.
 
     An updated one has left a hole, and is further on in the thread.
     """
-    rows = [row for row in (head.rows if head else ()) if row.index < found.floor] + found.rows
+    rows = sorted((row for row in first if row.index < found.floor), key=by_index) + found.rows
     live = resolve(rows, found.count).rows
     opening = live[: next((n for n, row in enumerate(live) if not _opens(row)), len(live))]
     explained = {row.index for row in rows} | {row.place.position for row in rows}

@@ -31,8 +31,10 @@ def _what_has_changed(now: Situation) -> str:
     for message in now.messages:
         if message.id in now.view.retired and message.id not in now.call.appended:
             return f"message {message.id!r} has been replaced"
-    for message, row in () if now.wanted.update else now.differing:
-        if not (message.id in now.call.appended and row.mark.version):
+    for message, row in now.differing:
+        is_our_change = now.wanted.update and message.id not in now.wanted.as_loaded
+        is_our_change &= now.call.based_on.get(message.id, row.key) == row.key
+        if not is_our_change and not (message.id in now.call.appended and row.mark.version):
             return f"message {message.id!r} is stored with other content"
     return ""
 

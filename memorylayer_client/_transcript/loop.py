@@ -184,6 +184,7 @@ class Loop:
             if not draft.is_copy and draft.message.id not in self._bodies:
                 self._bodies[draft.message.id] = self._encode(draft._replace(mark=UNMARKED), "")
         call.moving.update(draft.over.key for draft in drafts if draft.over and draft.is_moved)
+        call.based_on |= {d.message.id: d.over.key for d in drafts if d.over and not d.is_copy}
         call.careful |= any(draft.mark is not UNMARKED for draft in drafts)
         await self._pause_before_repeating(drafts)
         for batch in self._batches(drafts, now):

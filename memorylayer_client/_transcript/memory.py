@@ -82,6 +82,14 @@ class ThreadMemory:
             known.trim(longest + _SPARE_ROWS)
         self._knowledge, self.size = known, len(known.rows) if known else 0
 
+    def opening(self, size: int) -> tuple[list[int], int] | None:
+        """Return the indexes of the first messages' rows, and the index up to which that holds."""
+        with shared_state:
+            known = self._knowledge
+            if known is None or known.floor != 0 or known.due is not None:
+                return None
+            return [row.index for row in known.view.rows[:size]], known.count
+
     def forget(self) -> None:
         with shared_state:
             self.changes += 1
@@ -107,6 +115,14 @@ class Memories:
         self._all.keep(key, memory, min(max(memory.size, _LEAST_WEIGHT), _MAX_ROWS))
         for cooled in self._hot.keep(key, memory):
             cooled.cool()
+
+    def opening(self, size: int) -> tuple[list[int], int] | None:
+        """Return the indexes of the first messages' rows, and the index up to which that holds."""
+        with shared_state:
+            known = self._knowledge
+            if known is None or known.floor != 0 or known.due is not None:
+                return None
+            return [row.index for row in known.view.rows[:size]], known.count
 
     def forget(self) -> None:
         for _, memory in self._all.items():

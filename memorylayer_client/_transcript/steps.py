@@ -37,6 +37,7 @@ class Wanted(NamedTuple):
     must_exist: bool = False
     exclusive: bool = False
     were_held: Collection[str] = ()  # For an exclusive save: seen in the thread earlier.
+    as_loaded: Collection[str] = ()  # Of those, the ones that the caller has not changed.
     unfamiliar: bool = False  # The Store has never seen the thread.
     replaces: list[str] | None = None
     removes: Collection[str] = ()
@@ -73,6 +74,7 @@ class Progress:
     acknowledged: dict[str, Row] = attrs.Factory(dict)
     appended: set[str] = attrs.Factory(set)  # Message ids that it stored, or may have.
     updated: set[str] = attrs.Factory(set)
+    based_on: dict[str, RowKey] = attrs.Factory(dict)  # The version that an update is meant for.
     row_ids: set[str] = attrs.Factory(set)
     moving: set[RowKey] = attrs.Factory(set)  # Rows that a repair of the order is to rewrite.
     # By the first message of the refused batch.

@@ -157,6 +157,20 @@ async def test_an_opening_that_was_updated_long_ago_is_found(store, new_store, f
     assert texts(context) == ["Be kind.", "u310", "a310"]
 
 
+async def test_a_store_searches_for_what_left_the_opening_only_once(new_store, store, meter):
+    await store.save_history("t", [PROMPT, *turns(10)])
+    await store.update_message("t", attrs.evolve(PROMPT, content="Be kind."))
+    await store.remove_messages("t", ["u1"])
+    await store.append_messages("t", turns(350, 11))
+    metered, sizes = new_store(meter), []
+    for _ in range(3):
+        context = await metered.load_context("t", max_tokens=3, count_tokens=one_each)
+        assert texts(context) == ["Be kind.", "u360", "a360"]
+        sizes.append(meter.bytes)
+        meter.reset()
+    assert max(sizes[1:]) < sizes[0] * 0.6
+
+
 async def test_an_unreadable_row_in_the_context_is_an_error(store, raw):
     await store.save_history("t", turns(1))
     append_raw(raw, "t", {"role": "user", "content": [{"type": "tool_call", "data": {"name": 5}}]})

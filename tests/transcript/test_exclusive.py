@@ -150,6 +150,35 @@ async def test_a_late_delete_of_the_last_winner_spares_the_next(transport, new_s
     assert await stored() == ["m1", "n1"]
 
 
+@pytest.mark.parametrize("saver", ["loaded it", "is new", "got it as JSON"])
+async def test_it_does_not_undo_anothers_update(new_store, store, seen, saver):
+    await new_store().save_history("t", numbered(2))
+    history = await store.load_history("t")
+    await new_store().update_message("t", ChatMessage.user("redacted", id="m1"))
+    history = rebuilt(history) if saver == "got it as JSON" else history
+    store = new_store() if saver == "is new" else store
+    with pytest.raises(StaleHistoryError, match="'m1' is stored with other content"):
+        await store.save_history("t", history + numbered(1, "n"), update=True, exclusive=True)
+    assert [message.text for message in await seen()] == ["redacted", "text 2"]
+
+
+async def test_of_two_exclusive_updates_one_wins(transport, new_store, store, seen):
+    def rewrite(writer, text):
+        return writer.save_history(
+            "t", [ChatMessage.user(text, id="m1")], update=True, exclusive=True
+        )
+
+    async def send(request):
+        if is_append(request):
+            await rewrite(store, "first")
+        return await transport.send(request)
+
+    await store.save_history("t", numbered(1))
+    with pytest.raises(StaleHistoryError):
+        await rewrite(new_store(Via(send)), "second")
+    assert [message.text for message in await seen()] == ["first"]
+
+
 async def test_it_can_update_as_well(store, seen):
     await store.save_history("t", numbered(2))
     edited = [*numbered(1), ChatMessage.user("goes on", id="m2"), *numbered(1, "n")]
