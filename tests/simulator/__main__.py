@@ -1,6 +1,7 @@
 """Runs any number of simulated schedules, or replays one with its trace."""
 
 import argparse
+import gc
 import sys
 import time
 import traceback
@@ -14,6 +15,8 @@ parser.add_argument("--seed", type=int, help="replay this seed, and print its tr
 parser.add_argument("--growing-only", action="store_true", help="only the calls of release 0.1")
 options = parser.parse_args()
 
+gc.freeze()
+gc.set_threshold(50_000)
 started, failed, calls, requests = time.monotonic(), 0, 0, 0
 seeds = range(options.first, options.first + options.schedules)
 for seed in seeds if options.seed is None else [options.seed]:

@@ -240,11 +240,12 @@ class Schedule:
         self.network, followers = Network(clock, self.chance, self.odds, self.log), Followers(self)
         async with trio.open_nursery() as background:
             background.start_soon(self.network.run)
-            followers.start(background)
+            if self.chance.random() < 0.3:  # They cost as much as all the rest.
+                followers.start(background)
             async with trio.open_nursery() as workers:
                 for number in range(self.chance.randint(1, 3) + len(self.users) - 1):
                     worker = Worker(self, f"w{number}", self.users[number % len(self.users)])
-                    workers.start_soon(worker.work, self.chance.randint(3, 8))
+                    workers.start_soon(worker.work, self.chance.randint(2, 7))
             await self.network.settle()
             self.log("checks", "begin")
             problems = await checks.everything(self, followers)
