@@ -34,6 +34,7 @@ from .restoring import PLACEHOLDER, MemoryRestorer, ThreadRestorer, remember
 from .terminal import Terminal
 
 _PROBE_THREAD = "memorylayer-client-import-probe"
+_CHECK_BYTES = 100_000
 
 
 async def import_file(access: Access, terminal: Terminal, *, path: str) -> None:
@@ -81,30 +82,52 @@ class _Contents:
     memory_owners: set[str | None] = attrs.Factory(set)
 
 
+_DRY = Access(_DryRun(), "none")
+
+
 async def _check(file: IO[bytes], progress: Progress) -> _Contents:
-    """Return what the file holds, or raise at the first line that could not be restored."""
-    contents, dry = _Contents(), Access(_DryRun(), "none")
-    task = progress.add_task("Checking", total=None)
+    """Return what the file holds, or raise at a line that could not be restored."""
+    contents, task = _Contents(), progress.add_task("Checking", total=None)
+    batch: dict[int, ChatMessage] = {}
+    batch_start = 0
     with contextlib.closing(DiskSet()) as seen:
         for number, record in read_records(file):
+            if not isinstance(record, MessageRecord) or file.tell() - batch_start > _CHECK_BYTES:
+                await _check_messages(batch)
+                await anyio.lowlevel.checkpoint()  # Lets Ctrl+C in.
+                batch, batch_start = {}, file.tell()
             contents.kinds[record.kind] += 1
             progress.advance(task)
-            await anyio.lowlevel.checkpoint()  # Lets Ctrl+C in.
             with at_line(number), contextlib.suppress(_Accepted):
                 match record:
                     case ThreadRecord():
                         contents.threads.add(record.key)
-                        await dry.store().update_thread(record.id, metadata=record.metadata)
+                        await _DRY.store().update_thread(record.id, metadata=record.metadata)
                     case MessageRecord():
-                        message = ChatMessage.from_dict(record.message)
+                        message = batch[number] = ChatMessage.from_dict(record.message)
                         if not seen.add([record.user_id, record.thread_id, message.id]):
                             raise ValueError(f"the thread has message {message.id!r} twice")
-                        await dry.store().save_history(record.thread_id, [message], strict=False)
                     case MemoryRecord():
                         contents.memory_owners.add(record.user_id)
-                        await remember(dry.recaller(), record)
+                        await remember(_DRY.recaller(), record)
     progress.remove_task(task)
     return contents
+
+
+async def _check_messages(by_line: dict[int, ChatMessage]) -> None:
+    """Try them together, which is quicker, and one by one only to find the line at fault."""
+
+    async def attempt(*messages: ChatMessage) -> None:
+        with contextlib.suppress(_Accepted):
+            await _DRY.store().save_history("none", messages, strict=False)
+
+    try:
+        await attempt(*by_line.values())
+    except ValueError:
+        for number, message in by_line.items():
+            with at_line(number):
+                await attempt(message)
+        raise
 
 
 async def _views_by_owner(

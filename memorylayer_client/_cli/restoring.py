@@ -121,7 +121,9 @@ class ThreadRestorer:
                 if ids:
                     owner = f"user {thread.record.user_id!r}: " * bool(thread.record.user_id)
                     self.warn(f"{owner}thread {thread.id!r}: messages {list(ids)} {fate}")
-        thread.batch, thread.characters, thread.lacks_some = thread.batch[-1:], 0, False
+        thread.batch, thread.characters = thread.batch[-1:], 0
+        # If the last one was missing, only the next save can tell that it is out of place.
+        thread.lacks_some = any(_fingerprint(one) not in thread.held for one in thread.batch)
 
     async def finish(self) -> None:
         """Save the open thread's last messages, and then its record, which a save would change."""

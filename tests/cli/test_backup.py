@@ -180,6 +180,17 @@ async def test_an_import_keeps_what_was_written_since_and_names_each_difference(
     assert (await store.get_thread("t")).metadata == {"later": 1}
 
 
+async def test_a_message_that_comes_back_out_of_place_is_named_at_a_batchs_end_too(
+    cli, backup, store, monkeypatch
+):
+    monkeypatch.setattr("memorylayer_client._cli.restoring._BATCH_MESSAGES", 2)
+    await store.save_history("t", numbered(5))
+    path = await backup()
+    await store.append_messages("t", numbered(1, "later"))
+    await store.remove_messages("t", ["m3"])
+    assert "['m3'] were missing" in (await cli("import", path, status=3)).err
+
+
 def edited(number, old, new):
     assert old in LINES[number - 1]
     return "".join([*LINES[: number - 1], LINES[number - 1].replace(old, new), *LINES[number:]])
