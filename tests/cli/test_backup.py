@@ -4,10 +4,12 @@ import json
 import subprocess
 from pathlib import Path
 
+import attrs
 import pytest
 
 from memorylayer_client import ChatMessage, Recaller, TextPart, UnknownPart
 from memorylayer_client._cli.access import Access
+from memorylayer_client._cli.exporting import _originals
 from memorylayer_client._cli.importing import import_file
 from memorylayer_client._cli.restoring import ORIGIN
 from memorylayer_client._cli.terminal import Terminal
@@ -236,3 +238,16 @@ async def test_a_file_as_an_editor_on_windows_saves_it_may_come_through_a_pipe(s
     _, err = process.communicate(text.encode())
     assert process.returncode == 0, err
     await assert_holds_the_sample(store, make(Recaller))
+
+
+async def test_an_archived_memory_comes_back_active_and_that_is_said(cli, make, tmp_path):
+    (path := tmp_path / "backup").write_text(edited(8, '"archived":false', '"archived":true'))
+    assert "archived memories that are active again: 1" in (await cli("import", path)).err
+    assert [hit.archived async for hit in make(Recaller).memories()] == [False]
+
+
+async def test_only_a_piece_that_repeats_its_source_is_left_out_of_an_export(make):
+    source = await make(Recaller).remember("Likes tea.\nLives in Oslo.")
+    pieces = [("cut", "tea. Lives", source.id), ("fact", "Norwegian", source.id), ("x", "tea", "?")]
+    hits = [attrs.evolve(source, id=a, content=b, source_id=c) for a, b, c in pieces]
+    assert ids(_originals({hit.id: hit for hit in [source, *hits]})) == [source.id, "fact", "x"]
