@@ -1,10 +1,13 @@
 """Applying a refinement's edits, each checked against the revision that it was made for."""
 
+import functools
 import re
 
 import attrs
 
 from .._core.api import Client
+from .._core.ids import digest
+from .._core.quirks import is_spent_idempotency_key
 from .._core.revisions import Collection, Json, Written, idempotency_key
 from .._errors import ConflictError, NotFoundError
 from .._views.claims import note_holder
@@ -13,6 +16,7 @@ from .kinds import KINDS, Kind
 from .models import Action, Edit, Mutation, ResourceKind
 from .rules import check_choice, check_key
 
+_CLAIMED = ("memory", "skill")
 _SKILL_NAME = re.compile(r"(?=.{1,64}$)[a-z0-9]+(-[a-z0-9]+)*")
 
 
@@ -83,15 +87,25 @@ class RefinementResourceEditor(Client):
         if head.get(kind.key_field) != edit.resource_key:
             detail = f"its key is {head.get(kind.key_field)!r}, not {edit.resource_key!r}"
             raise ConflictError(409, detail, method, path)
-        if edit.action == "delete" and edit.resource_kind in ("memory", "skill"):
+        if edit.action == "delete" and edit.resource_kind in _CLAIMED:
             await note_holder(self._api, kind.envelope, edit.resource_key, head)
+        # The id that created a memory or a skill may serve one edit as well, under this key.
+        second_key = f"digest-{digest(key, 'edit')}"
+        send = functools.partial(collection.change, method, item_id, suffix, etag=etag, body=body)
         try:
-            written = await collection.change(
-                method, item_id, suffix, etag=etag, key=key, body=body
-            )
+            try:
+                written = await send(key=key)
+            except ConflictError as error:
+                if edit.resource_kind not in _CLAIMED or not is_spent_idempotency_key(error):
+                    raise
+                spender = await _revision(collection, item_id, operation_id=key)
+                if spender is not None and spender["action"] != "create":
+                    raise
+                written = await send(key=second_key)
         except NotFoundError:
             # The server does not replay the replace of a memory that has been deleted since.
-            past = await _revision(collection, item_id, operation_id=key, action=edit.action)
+            find = functools.partial(_revision, collection, item_id, action=edit.action)
+            past = await find(operation_id=key) or await find(operation_id=second_key)
             if past is None:
                 raise
             written = Written(past, replayed=True)

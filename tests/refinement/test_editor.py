@@ -98,3 +98,15 @@ async def test_an_edit_for_another_revision_key_or_id_changes_nothing(editor, ki
 async def test_a_bad_edit_is_refused_before_any_request(make, edit, cause):
     with pytest.raises(ValueError, match=cause):
         await make(RefinementResourceEditor, Scripted()).apply("op", edit)
+
+
+@pytest.mark.parametrize("kind", ["memory", "skill"])
+async def test_the_id_of_a_create_serves_one_later_edit(editor, kind):
+    created = await editor.apply("job", creation(kind))
+    replaced = await editor.apply("job", change("replace", created))
+    assert (replaced.replayed, replaced.before) == (False, created.after)
+    with pytest.raises(ConflictError, match="already used"):
+        await editor.apply("job", change("replace", replaced, "three"))
+    await editor.apply("delete", change("delete", replaced))
+    again = await editor.apply("job", change("replace", created))
+    assert again == attrs.evolve(replaced, replayed=True)
