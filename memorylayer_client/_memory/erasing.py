@@ -72,8 +72,8 @@ async def _unlink(api: Api, memory_id: str) -> None:
 async def _blank(api: Api, memory_id: str) -> None:
     """Overwrite what can be. The refused delete has removed the revisions already."""
     head = await overwrite(api, memory_id, {"metadata": {}})
-    blank = {"content": f"erased {uuid.uuid4().hex}", "tags": [], "refinement_metadata": {}}
-    head = await revise(api, head, **blank)
+    blank = f"erased {uuid.uuid4().hex}"
+    head = await revise(api, head, content=blank, tags=[], refinement_metadata={})
     if head["logical_key"] is None:
         await delete(api, memory_id)
     else:

@@ -20,7 +20,9 @@ from .selection import Selection, check_types, choose_user, clean_tags
 
 
 def _check_text(text: str) -> str:
-    if not isinstance(text, str) or not text.strip():
+    if not isinstance(text, str):
+        raise ValueError(f"the text to remember must be a string, not {type(text).__name__}")
+    if not text.strip():
         raise ValueError("the text to remember must not be blank")
     return str(jsonable(text.strip(), "text"))
 
@@ -148,7 +150,7 @@ class Recaller(Client):
             head = await self._live(memory_id)
             if head is None or expected_etag not in (None, head["etag"]):
                 return head
-            return await writing.revise(self._api, head, content=content)
+            return await writing.reword(self._api, head, content)
 
         head = await contend(self._api, "updating a memory", attempt)
         if head is None:

@@ -1,6 +1,7 @@
 """The server's memory routes, for both the recaller and the refinement editor."""
 
 import contextlib
+import re
 import uuid
 from collections.abc import Iterable
 
@@ -19,6 +20,9 @@ MAX_HITS = 100
 UNRANKED = dict.fromkeys(("boosted_score", "relevance_score"))
 # How many candidates the server considers for each hit that is asked for, by default.
 _OVERFETCH = 3
+# What the server's keyword search takes for a word.
+_TERM = re.compile(r"[0-9A-Za-z]+")
+_VERBATIM_LENGTH = 500
 
 
 def memories(api: Api) -> Collection:
@@ -40,6 +44,23 @@ async def overwrite(api: Api, memory_id: str, fields: Json) -> Json:
     """Set some fields, whatever the memory's version. The route ignores the workspace."""
     request = api.request("PUT", ROUTE + "/{id}", memory_id, body=fields)
     return await api.call(request, lambda reply: dict(reply["memory"]))
+
+
+def _without_repeats(query: str) -> str:
+    """Return a query with its start as it is, and after that only the words that are new.
+
+    The server pairs each use of a word in the query with each in a memory, and answers nobody
+    meanwhile. For two long texts that takes minutes.
+    """
+    seen: set[str] = set()
+
+    def once(term: re.Match[str]) -> str:
+        word = term[0].lower()
+        is_repeat = word in seen and term.start() >= _VERBATIM_LENGTH
+        seen.add(word)
+        return "" if is_repeat else term[0]
+
+    return _TERM.sub(once, query)
 
 
 @attrs.define
@@ -74,6 +95,7 @@ class Search:
             "limit": limit,
             "offset": self._offset,
             **self.options,
+            "query": _without_repeats(self.options["query"]),
         }
         found, candidates = await self.api.call(
             self.api.request("POST", f"{ROUTE}/recall", body=body),

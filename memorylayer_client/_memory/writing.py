@@ -14,7 +14,8 @@ import uuid
 from .._core.api import Api
 from .._core.identity import has_user
 from .._core.ids import digest
-from .._core.revisions import Json, contend
+from .._core.quirks import is_spent_idempotency_key
+from .._core.revisions import MAX_PAGE, Json, contend
 from .._errors import ConflictError
 from .requests import UNRANKED, Search, memories, overwrite, passed_user_filter, stored_user
 
@@ -96,7 +97,31 @@ async def _is_callers(api: Api, raw: Json, user_id: str | None) -> bool:
     return raw["user_id"] == stored_user(user_id) or (user_id is None and await has_user(api))
 
 
-async def revise(api: Api, head: Json, **changes: object) -> Json:
+async def reword(api: Api, head: Json, content: str) -> Json:
+    """Return the memory with a new text, where remembering that text will find it.
+
+    The write spends the key that `store` would try first, which makes that search for the text.
+    """
+    if head["content"] != content and (head["logical_key"] or "").startswith(KEY_PREFIX):
+        # Recalls and decay move the importance, and the server adds to the metadata.
+        first = (await memories(api).revisions(head["id"], page_size=MAX_PAGE).collect())[-1]
+        fields = {
+            "content": content,
+            "type": head["type"],
+            "tags": head["tags"],
+            "user_id": api.user_id or (None if await has_user(api) else head["user_id"]),
+            "importance": first["importance"],
+            "metadata": {k: v for k, v in first["metadata"].items() if k not in _DERIVED_METADATA},
+        }
+        try:
+            return await revise(api, head, key=KEY_PREFIX + digest(fields, 0), content=content)
+        except ConflictError as error:
+            if not is_spent_idempotency_key(error):
+                raise
+    return await revise(api, head, content=content)
+
+
+async def revise(api: Api, head: Json, *, key: str | None = None, **changes: object) -> Json:
     """Return the memory with some fields changed, or raise `ConflictError` if `head` is old."""
     if all(head[name] == value for name, value in changes.items()):
         return head
@@ -105,6 +130,6 @@ async def revise(api: Api, head: Json, **changes: object) -> Json:
         return await overwrite(api, head["id"], changes)
     body = {name: head[name] for name in _REPLACED_FIELDS} | changes
     written = await memories(api).change(
-        "PUT", head["id"], "/semantic", etag=head["etag"], body=body
+        "PUT", head["id"], "/semantic", etag=head["etag"], key=key, body=body
     )
     return written.resource

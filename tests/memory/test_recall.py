@@ -321,3 +321,35 @@ async def test_a_server_before_0_2_is_searched_in_the_right_workspace_and_not_wr
     with pytest.raises(UnknownRouteError, match=r"0\.2 or later"):
         await make(Recaller, old).remember("tea")
     assert [request.method for request in old.requests[1:]] == ["GET"]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"user_id": "al", "tags": ["Diet"], "importance": 0.8, "metadata": {"a": 1}}]
+)
+async def test_remembering_an_updated_text_gives_the_updated_memory(recaller, options):
+    stored = await recaller.remember("Alice likes tea", **options)
+    await recaller.recall("tea")
+    for text in ("Alice likes Kenyan coffee. Not tea.", "Alice likes tea") * 2:
+        assert (await recaller.update(stored.id, text)).content == text
+        assert (await recaller.remember(text, **options)).id == stored.id
+        assert await texts(recaller, "") == [text]
+
+
+async def test_a_long_query_sends_its_later_words_once_and_finds_its_text(make, transport):
+    sent = []
+
+    async def record(request):
+        sent.append(repr(request.body))
+        return await transport.send(request)
+
+    story = " ".join(f"Row {n} of the orchard has pears." for n in range(200))
+    stored = await make(Recaller).remember(story)
+    assert [hit.id for hit in await make(Recaller, Via(record)).recall(story)] == [stored.id]
+    # Sixteen of them start within the first 500 characters.
+    assert max(body.count("orchard") for body in sent) == 16
+    assert any("199" in body for body in sent)
+
+
+async def test_a_text_of_another_type_is_named(recaller):
+    with pytest.raises(ValueError, match="a string, not bytes"):
+        await recaller.remember(b"tea")
