@@ -127,6 +127,8 @@ class Changes:
         self, wanted: Wanted, known: Knowledge, *, strict: bool = True
     ) -> tuple[Done, Progress]:
         reads = not wanted.unread or _any_held(known, wanted.messages)
+        # What a rollback left of an earlier attempt may be there under other row ids.
+        reads |= self.verify and known.floor is None
         careful = self.verify or wanted.replaces is not None
         call = Progress(verify=self.verify, careful=careful, reads=reads)
         if wanted.exclusive and wanted.update:

@@ -1,11 +1,13 @@
 """Which rows to append, with which marks, and under which ids."""
 
+from bisect import bisect_left
 from itertools import groupby
 
 import attrs
 
 from .._messages.message import ChatMessage
 from .marks import UNMARKED, Mark, Place
+from .ordering import by_index
 from .rows import Row, row_id
 from .situation import Situation, is_summary, keeps_its_place
 from .steps import Draft
@@ -97,15 +99,12 @@ def _as_compare_and_set(now: Situation, draft: Draft) -> Draft:
     rows = (row for row in reversed(now.view.rows) if not is_summary(now.known.message_of(row)))
     last = next(rows, None)
     # Where an earlier winner was removed, its id must not come round again.
-    hole = now.known.count - 1
-    for row in reversed(now.known.rows):
-        if row.index < hole or row is last:
-            break
-        hole = min(hole, row.index - 1)
+    start = last.index + 1 if last else 0
+    used = {row.index for row in now.known.rows[bisect_left(now.known.rows, start, key=by_index) :]}
+    hole = next((n for n in reversed(range(start, now.known.count)) if n not in used), None)
     if last is None:
         return draft._replace(name=["first", hole])
-    removed = hole if hole > last.index else None
-    name = ["after", last.message_id, last.place.time.isoformat(), removed]
+    name = ["after", last.message_id, last.place.time.isoformat(), hole]
     return draft._replace(name=name, owned=False)
 
 
@@ -146,8 +145,8 @@ def _repair(now: Situation) -> tuple[dict[str, Place], set[object]]:
         absent.update(name for name in own if now.view.live[name].mark is UNMARKED)
     if not absent:
         return places, moved
-    line = [m for m in now.messages if m.id in absent or m.id in now.view.live]
-    line = [message for message in line if keeps_its_place(message) or message.id in absent]
+    placed = absent.union(message.id for message, _ in now.held if keeps_its_place(message))
+    line = [message for message in now.messages if message.id in placed]
     runs = [list(run) for _, run in groupby(line, lambda message: message.id in absent)]
     runs = runs[0 if runs[0][0].id in absent else 1 :]
     gaps = list(zip(runs[::2], runs[1::2], strict=False))
@@ -195,8 +194,6 @@ def _after_a_slow_clock(now: Situation) -> dict[str, Place]:
     """Return places for own rows that a clock, a little behind, has sorted before earlier ones."""
     places: dict[str, Place] = {}
     order, live = now.view.order, now.view.live
-    if not now.call.acknowledged:
-        return places
     before = now.wanted.messages[now.skipped - 1 : now.skipped] if now.skipped else []
     previous = live.get(before[0].id) if before else None
     for message, row in now.held:

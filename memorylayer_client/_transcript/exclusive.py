@@ -20,9 +20,8 @@ def verdict(now: Situation) -> Stale | Delete | None:
         reason = _what_has_changed(now)
     if not reason:
         return None
-    own = [
-        row for _, row in now.held if row.id in call.row_ids and row.message_id in call.acknowledged
-    ]
+    acknowledged = {row.key for row in call.acknowledged.values()}
+    own = [row for _, row in now.held if row.key in acknowledged]
     own = [row for row in own if row.message_id in call.appended]
     return Delete(own[::-1], reason) if own else Stale(reason)
 
@@ -40,12 +39,11 @@ def _what_has_changed(now: Situation) -> str:
 
 
 def _what_has_gone(now: Situation) -> str:
-    number = {message.id: n for n, message in enumerate(now.messages)}
-    stored = [number[m.id] for m, _ in now.held if m.id not in now.call.appended]
+    stored = {message.id for message, _ in now.held} - now.call.appended
+    last = max((n for n, message in enumerate(now.messages) if message.id in stored), default=0)
+    earlier = {message.id for message in now.messages[:last]}
     for message in now.absent:
-        was_stored = message.id in now.wanted.were_held or number[message.id] < max(
-            stored, default=0
-        )
+        was_stored = message.id in earlier or message.id in now.wanted.were_held
         # A prompt with a fixed id rightly opens the thread again after a clear.
         if was_stored and message.role != "system" and message.id not in now.call.appended:
             return f"message {message.id!r} is no longer in it"

@@ -143,20 +143,14 @@ class Loop:
         self.call.described |= describe
         self.known.took_commit()
         self.known.doubt_from(self.known.end(wide=True))
-        self.call.reads = True
 
     async def _delete(self, step: Delete) -> None:
         known, call, view = self.known, self.call, self.known.view
-        if any(row.key in call.deleted for row in step.rows):
-            for row in step.rows:
-                call.deleted.pop(row.key, None)
+        if undone := call.deleted.keys() & {row.key for row in step.rows}:
+            call.deleted = {key: row for key, row in call.deleted.items() if key not in undone}
             raise TransportError(f"thread {self.table.thread_id!r}: the server undid a delete")
         call.withdrawing = step.withdrawing
         call.deleting.update(row.message_id for row in step.rows)
-        lowest = max(min(row.index for row in step.rows), known.floor or 0)
-        call.deleting_from = min(
-            lowest, lowest if call.deleting_from is None else call.deleting_from
-        )
         for row in step.rows:
             is_live = view.live.get(row.message_id) is row
             try:
@@ -164,17 +158,20 @@ class Loop:
             except BaseException as error:
                 if not never_ran(error):
                     self.memory.spend(row.id)
-                    call.removed.update({row.message_id: None} if is_live else {})
+                    if is_live:
+                        call.removed[row.message_id] = None
                 if not is_live:
                     call.read_ranges.clear()  # By the next try, the id may be a live row's.
                 raise
             known.took_delete(row)
             call.deleted[row.key] = row
             self._gains.add(("deleted", row.key))
-            if is_live and was_there:
-                call.removed[row.message_id] = None
-            elif is_live:
-                known.doubt_from(max(row.index, known.floor or 0))  # It may have been updated.
+            if is_live:
+                call.gone.add(row.message_id)
+                if was_there:
+                    call.removed[row.message_id] = None
+                else:
+                    known.doubt_from(row.index)  # It may have been updated.
         if call.verify:
             call.read_ranges.clear()
 
@@ -184,7 +181,7 @@ class Loop:
             if not draft.is_copy and draft.message.id not in self._bodies:
                 self._bodies[draft.message.id] = self._encode(draft._replace(mark=UNMARKED), "")
         call.moving.update(draft.over.key for draft in drafts if draft.over and draft.is_moved)
-        call.based_on |= {d.message.id: d.over.key for d in drafts if d.over and not d.is_copy}
+        call.based_on.update((draft.message.id, draft.over.key) for draft in drafts if draft.over)
         call.careful |= any(draft.mark is not UNMARKED for draft in drafts)
         await self._pause_before_repeating(drafts)
         for batch in self._batches(drafts, now):
@@ -285,7 +282,7 @@ class Loop:
             for index, (draft, row_id, _) in enumerate(batch, receipt.first)
         ]
         others_wrote = known.floor is not None and receipt.first != known.count
-        if others_wrote and not call.acknowledged and self.wanted.unread and not call.reads:
+        if others_wrote and not (call.acknowledged or call.reads or call.verify):
             known.forget()  # An append does not read what came in between.
         if known.floor is None:
             end, others_wrote = receipt.first, False

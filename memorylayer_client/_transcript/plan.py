@@ -57,16 +57,16 @@ def _search(now: Situation) -> Step | None:
     wanted, known, call, view = now.wanted, now.known, now.call, now.view
     if not known.floor or not call.reads:
         return None
-    further = ReadEarlier(max(known.depth, BATCH_ROWS))
+    further = _further(now)
     unknown = [message for message in now.absent if not view.knows(message.id)]
     if any(call.refusals[message.id] >= SUSPICIOUS_REFUSALS for message in unknown[:1]):
         return further
-    if wanted.clears or (call.deleting_from is not None and call.deleting_from < known.floor):
+    if wanted.clears:
         return further
     for name in wanted.named:
         row, retirement = view.live.get(name), view.retired.get(name)
         lowest = row.index if row else retirement.position if retirement else -1
-        if lowest < known.floor and (row or retirement or name not in call.deleting):
+        if lowest < known.floor and (row or retirement or name not in call.gone):
             return further
     if not unknown or wanted.unread or wanted.replaces or now.skipped:
         return None
@@ -97,12 +97,12 @@ def _append(now: Situation) -> Step | None:
         return objection
     planned = drafts(now)
     superseded = [draft.over for draft in planned if draft.over] + now.victims
-    if step := _see_every_version(now, superseded):
+    if superseded and (step := _see_every_version(now, superseded)):
         return step
     if not planned:
         return None
     suspicious = call.refusals[planned[0].message.id] >= SUSPICIOUS_REFUSALS
-    needs_owner = now.memory.owner is None and any(draft.owned for draft in planned)
+    needs_owner = now.memory.owner is None and now.view.has_owned_ids
     if (suspicious or needs_owner) and not call.described:
         return Commit(describe=True)
     return Append(planned)
@@ -111,9 +111,7 @@ def _append(now: Situation) -> Step | None:
 def _delete(now: Situation) -> Step | None:
     """Delete what the caller asked for, and finish the tidying of any change that is in sight."""
     wanted, known, call, view = now.wanted, now.known, now.call, now.view
-    if not call.reads or not (
-        view.dead or wanted.named or wanted.clears or call.deleted or call.updated
-    ):
+    if not call.reads or not (view.dead or wanted.named or wanted.clears or call.deleted):
         return None
     asked = _asked_to_go(now)
     going = {row.message_id for row in asked}
@@ -139,12 +137,10 @@ def _delete(now: Situation) -> Step | None:
     last_marks = set(doomed)
     for retirement in view.retired.values():
         if retirement.by in last_marks and retirement.position < (known.floor or 0):
-            return ReadEarlier(max(known.depth, BATCH_ROWS))
+            return _further(now)
     successors = [successor for row, successor in dead if row.message_id not in going]
     if step := _see(now, [row.index for row in doomed + successors]):
         return step
-    if now.victims:
-        successors += [row for _, row in now.held]
     return Delete(doomed) if all(map(known.is_sure, successors)) else Commit()
 
 
@@ -198,6 +194,10 @@ def _finish(now: Situation) -> Step:
     return Done(result, _asked_to_go(now))
 
 
+def _further(now: Situation) -> Step:
+    return ReadEarlier(max(now.known.depth, BATCH_ROWS))
+
+
 def _read_the_end(now: Situation) -> Step | None:
     known, call = now.known, now.call
     if not call.has_read_the_end:
@@ -211,10 +211,8 @@ def _read_the_end(now: Situation) -> Step | None:
 
 def _see_every_version(now: Situation, rows: list[Row]) -> Step | None:
     """See these live rows afresh, and any earlier versions that their writers did not tidy away."""
-    if not rows:
-        return None
     if any(row.index < (now.known.floor or 0) for row in rows):
-        return ReadEarlier(max(now.known.depth, BATCH_ROWS))  # A later version may be in between.
+        return _further(now)  # A later version may be in between.
     names = {row.message_id for row in rows}
     versions = rows + [row for row, _ in now.view.dead if row.message_id in names]
     earlier = [row.mark.over for row in versions if row.mark.over is not None]

@@ -81,8 +81,8 @@ class Progress:
     refusals: defaultdict[str, int] = attrs.Factory(lambda: defaultdict(int))
     described: bool = False
     trial: Draft | None = None  # Sent under an owned id, to learn whether the plain one is taken.
-    deleting: set[str] = attrs.Factory(set)  # Message ids, and the lowest index of their rows.
-    deleting_from: int | None = None
+    deleting: set[str] = attrs.Factory(set)  # Message ids, as are the next.
+    gone: set[str] = attrs.Factory(set)
     deleted: dict[RowKey, Row] = attrs.Factory(dict)
     removed: dict[str, None] = attrs.Factory(dict)
     withdrawing: str = ""

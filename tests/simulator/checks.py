@@ -83,6 +83,9 @@ class History:
         self.order = {name: n for n, name in enumerate(self.final)}
         self.calls = [call for call in schedule.calls if call.user == user]
         self.rolls_back = schedule.odds["rollback"] > 0
+        rows = [row.json for row in schedule.network.model.rows_of((user, "t"))]
+        self.rows = {row["metadata"]["scitrera"]["message_id"]: row for row in reversed(rows)}
+        self.exchanges = schedule.network.exchanges
         self.writes = {call: [] for call in self.calls}
         for exchange in schedule.network.exchanges:
             if exchange.call in self.writes and exchange.request.method != "GET":
@@ -166,7 +169,19 @@ class History:
         names = [name for name in names if name in self.final and name not in misplaced]
         names = [name for name in names if self.final[name].role == "user"]
         if any(self.order[a] > self.order[b] for a, b in pairwise(names)):
+            names = [name for name in names if not self.is_unnoticed_copy(name, call)]
+        if any(self.order[a] > self.order[b] for a, b in pairwise(names)):
             yield f"{call.store} saved {names} at {call.started:.4f}; the order is {[*self.final]}"
+
+    def is_unnoticed_copy(self, name, call):
+        """Whether it was stored earlier under another row id, further back than the Store read.
+
+        The server cannot refuse such a copy. Loads give the first one, in its old place.
+        """
+        row = self.rows[name]
+        own = [e for e in self.exchanges if e.sender == call.store and e.ended <= call.ended]
+        said = b"".join(exchange.request.body + exchange.reply.body for exchange in own)
+        return row["id"].encode() not in said and f'"{name}"'.encode() in said
 
     def updated(self, call):
         """The text is this call's, or that of a write that did not end before this one began."""

@@ -295,7 +295,9 @@ async def test_the_mark_is_a_fixed_format(new_store, raw, workspace):
     }
     await store.save_history("t", [said("m2", "new"), said("x", "x")], exclusive=True)
     assert stored_rows(raw, "t")[-1]["id"] == row_id(workspace, "t", ["after", "m2", time, None])
-    assert row_id("support", "ticket-42", ["first", -1]) == "mlr2_4cecd4b14823850cba5fb0ff953ec678"
+    assert (
+        row_id("support", "ticket-42", ["first", None]) == "mlr2_0ef108f7e6b81cf74c76fa6ffd4075ea"
+    )
 
 
 async def test_a_mark_that_another_client_copied_means_nothing(store, raw, seen):

@@ -136,7 +136,7 @@ async def test_passing_failures_are_waited_out_under_the_usual_row_id(
         patches.setattr(anyio, "sleep", sleep)
         result = await new_store(Via(send), retry=Retry()).append_messages("t", numbered(2))
     assert result == SaveResult(("m1", "m2"))
-    assert len([wait for wait in waits if wait >= 0.05]) >= failures
+    assert len([wait for wait in waits if 0.05 <= wait <= 1]) >= failures
     await new_store().append_messages("t", numbered(2))
     assert await stored() == ["old1", "m1", "m2"]
 

@@ -1,14 +1,17 @@
 """The requests that each kind of call makes, one by one. A change here is a change in cost."""
 
 import contextlib
+import gc
 import json
 
 import attrs
 import pytest
 
 from memorylayer_client import ChatMessage, MemoryLayerError, Retry, TransportError
+from memorylayer_client._transcript.rows import row_id
 from tests.support import (
     Killed,
+    Via,
     append_raw,
     foreign_row,
     gather,
@@ -16,7 +19,10 @@ from tests.support import (
     is_append,
     numbered,
     reply,
+    stored_ids,
+    stored_rows,
     strand_rows,
+    texts,
 )
 
 pytestmark = pytest.mark.anyio
@@ -173,7 +179,9 @@ async def test_appends(new_store, wired, costs):
         wired().append_messages("t", numbered(1)),
         "append m1, back 15, append m1, back 15, back 102, back 116, back 230, commit, from 243",
     )
-    await costs(wired(verify=True).append_messages("t", numbered(1, "d")), "append d1, from 244")
+    await costs(
+        wired(verify=True).append_messages("t", numbered(1, "d")), "back 15, append d1, from 243"
+    )
     await store.replace_messages("t", ["d1"], numbered(1, "e"))
     await costs(store.append_messages("t", numbered(1, "d")), "from 245")
     await new_store().delete_history("t")
@@ -313,3 +321,298 @@ async def test_row_ids_that_another_thread_has_taken(new_store, wired, costs, ra
         "append m1, back 15, append m1, back 15, restore, from 0, append m1, from 0",
         {1: 500, 3: 500},
     )
+
+
+async def cool(store):
+    await gather(*[store.load_history(f"other{n}") for n in range(32)])
+    gc.collect()
+
+
+async def test_what_a_store_has_let_go_of_is_read_again(new_store, wired, costs):
+    store = wired()
+    await new_store().save_history("t", numbered(40))
+    await new_store().compact("t", "gist", through="m40")
+    await new_store().compact("t", "newer", through="m40")
+    await store.load_history("t")
+    await cool(store)
+    await costs(
+        store.save_history("t", numbered(41)[-2:], exclusive=True), "from 41, from 39, append m41"
+    )
+    await costs(
+        store.save_history("t", [edited("m1")], update=True),
+        "from 42, at 0, append m1, from 42, delete",
+    )
+    await costs(store.append_messages("t", numbered(2)[1:]), "from 43, at 1")
+    await new_store().remove_messages("t", ["m3"])
+    await costs(store.append_messages("t", numbered(3)[2:]), "from 43, at 2, back 15, append m3")
+
+
+async def test_an_opening_message_is_changed_only_after_a_search_for_its_updates(
+    new_store, wired, costs
+):
+    prompt, history = ChatMessage.system("Be brief.", id="p"), numbered(130)
+    await new_store().save_history("t", [prompt, *history])
+    changed = [attrs.evolve(prompt, content="Be kind."), *history[-2:-1], edited("m130")]
+    await costs(
+        wired().save_history("t", changed, update=True),
+        "back 17, at 0, back 102, back 118, append p..m130, from 130, delete, delete",
+    )
+    await costs(wired().delete_history("t"), "back 14, back 102, back 115" + ", delete" * 131)
+
+
+async def test_failures_are_charged_to_one_budget_that_each_gain_renews(new_store, wired, costs):
+    every_other = dict.fromkeys(range(2, 12, 2), "unsent")
+    await costs(
+        wired().append_messages("t", numbered(450)),
+        "append m1..m100, append m101..m200, append m101..m200, append m201..m300, append"
+        " m201..m300, append m301..m400, append m301..m400, append m401..m450, append "
+        "m401..m450",
+        every_other,
+    )
+    thrice = dict.fromkeys([2, 3, 4, 6, 7, 8], "unsent")
+    await costs(
+        wired().save_history("t", numbered(450)[250:251]),
+        "back 15, back 102, back 102, back 102, back 102, back 116, back 116, back 116, back 116",
+        thrice,
+    )
+    await costs(
+        wired().remove_messages("t", ["m448", "m449", "m450"]),
+        "back 17, delete, delete, delete, delete, delete, delete, delete, delete, delete",
+        thrice,
+    )
+    await costs(
+        wired().append_messages("t", numbered(101, "a")),
+        "append a1..a100, append a101, PermissionDeniedError",
+        {2: 403},
+    )
+    four_times = dict.fromkeys(range(2, 6), "unsent")
+    await costs(
+        wired().append_messages("t", numbered(101, "b")),
+        "append b1..b100, append b101, append b101, append b101, append b101, TransportError",
+        four_times,
+    )
+    ignored = dict.fromkeys(range(2, 40, 2), "ignored")
+    await costs(
+        wired(verify=True).remove_messages("t", ["b100"]),
+        "back 15, delete, from 648, delete, from 648, delete, from 648, delete, from 648,"
+        " TransportError",
+        ignored,
+    )
+
+
+async def test_a_long_gap_is_read_a_page_at_a_time(wired, costs, raw):
+    store = wired()
+    await store.save_history("t", numbered(1))
+    append_raw(raw, "t", *map(foreign_row, ids(numbered(2010, "x"))))
+    thrice = dict.fromkeys([1, 2, 3, 5, 6, 7, 9, 10], "unsent")
+    await costs(
+        store.save_history("t", numbered(1)),
+        "from 0, from 0, from 0, from 0, from 999, from 999, from 999, from 999, from "
+        "1998, from 1998, from 1998",
+        thrice,
+    )
+
+
+async def test_batches_stop_at_a_surprise_unless_they_are_appends(new_store, wired, costs):
+    meanwhile = {2: lambda: new_store().append_messages("t", numbered(1, "x"))}
+    await costs(
+        wired().append_messages("t", numbered(201)),
+        "append m1..m100, append m101..m200, append m201",
+        meanwhile,
+    )
+    meanwhile = {2: lambda: new_store().append_messages("t", numbered(1, "y"))}
+    await costs(
+        wired().save_history("t", numbered(302)[200:]),
+        "back 116, append m202..m301, from 201, append m302",
+        meanwhile,
+    )
+    await costs(
+        wired().save_history("t", [edited("m302"), *numbered(1, "z")], update=True),
+        "back 16, append m302..z1, from 303, delete",
+    )
+
+
+async def test_a_long_repair_is_finished_for_other_clients_too(new_store, wired, costs, stored):
+    await new_store().save_history("t", numbered(102)[100:])
+    await costs(
+        wired().save_history("t", numbered(102)),
+        "back 116, append m1..m100, from 1, append m101..m102, from 101, delete, delete",
+    )
+    assert await stored() == ids(numbered(102))
+
+
+async def test_a_repair_keeps_what_is_stored_and_passes_over_summaries(store, seen):
+    await store.save_history("t", numbered(3)[1:2])
+    missing = [ChatMessage.system("Be brief.", id="p"), *numbered(1)]
+    result = await store.save_history("t", [*missing, edited("m2")])
+    assert (result.appended, result.changed, result.misplaced) == (("p", "m1"), ("m2",), ())
+    assert texts(await seen()) == ["Be brief.", "text 1", "text 2"]
+    summary = await store.compact("t", "gist", through="m1")
+    assert (await store.save_history("t", [*numbered(1, "n"), summary])).appended == ("n1",)
+    assert ids(await seen())[-2:] == [summary.id, "n1"]
+
+
+@pytest.mark.parametrize("last", ["foreign", "unreadable", "followed by another"])
+async def test_rows_that_are_not_a_failed_saves_are_not_rewritten(store, raw, last):
+    rows = [{**foreign_row(name, "text"), "id": f"mlr1_{raw.params}{name}"} for name in "bcx"]
+    if last == "foreign":
+        del rows[1]["id"]
+    elif last == "unreadable":
+        rows[1]["content"] = [{"type": "tool_call", "data": {"name": 5}}]
+    append_raw(raw, "t", *rows[: 3 if last == "followed by another" else 2])
+    result = await store.save_history("t", [ChatMessage.user("text", id=name) for name in "abc"])
+    assert result.misplaced == ("a",)
+
+
+async def test_a_repair_does_not_reach_past_this_calls_rows_into_older_batches(new_store, store):
+    await store.save_history("t", numbered(1))
+    await new_store().delete_thread("t")
+    for name in ("m2", "m3"):
+        await new_store().append_messages("t", [m for m in numbered(3) if m.id == name])
+    assert (await store.save_history("t", [*numbered(1), *numbered(1, "n")])).misplaced == ()
+    store = new_store()
+    assert (await store.save_history("t", numbered(1, "a") + numbered(3)[1:])).misplaced == ("a1",)
+
+
+async def test_an_exclusive_save_is_refused_by_the_server_itself(new_store, wired, costs, stored):
+    await new_store().save_history("t", numbered(1))
+    meanwhile = {2: lambda: new_store().save_history("t", numbered(2), exclusive=True)}
+    turn = numbered(1) + numbered(2, "n")
+    await costs(
+        wired().save_history("t", turn, exclusive=True),
+        "back 17, append n1..n2, from 0, StaleHistoryError",
+        meanwhile,
+    )
+    meanwhile = {2: lambda: new_store().append_messages("t", numbered(1, "x")), 5: "unanswered"}
+    turn = numbered(2) + numbered(2, "n")
+    await costs(
+        wired().save_history("t", turn, exclusive=True),
+        "back 18, append n1..n2, from 1, delete, delete, delete, from 3, StaleHistoryError",
+        meanwhile,
+    )
+    assert sorted(await stored()) == ["m1", "m2", "x1"]
+    await costs(
+        wired().save_history("t", [edited("m1")], exclusive=True, update=True),
+        "back 15, StaleHistoryError",
+    )
+    await costs(wired().save_history("t", numbered(2), exclusive=True, update=True), "back 16")
+
+
+async def test_an_exclusive_save_does_not_restore_a_removed_message(new_store, wired, costs):
+    await new_store().save_history("t", numbered(3))
+    await new_store().remove_messages("t", ["m2"])
+    await costs(
+        wired().save_history("t", numbered(4), exclusive=True), "back 18, StaleHistoryError"
+    )
+
+
+async def test_the_first_turn_is_exclusive_though_its_row_id_is_taken(wired, costs, raw, workspace):
+    append_raw(raw, "squatter", {**foreign_row("x"), "id": row_id(workspace, "t", ["first", None])})
+    await costs(
+        wired().save_history("t", numbered(1), exclusive=True),
+        "back 15, append m1, from 0, append m1, back 15, restore, from 0, append m1 "
+        "owned, from 0, append m1, from 0",
+    )
+    await costs(
+        wired().update_message("t", edited("m1")),
+        "back 16, restore, from 0, append m1, from 0, append m1, back 16, append m1, from"
+        " 0, delete",
+        {4: 500, 6: 500},
+    )
+
+
+async def test_ids_that_deletes_have_spent_are_passed_over(wired, costs, raw, workspace):
+    store = wired()
+    for _ in range(2):
+        await store.save_history("t", numbered(1))
+        await costs(
+            store.remove_messages("t", ["m1"]), "from 0, delete, delete, from 0", {2: "unanswered"}
+        )
+    await store.save_history("t", numbered(1))
+    assert stored_rows(raw, "t")[0]["id"] == row_id(workspace, "t", ["again", "m1", 2])
+
+
+async def test_a_removal_whose_reply_is_lost_is_still_reported(wired, wire):
+    await wired().save_history("t", numbered(1))
+    wire.seen, wire.faults = [], {2: "unanswered"}
+    assert await wired().remove_messages("t", ["m1"]) == ["m1"]
+
+
+async def test_a_replacement_retires_what_has_not_arrived_and_revives(
+    new_store, wired, costs, stored
+):
+    await new_store().save_history("t", numbered(1))
+    await costs(
+        wired().replace_messages("t", ["m1", "m2"], numbered(1, "n")),
+        "back 17, append n1, from 0, delete",
+    )
+    assert (await new_store().save_history("t", numbered(2))).replaced == ("m1", "m2")
+    await costs(
+        wired().replace_messages("t", ["n1"], numbered(1)), "back 16, append m1, from 1, delete"
+    )
+    assert await stored() == ["m1"]
+
+
+async def test_an_unreadable_row_cannot_carry_a_mark(store, raw):
+    append_raw(raw, "t", {"role": "user", "content": [{"type": "tool_call", "data": {"name": 5}}]})
+    await store.append_messages("t", numbered(1))
+    await store.replace_messages("t", ["m1"], [])
+    assert len(stored_rows(raw, "t")) == 1
+
+
+async def test_only_a_removal_deletes_another_clients_second_copy(wired, costs, raw):
+    append_raw(raw, "t", *map(foreign_row, "aabb"))
+    await costs(wired().remove_messages("t", ["b"]), "back 15, delete, delete")
+    assert stored_ids(raw, "t") == ["a", "a"]
+
+
+async def test_a_thread_that_never_holds_still_is_an_error(transport, new_store):
+    async def send(request):
+        missing = reply(404, {"detail": "Thread t not found"})
+        return (
+            await transport.send(request) if dict(request.query).get("order") != "asc" else missing
+        )
+
+    await new_store().save_history("t", numbered(1))
+    store = new_store(Via(send), verify=True, retry=Retry(attempts=1))
+    with pytest.raises(TransportError, match="keeps changing"):
+        await store.save_history("t", numbered(1))
+
+
+async def test_a_batch_ends_before_it_outgrows_a_proxy(wired, costs):
+    await costs(
+        wired().append_messages("t", numbered(3, text="x" * 400_000)), "append m1..m2, append m3"
+    )
+
+
+async def test_a_row_that_the_spec_does_not_allow_can_be_copied_and_carry_a_mark(
+    store, raw, stored
+):
+    await store.save_history(
+        "t", [ChatMessage(id="odd", role="narrator"), *numbered(1)], strict=False
+    )
+    await store.replace_messages("t", ["m1"], [])
+    assert await stored() == ["odd"]
+
+
+async def test_a_batch_that_the_server_drops_is_halved(wired, costs, raw):
+    async def drop_all():
+        for row in stored_rows(raw, "t"):
+            raw.delete(f"/v1/threads/t/messages/{row['id']}")
+
+    await costs(
+        wired(verify=True).save_history("t", numbered(4)),
+        "back 18, append m1..m4, from 0, back 18, append m1..m2, from 0, append m3, from "
+        "5, append m4, from 6",
+        {3: drop_all},
+    )
+
+
+async def test_rows_of_another_writer_are_not_claimed_after_a_refusal(wired, raw, workspace):
+    store = wired()
+    await store.save_history("t", numbered(1))
+    rows = [
+        {**foreign_row(m.id, m.text), "id": row_id(workspace, "t", m.id)} for m in numbered(3)[1:]
+    ]
+    assert append_raw(raw, "t", *rows, rows[0]).status_code == 500
+    assert (await store.save_history("t", numbered(3))).appended == ()
