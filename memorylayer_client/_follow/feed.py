@@ -6,7 +6,7 @@ A plain delete does not show in that list, so every thread is still polled now a
 
 import math
 import weakref
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 import anyio
 import attrs
@@ -14,13 +14,13 @@ import attrs
 from .._core.api import Api
 from .._core.retry import is_transient
 from .._errors import MemoryLayerError
-from .._threads import records
+from .._threads.records import Thread, get_thread
 from .._threads.slices import thread_slice
 from .._transcript.memory import ThreadMemory
 from .._transcript.table import Listing, Table
 from .polling import Pace, Poller
 from .tail import OVERLAP_INDEXES, catch_up, first_read, read_between
-from .view import View
+from .view import EPOCH, View
 
 REMEMBERED_MESSAGES = 10_000
 
@@ -74,51 +74,50 @@ class ListWatch(Poller):
         super().__init__(api, f"the threads of workspace {api.workspace!r}")
         self.feeds: weakref.WeakValueDictionary[str, Feed] = weakref.WeakValueDictionary()
         self._parent_id = parent_id
-        self._states: set[tuple[str, datetime, int]] | None = None
-        self._size = _LIST_PAGE
+        self._seen: list[Thread] | None = None
+        self._size = _LONGEST_LIST_PAGE
         # The newest update, and when it was first seen. No unseen one can be before the horizon.
-        self._top, self._top_seen_at = datetime.fromtimestamp(0, UTC), 0.0
-        self._horizon = self._top
+        self._top, self._top_seen_at, self._horizon = EPOCH, 0.0, EPOCH
 
     @property
-    def is_useful(self) -> bool:
-        return self._states is not None and len(self.feeds) > 1
+    def is_trusted(self) -> bool:
+        return self._seen is not None
 
     async def _poll(self) -> bool:
         started = anyio.current_time()
         try:
-            threads, is_complete = await self._recent()
+            threads, changed = await self._read()
         except MemoryLayerError as error:
             if is_transient(error):
                 raise
-            self._states = None  # Each feed now polls for itself, and so meets any refusal.
-            return not self.has_made(1)
-        states = {(thread.id, thread.updated_at, thread.message_count) for thread in threads}
-        changed = {
-            name for name, time, _ in states - (self._states or set()) if time >= self._horizon
-        }
-        for name in changed if is_complete else list(self.feeds):
-            if feed := self.feeds.get(name):
-                feed.ask()
+            self._seen = None  # Each feed now polls for itself, and so meets any refusal.
+            return False
+        feeds = [feed for name in changed if (feed := self.feeds.get(name))]
+        for feed in feeds:
+            feed.ask()
         if threads and threads[0].updated_at != self._top:
             self._top, self._top_seen_at = threads[0].updated_at, anyio.current_time()
-        doubt = min(max(_LONGEST_APPEND - (started - self._top_seen_at), 0), _LONGEST_APPEND)
-        self._states, self._horizon = states, self._top - timedelta(seconds=doubt)
+        doubt = max(_LONGEST_APPEND - max(started - self._top_seen_at, 0), 0)
+        self._seen, self._horizon = threads, self._top - timedelta(seconds=doubt)
         recent = sum(thread.updated_at > self._horizon for thread in threads)
         self._size = min(recent + _LIST_PAGE, _LONGEST_LIST_PAGE)
-        return not changed.isdisjoint(self.feeds) or not self.has_made(1)
+        return bool(feeds)
 
-    async def _recent(self) -> tuple[list[records.Thread], bool]:
-        """Return the top of the list, and whether it has all that changed since the last poll."""
+    async def _read(self) -> tuple[list[Thread], list[str]]:
+        """Return the top of the list, and the threads that may have changed since the last poll."""
         for size in dict.fromkeys([self._size, _LONGEST_LIST_PAGE]):
             threads = await thread_slice(self._api, 0, size, parent_id=self._parent_id)
-            if (
-                self._states is None
-                or len(threads) < size
-                or threads[-1].updated_at <= self._horizon
-            ):
-                return threads, self._states is not None
-        return threads, False
+            if self._seen is None:
+                break
+            if len(threads) < size or threads[-1].updated_at <= self._horizon:
+                oldest = min([self._horizon, *(thread.updated_at for thread in self._seen)])
+                new = set(map(_state, threads)).difference(map(_state, self._seen))
+                return threads, [name for name, time, _ in new if time >= oldest]
+        return threads, list(self.feeds)
+
+
+def _state(thread: Thread) -> tuple[str, datetime, int]:
+    return thread.id, thread.updated_at, thread.message_count
 
 
 class Feed(Poller):
@@ -136,8 +135,13 @@ class Feed(Poller):
         self._reaching = anyio.Lock(fast_acquire=True)
         self._older: Listing | None = None
 
+    @property
+    def _list_to_go_by(self) -> ListWatch | None:
+        saves_polls = self._list and self._hub.is_crowded and len(self._list.feeds) > 1
+        return self._list if saves_polls else None
+
     async def turn(self, pace: Pace) -> None:
-        if watch := self._list if self._hub.is_crowded else None:
+        if watch := self._list_to_go_by:
             await anyio.sleep_until(min(self.due(pace), watch.due(pace)))
             if self.due(pace) > anyio.current_time():
                 await watch.poll_if_due(pace)
@@ -146,7 +150,7 @@ class Feed(Poller):
             await super().turn(pace)
 
     def _routinely_due(self, pace: Pace) -> float:
-        if not (self._hub.is_crowded and self._list and self._list.is_useful):
+        if not ((watch := self._list_to_go_by) and watch.is_trusted):
             return super()._routinely_due(pace)
         if self._memory.changes != self._own_writes:
             return self._polled_at + pace.interval
@@ -195,7 +199,7 @@ class Feed(Poller):
         return changed
 
     async def _join_its_list(self) -> None:
-        thread = await records.get_thread(self._api, self.table.thread_id)
+        thread = await get_thread(self._api, self.table.thread_id)
         watch = self._hub.list_under(thread.parent_id if thread else None)
         # The list's first poll comes before the thread is read, so nothing falls between the two.
         if not watch.has_made(1):

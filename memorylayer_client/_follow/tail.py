@@ -52,10 +52,10 @@ def _settled(known: Listing) -> int:
 
 async def first_read(table: Table, window: int | None) -> Listing:
     found, _ = await read_window(table, window)
-    if found.floor or (found.rows and found.rows[0].index == 0):
+    if found.floor or (found.rows and (found.rows[0].index == 0 or window is None)):
         return found
     # Beside a rollback, a page can end early and a thread can seem to be missing.
-    again, _ = await read_window(table, window) if window else (found, None)
+    again, _ = await read_window(table, window)
     return max(found, again, key=lambda listing: len(listing.rows))
 
 

@@ -50,7 +50,7 @@ class ThreadFeed(Poller):
             if changed:
                 newest = {thread.id: thread for thread in reversed(threads)}
                 self._threads, self.latest = threads, dict(reversed(newest.items()))
-            if changed or visible is not self._agreed:
+            if changed or visible != self._agreed:
                 self.snapshot.replace(self.latest.values(), own_changes)
                 self._agreed = None if own_changes else self.snapshot.visible()
         return changed
@@ -59,11 +59,11 @@ class ThreadFeed(Poller):
         if not self.has_made(1):
             return await self._all()
         threads, offset = self._threads, self._deep_offset()
-        if offset and visible is self._agreed and await self._is_unchanged(threads, offset):
+        if offset and visible == self._agreed and await self._is_unchanged(threads, offset):
             return threads
         threads = await self._confirmed(self._with_new_top)
         # What this Store has done itself need not wait to be found.
-        differs = visible is not self._agreed and _ids(visible) != _ids(threads)
+        differs = visible != self._agreed and _ids(visible) != _ids(threads)
         if len(threads) >= _PAGE and (differs or offset):
             offset = len(threads) - 1 if differs else self._deep_offset(len(threads))
             if not await self._is_unchanged(threads, offset):

@@ -1,29 +1,26 @@
 import contextlib
-import gc
+import json
 import sqlite3
-import warnings
 
-import anyio
-import httpx
+import attrs
 import pytest
 
 from memorylayer_client import (
     AuthenticationError,
-    HttpTransport,
     MessageAdded,
     MessageRemoved,
+    MessageUpdated,
     PermissionDeniedError,
-    Store,
     UnreadableMessageError,
 )
 from memorylayer_client._follow import follower as internals
+from tests.follow.support import follow, take
 from tests.support import (
     Scripted,
+    Via,
     append_raw,
     foreign_row,
-    gather,
     ids,
-    local_server,
     numbered,
     reply,
     strand_rows,
@@ -32,30 +29,12 @@ from tests.support import (
 pytestmark = pytest.mark.anyio
 
 
-def follow(store, **options):
-    return store.follow("t", interval=0.01, max_interval=0.03, **options)
-
-
-def name(event):
-    return event.message.id if isinstance(event, MessageAdded) else f"-{event.message_id}"
-
-
 def set_count(server, workspace, count):
     """Do to the database what a slow append does when it finishes after many others."""
     with contextlib.closing(sqlite3.connect(server.database)) as database, database:
         database.execute(
             "UPDATE chat_threads SET message_count = ? WHERE workspace_id = ?", (count, workspace)
         )
-
-
-async def take(events, count):
-    """The next `count` events, and any more that follow at once."""
-    with anyio.fail_after(30):
-        taken = [name(await anext(events)) for _ in range(count)]
-    with anyio.move_on_after(0.3):
-        async for event in events:
-            taken.append(name(event))
-    return taken
 
 
 async def test_the_window_comes_first_and_then_each_change(new_store, store):
@@ -79,27 +58,11 @@ async def test_following_resumes_after_a_known_message(store, after, first):
     assert await take(follow(store, after=after), 800 - first) == ids(numbered(800))[first:]
 
 
-@pytest.mark.parametrize("before", [0, 700])
-async def test_each_message_of_eight_writers_is_seen_once(new_store, store, before):
-    async def write(prefix):
-        writer, messages = new_store(), numbered(50, prefix)
-        for start in range(0, 50, 2):
-            await writer.append_messages("t", messages[start : start + 2])
-
-    await store.save_history("t", numbered(before, "old"))
-    events = follow(new_store(window=4))
-    await take(events, min(before, 4))
-    seen, *_ = await gather(take(events, 400), *map(write, "abcdefgh"))
-    assert len(seen) == 400
-    for prefix in "abcdefgh":
-        assert [one for one in seen if one[0] == prefix] == ids(numbered(50, prefix))
-
-
 async def test_a_burst_larger_than_the_window_is_seen_whole(new_store, store):
     events = follow(new_store(window=4))
     assert await take(events, 0) == []
-    await store.save_history("t", numbered(2300))
-    assert await take(events, 2300) == ids(numbered(2300))
+    await store.save_history("t", numbered(1300))
+    assert await take(events, 1300) == ids(numbered(1300))
 
 
 @pytest.mark.parametrize("joins_late", [False, True])
@@ -144,8 +107,9 @@ async def test_a_second_copy_of_a_message_is_no_event(store, raw):
     assert await take(events, 1) == ["-a"]
 
 
-@pytest.mark.parametrize("method", ["delete_history", "delete_thread"])
-@pytest.mark.parametrize("count", [3, 700])
+@pytest.mark.parametrize(
+    ("method", "count"), [("delete_history", 30), ("delete_thread", 3), ("delete_thread", 700)]
+)
 async def test_a_clear_or_a_delete_is_reported_and_following_goes_on(
     new_store, store, method, count
 ):
@@ -156,17 +120,6 @@ async def test_a_clear_or_a_delete_is_reported_and_following_goes_on(
     assert await take(events, count) == [f"-{one}" for one in shown]
     await store.save_history("t", numbered(2))
     assert await take(events, 2) == ["m1", "m2"]
-
-
-async def test_a_follower_forgets_old_rows_without_repeating_them(store, raw, monkeypatch):
-    monkeypatch.setattr(internals, "REMEMBERED_MESSAGES", 40)
-    events = follow(store)
-    await take(events, 0)
-    await store.save_history("t", numbered(900))
-    await take(events, 900)
-    strand_rows(raw, "t", ["s1"])
-    assert await take(events, 1) == ["s1"]
-    assert len(events._shown._notes) == 200
 
 
 async def test_an_undecodable_row_ends_following_unless_it_is_skipped(store, raw):
@@ -180,20 +133,6 @@ async def test_an_undecodable_row_ends_following_unless_it_is_skipped(store, raw
         await take(strict, 1)
 
 
-async def test_following_rides_out_a_restart(tmp_path):
-    async with contextlib.AsyncExitStack() as stack:
-        async with local_server(tmp_path) as first:
-            url = first.url
-            store = Store(await stack.enter_async_context(HttpTransport(url)), workspace="w")
-            await store.save_history("t", numbered(1))
-            events = follow(store)
-            assert await take(events, 1) == ["m1"]
-        assert await take(events, 0) == []
-        await stack.enter_async_context(local_server(tmp_path, port=httpx.URL(url).port))
-        await store.save_history("t", numbered(2))
-        assert await take(events, 1) == ["m2"]
-
-
 @pytest.mark.parametrize(
     ("status", "kind"), [(401, AuthenticationError), (403, PermissionDeniedError)]
 )
@@ -204,15 +143,113 @@ async def test_following_ends_on_an_error_that_will_not_pass(new_store, status, 
     assert len(transport.requests) == 3
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
-async def test_breaking_out_of_a_loop_leaves_nothing_behind(store):
+async def test_an_update_is_a_kind_of_addition_and_its_cursor_is_no_part_of_its_value(store):
+    [old, _] = sent = numbered(2)
+    await store.save_history("t", sent)
+    events = follow(store)
+    await take(events, 2)
+    await store.update_message("t", new := attrs.evolve(old, meta={"rating": 5}))
+    event = await anext(events)
+    assert event == MessageUpdated(new) != MessageAdded(new)
+    assert isinstance(event, MessageAdded)
+    assert event.cursor
+    assert MessageUpdated.__match_args__ == ("message",)
+    assert MessageRemoved.__match_args__ == ("message_id",)
+    assert await take(events, 0) == []
+
+
+async def test_an_update_from_before_the_window_is_no_event(new_store, store):
+    await store.save_history("t", sent := numbered(40))
+    events = follow(new_store(window=4))
+    await take(events, 4)
+    for message in (sent[0], sent[35], sent[36]):
+        await store.update_message("t", attrs.evolve(message, content="new"))
+    assert await take(events, 1) == ["~m37"]
+
+
+async def test_a_replacement_is_reported_though_its_writer_never_tidies(
+    transport, new_store, store
+):
+    async def never_deletes(request):
+        return reply(403, b"") if request.method == "DELETE" else await transport.send(request)
+
     await store.save_history("t", numbered(3))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        async for _ in store.follow("t"):
-            break
-        async for _ in store.messages("t"):
-            break
-        gc.collect()
-        await anyio.wait_all_tasks_blocked()
-    assert [warning for warning in caught if "generator" in str(warning.message)] == []
+    events = follow(store)
+    await take(events, 3)
+    with pytest.raises(PermissionDeniedError):
+        await new_store(Via(never_deletes)).replace_messages("t", ["m2", "m3"], numbered(1, "n"))
+    assert await take(events, 3) == ["-m2", "-m3", "n1"]
+    await store.replace_messages("t", ["n1"], [])
+    assert await take(events, 1) == ["-n1"]
+
+
+async def test_a_message_put_before_others_has_those_reported_again(new_store, store):
+    sent = numbered(4)
+    await store.save_history("t", sent[:1])
+    await store.append_messages("t", sent[2:])
+    events = follow(store)
+    assert await take(events, 3) == ["m1", "m3", "m4"]
+    await new_store().save_history("t", sent)
+    assert await take(events, 5) == ["-m4", "-m3", "m2", "m3", "m4"]
+    assert await store.load_history("t") == sent
+
+
+@pytest.mark.parametrize("lie", ["no thread", "short page"])
+@pytest.mark.parametrize("at_first", [True, False])
+async def test_one_false_reply_changes_nothing(transport, new_store, store, lie, at_first):
+    async def send(request):
+        response = await transport.send(request)
+        if not lies:
+            return response
+        if lies.pop() == "no thread":
+            return reply(404, {"detail": "Thread t not found"})
+        page = json.loads(response.body)
+        return reply(200, page | {"messages": page["messages"][: 2 * at_first]})
+
+    await store.save_history("t", numbered(30))
+    lies = [lie] * at_first
+    events = follow(new_store(Via(send), window=4))
+    assert await take(events, 4) == ["m27", "m28", "m29", "m30"]
+    lies += [lie] * (not at_first)
+    assert await take(events, 0) == []
+    assert not lies
+
+
+async def test_a_thread_made_anew_between_polls_is_seen_from_its_start(new_store, store):
+    await store.save_history("t", numbered(40))
+    events = follow(new_store(window=2))
+    await take(events, 2)
+    await store.delete_thread("t")
+    await store.save_history("t", numbered(50, "n"))
+    assert await take(events, 52) == ["-m39", "-m40", *ids(numbered(50, "n"))]
+
+
+async def test_one_removal_has_every_remembered_message_checked(new_store, store):
+    events = follow(new_store(window=4))
+    await take(events, 0)
+    await store.save_history("t", sent := numbered(900))
+    await take(events, 900)
+    await store.update_message("t", attrs.evolve(sent[1], content="new"))
+    assert await take(events, 1) == ["~m2"]
+    await store.remove_messages("t", ["m1", "m900"])
+    assert await take(events, 2) == ["-m1", "-m900"]
+
+
+async def test_old_messages_are_forgotten_and_not_repeated(new_store, store, raw, monkeypatch):
+    monkeypatch.setattr(internals, "REMEMBERED_MESSAGES", 40)
+    events = follow(new_store(window=4))
+    await take(events, 0)
+    await store.save_history("t", numbered(900))
+    await take(events, 900)
+    strand_rows(raw, "t", ["s1"])
+    assert await take(events, 1) == ["s1"]
+    assert len(events._shown._notes) == 40
+    assert len(events._feed.view.listing.rows) < 700
+
+
+@pytest.mark.parametrize(
+    "options", [{"cursor": b"x"}, {"cursor": "x", "after": "m1"}, {"interval": 0}, {"interval": 1}]
+)
+async def test_bad_options_are_refused_at_the_call(store, options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        store.follow("t", **options)

@@ -5,6 +5,7 @@ Both report an ignore comment that is not needed, so each one below asserts an e
 
 # pyright: strict, reportUnnecessaryTypeIgnoreComment=true
 
+from contextlib import aclosing
 from typing import assert_type
 
 import httpx
@@ -12,12 +13,17 @@ import httpx
 from memorylayer_client import (
     Authority,
     ChatMessage,
+    FollowReset,
     HttpTransport,
+    MessageAdded,
+    MessageRemoved,
     ProxyRequest,
     ProxyTransport,
     Response,
     Retry,
     Store,
+    ThreadRemoved,
+    ThreadUpdated,
     Transport,
 )
 from memorylayer_client.aiohttp import AiohttpTransport
@@ -62,3 +68,15 @@ async def blocks_and_copies_keep_their_types() -> None:
             alice = store.using(authority=Authority(grant_id="g", subject_id="alice"))
             assert_type(await alice.load_history("t"), list[ChatMessage])
             Store(transport, workspace="w", retry=None)  # type: ignore[arg-type]
+
+
+async def followers_can_be_closed_and_only_a_cursor_brings_a_reset(
+    store: Store, cursor: str | None
+) -> None:
+    async with aclosing(store.follow("t", after="m1")) as events:
+        assert_type(await anext(events), MessageAdded | MessageRemoved)
+    async with aclosing(store.follow("t", cursor=cursor)) as resumed:
+        assert_type(await anext(resumed), MessageAdded | MessageRemoved | FollowReset)
+        assert_type((await anext(resumed)).cursor, str)
+    async with aclosing(store.follow_threads()) as threads:
+        assert_type(await anext(threads), ThreadUpdated | ThreadRemoved)
