@@ -62,9 +62,10 @@ class Hub:
     def is_crowded(self) -> bool:
         return len(self._feeds) > _FEW_THREADS
 
-    @property
-    def sweep_time(self) -> float:
-        return min(len(self._feeds) / _SWEEPS_A_SECOND, _LONGEST_SWEEP)
+    def next_sweep(self, phase: float) -> float:
+        """Each feed has a phase of its own, so those that began together are not swept together."""
+        period, now = min(len(self._feeds) / _SWEEPS_A_SECOND, _LONGEST_SWEEP), anyio.current_time()
+        return now + period - (now - phase * period) % period
 
 
 class ListWatch(Poller):
@@ -131,7 +132,7 @@ class Feed(Poller):
         self._hub, self._window, self._phase = hub, window, phase
         self._list: ListWatch | None = None
         self._memory, self._own_writes = memory, memory.changes
-        self._checked_at = self._keep_until = -math.inf
+        self._checked_at = self._keep_until = self._sweep_at = -math.inf
         self._reaching = anyio.Lock(fast_acquire=True)
         self._older: Listing | None = None
 
@@ -156,10 +157,7 @@ class Feed(Poller):
             return self._polled_at + pace.interval
         if self._changed_at == self._polled_at and self.has_made(2):
             return self._polled_at + pace.max_interval  # What was seen may yet be rolled back.
-        period = max(self._hub.sweep_time, pace.max_interval)
-        # Threads that were joined together must not be swept together.
-        rounds = math.floor((self._polled_at + pace.interval) / period - self._phase)
-        return (rounds + 1 + self._phase) * period
+        return max(self._sweep_at, self._polled_at + pace.max_interval)
 
     async def reach(self, floor: int, pace: Pace) -> None:
         """Extend the view down to an index. Polls go on while the older rows are read."""
@@ -194,7 +192,7 @@ class Feed(Poller):
             del self._list.feeds[self.table.thread_id]  # Made anew, it would be top-level.
             self._list = None
             self.ask()
-        self._own_writes = own_writes
+        self._own_writes, self._sweep_at = own_writes, self._hub.next_sweep(self._phase)
         self._older = None if self._older is older else self._older
         return changed
 

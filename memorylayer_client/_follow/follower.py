@@ -82,6 +82,8 @@ class Follower(Events[MessageEvent]):
         view = feed.view
         if not feed.has_made(self._first_poll) or view.number == self._compared:
             await feed.turn(self._pace)
+        elif self._shown and self._is_next(view) and (changes := self._shown.additions(view)):
+            self._take(view, changes)
         elif (floor := max(self._floor_needed(view), 0)) < view.floor:
             await feed.reach(floor, self._pace)
         elif self._shown is None:
@@ -89,6 +91,9 @@ class Follower(Events[MessageEvent]):
             self._upsets, self._unseen_from = (view.losses, view.falls), view.floor
         else:
             await self._compare(feed, view, self._shown)
+
+    def _is_next(self, view: View) -> bool:
+        return view.number == self._compared + 1 and (view.losses, view.falls) == self._upsets
 
     def _floor_needed(self, view: View) -> int:
         if self._shown is None:
@@ -151,10 +156,13 @@ class Follower(Events[MessageEvent]):
                 feed.wait_out(error)
                 await feed.turn(self._pace)
                 return
-        self._changes.extend(shown.changes_to(view))
+        self._skipped = len(bad)
+        self._take(view, shown.changes_to(view))
+
+    def _take(self, view: View, changes: list[Change]) -> None:
+        self._changes.extend(changes)
         self._compared, self._upsets = view.number, (view.losses, view.falls)
         self._unseen_from = max(view.floor, view.listing.count - OVERLAP_INDEXES)
-        self._skipped = len(bad)
 
 
 def _is_unfit(row: Row, view: View) -> bool:

@@ -64,6 +64,12 @@ class Shown:
         unequal = [note for name, note in view.notes.items() if held.get(name) != note]
         return [note for note in unequal if note.id in held or not hides(note.place)]
 
+    def additions(self, view: View) -> list[Change]:
+        """Return the changes since the view just before, if all are appends, or else none."""
+        if any(note.id in self._notes or self.edge.hides(note.place) for note in view.appended):
+            return []
+        return [Change(note, view.rows[note.id].message, view.newest) for note in view.appended]
+
     def changes_to(self, view: View) -> list[Change]:
         """Return the removals, then the updates in the order written, then the additions."""
         held, differing = self._notes, self._differing(view)

@@ -253,3 +253,31 @@ async def test_old_messages_are_forgotten_and_not_repeated(new_store, store, raw
 async def test_bad_options_are_refused_at_the_call(store, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         store.follow("t", **options)
+
+
+async def test_a_copy_of_an_old_message_stays_no_event_once_the_first_is_out_of_sight(
+    new_store, store, raw
+):
+    append_raw(raw, "t", foreign_row("a"), foreign_row("b"))
+    events = follow(new_store(window=1))
+    assert await take(events, 1) == ["b"]
+    await store.append_messages("t", numbered(300))
+    append_raw(raw, "t", foreign_row("a"))
+    await store.append_messages("t", numbered(500, "n"))
+    assert await take(events, 800) == [*ids(numbered(300)), *ids(numbered(500, "n"))]
+    assert events._feed.view.floor > 0
+
+
+async def test_a_clock_that_is_set_back_hides_no_message(new_store, store, server, workspace):
+    await store.save_history("t", numbered(6))
+    with contextlib.closing(sqlite3.connect(server.database)) as database, database:
+        database.execute(
+            "UPDATE chat_messages SET created_at = '2999-01-01T00:00:00+00:00' "
+            "WHERE workspace_id = ?",
+            (workspace,),
+        )
+    events = follow(new_store(window=1))
+    cursor = (await anext(events)).cursor
+    await new_store().append_messages("t", numbered(2, "n"))
+    assert await take(events, 2) == ["n1", "n2"]
+    assert await take(follow(store, cursor=cursor), 2) == ["n1", "n2"]

@@ -22,7 +22,7 @@ class Tab:
         self.followers, self.name, self.user = followers, name, user
         self.window, self.store, self.chance = window, store, followers.chance
         self.habit = self.chance.choice(["steady", "slow", "impatient", "resuming", "resuming"])
-        self.shown, self.cursor, self.resets, self.since = {}, None, 0, None
+        self.shown, self.cursor, self.since = {}, None, None
 
     async def run(self):
         await trio.sleep(self.chance.uniform(0, 0.05))
@@ -41,7 +41,7 @@ class Tab:
                 self.apply(await anext(events))
             if self.habit == "slow" and not self.followers.ending:
                 await trio.sleep(self.chance.uniform(0, 0.03))
-            if self.habit == "resuming" and self.chance.random() < 0.25:
+            if self.habit == "resuming" and self.chance.random() < 0.4:
                 return
 
     def apply(self, event):
@@ -49,7 +49,8 @@ class Tab:
         self.followers.schedule.log(self.name, "GETS", type(event).__name__, message or event)
         if isinstance(event, FollowReset):
             assert self.cursor
-            self.shown, self.resets, self.since = {}, self.resets + 1, None
+            assert self.followers.may_reset(self.user), "reset, though every change left a mark"
+            self.shown, self.since = {}, None
         elif isinstance(event, MessageRemoved):
             del shown[event.message_id]
         else:
@@ -71,8 +72,6 @@ class Tab:
             yield f"{self.name} ({self.habit}, window {self.window}) shows {texts[0]} of {texts[1]}"
         if missed := self.followers.stored_since(self.user, self.since, final) - self.shown.keys():
             yield f"{self.name} ({self.habit}, window {self.window}) lacks {sorted(missed)}"
-        if self.resets and not self.followers.may_reset(self.user):
-            yield f"{self.name} was reset, though every change left a mark"
 
 
 class Followers:
@@ -131,11 +130,11 @@ class Followers:
         return (new - old) & {message.id for message in final}
 
     def may_reset(self, user):
-        """Whether a message may have gone, or moved, without a mark."""
-        calls = [call for call in self.schedule.calls if call.user == user]
+        """Whether a message may have gone by now without a mark."""
         return self.schedule.odds["rollback"] or any(
             call.kind in ("remove", "clear", "delete")
             or (call.kind == "replace" and not call.messages)
             or (call.kind == "exclusive" and call.outcome != "ok")
-            for call in calls
+            for call in (one.call for one in self._writes(user, "DELETE"))
+            if call
         )
