@@ -14,7 +14,7 @@ from .feed import REMEMBERED_MESSAGES, Feed, Hub
 from .polling import Circle, Pace
 from .shown import Change, Shown
 from .tail import OVERLAP_INDEXES
-from .view import View
+from .view import Note, View
 
 MessageEvent = MessageAdded | MessageRemoved | FollowReset
 
@@ -82,8 +82,6 @@ class Follower(Events[MessageEvent]):
         view = feed.view
         if not feed.has_made(self._first_poll) or view.number == self._compared:
             await feed.turn(self._pace)
-        elif self._shown and self._is_next(view) and (changes := self._shown.additions(view)):
-            self._take(view, changes)
         elif (floor := max(self._floor_needed(view), 0)) < view.floor:
             await feed.reach(floor, self._pace)
         elif self._shown is None:
@@ -92,13 +90,15 @@ class Follower(Events[MessageEvent]):
         else:
             await self._compare(feed, view, self._shown)
 
-    def _is_next(self, view: View) -> bool:
-        return view.number == self._compared + 1 and (view.losses, view.falls) == self._upsets
+    def _differing(self, view: View, shown: Shown) -> list[Note]:
+        is_next = view.number == self._compared + 1
+        return shown.differing(view.changed if is_next else view.notes.values())
 
     def _floor_needed(self, view: View) -> int:
         if self._shown is None:
             return self._floor_to_start(view)
-        floor = min(self._unseen_from, self._shown.floor_to_judge(view))
+        floor = min(self._unseen_from, view.floor)
+        floor = self._shown.floor_to_judge(self._differing(view, self._shown), floor)
         if self._upsets and view.falls != self._upsets[1]:
             return 0
         if self._upsets is None or view.losses != self._upsets[0]:
@@ -156,13 +156,10 @@ class Follower(Events[MessageEvent]):
                 feed.wait_out(error)
                 await feed.turn(self._pace)
                 return
-        self._skipped = len(bad)
-        self._take(view, shown.changes_to(view))
-
-    def _take(self, view: View, changes: list[Change]) -> None:
-        self._changes.extend(changes)
+        self._changes.extend(shown.changes_to(view, self._differing(view, shown)))
         self._compared, self._upsets = view.number, (view.losses, view.falls)
         self._unseen_from = max(view.floor, view.listing.count - OVERLAP_INDEXES)
+        self._skipped = len(bad)
 
 
 def _is_unfit(row: Row, view: View) -> bool:

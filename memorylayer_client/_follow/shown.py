@@ -1,7 +1,7 @@
 """What one follower has reported, and the events that would bring that up to a view. No I/O."""
 
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 from .._messages.message import ChatMessage
@@ -48,10 +48,14 @@ class Shown:
     def lowest(self, default: int) -> int:
         return min((note.place.position for note in self._notes.values()), default=default)
 
-    def floor_to_judge(self, view: View) -> int:
-        """Return how far down a view must go, to tell where its new rows belong."""
-        floor = view.floor
-        for note in self._differing(view):
+    def differing(self, notes: Iterable[Note]) -> list[Note]:
+        held, hides = self._notes, self.edge.hides
+        unequal = [note for note in notes if held.get(note.id) != note]
+        return [note for note in unequal if note.id in held or not hides(note.place)]
+
+    def floor_to_judge(self, differing: list[Note], floor: int) -> int:
+        """Return how far down a view must go, to tell where these messages belong."""
+        for note in differing:
             old = self._notes.get(note.id)
             if old is None:
                 floor = min(floor, note.place.position)
@@ -59,30 +63,19 @@ class Shown:
                 floor = min(floor, note.place.position, old.row_index)  # It may be a second copy.
         return floor
 
-    def _differing(self, view: View) -> list[Note]:
-        held, hides = self._notes, self.edge.hides
-        unequal = [note for name, note in view.notes.items() if held.get(name) != note]
-        return [note for note in unequal if note.id in held or not hides(note.place)]
-
-    def additions(self, view: View) -> list[Change]:
-        """Return the changes since the view just before, if all are appends, or else none."""
-        if any(note.id in self._notes or self.edge.hides(note.place) for note in view.appended):
-            return []
-        return [Change(note, view.rows[note.id].message, view.newest) for note in view.appended]
-
-    def changes_to(self, view: View) -> list[Change]:
+    def changes_to(self, view: View, differing: list[Note]) -> list[Change]:
         """Return the removals, then the updates in the order written, then the additions."""
-        held, differing = self._notes, self._differing(view)
+        held = self._notes
         moved = {n.id for n in differing if n.id in held and held[n.id].place != n.place}
         arrived = {n.id for n in differing if n.id in moved or n.id not in held}
         arrived -= {name for name in moved if self.edge.hides(view.notes[name].place)}
-        removed = [
-            note
-            for name, note in held.items()
-            if name in moved or (name not in view.notes and view.rules_out(note))
-        ]
-        line = [n for name, n in view.notes.items() if name in arrived or name in held]
-        line = [note for note in line if note.id in arrived or note.id not in moved]
+        gone = moved | {name for name in held.keys() - view.notes if view.rules_out(held[name])}
+        removed = [note for name, note in held.items() if name in gone] if gone else []
+        if arrived.issuperset(islice(reversed(view.notes), len(arrived))):
+            line = [note for note in differing if note.id in arrived]
+        else:
+            listed = arrived | (held.keys() - moved)
+            line = [note for name, note in view.notes.items() if name in listed]
         displaced = _displaced(line, arrived, view)
         # From the end backward, so that the list stays one that a cursor can describe.
         removed += [held[note.id] for note in reversed(line) if note.id in displaced]

@@ -107,7 +107,7 @@ async def catch_up(table: Table, known: Listing) -> Listing:
         dead = {row.index for row, _ in found.transcript().dead if row.index < start}
         for index in sorted(dead)[-_MAX_SINGLE_READS:]:
             found = found.overlaid(await table.span(index, 2))
-        if proven := await _read_on(table, found):
+        if proven := await _read_on(table, _provable(known, found, end)):
             return await _with_an_anchor(table, known, proven)
         if found.count == count:
             break
@@ -133,6 +133,17 @@ async def _read_on(table: Table, known: Listing) -> Listing | None:
         return known
     found = Listing(known.rows[:settled] + new, count, known.floor)
     return found if len(rows) < MAX_PAGE else found.overlaid(await table.since(rows[-1].index))
+
+
+def _provable(known: Listing, found: Listing, end: Listing) -> Listing:
+    """Return `found`, less its new rows unless they show that the thread was not made anew.
+
+    A new row as the anchor would prove only how many rows there are before it, and not which.
+    """
+    places, keys = {row.place for row in known.rows}, {row.key for row in known.rows}
+    if any(row.place in places for row in end.rows):
+        return found
+    return Listing([row for row in found.rows if row.key in keys], known.count, known.floor)
 
 
 def _shows_overlap(known: Listing, end: Listing) -> bool:

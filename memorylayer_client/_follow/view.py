@@ -4,14 +4,14 @@ import functools
 import hashlib
 import sys
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import NamedTuple
 
 import attrs
 
 from .._core.ids import digest
-from .._transcript.marks import UNMARKED, Place
+from .._transcript.marks import Place
 from .._transcript.ordering import Transcript, by_index, is_regular
 from .._transcript.rows import Row, RowKey
 from .._transcript.table import Listing
@@ -45,30 +45,29 @@ def tag(message_id: str, position: int) -> int:
 
 @attrs.frozen(slots=False, eq=False)
 class View:
-    """`rows` and `notes` have the readable messages, in order.
+    """`rows` and `notes` have the readable messages in order, and `changed` those just written.
 
     A follower may skip any number of views. So that it can still tell when to look below the
     floor, `losses` counts the times that a message went without a mark, and `falls` the times that
     the count fell far back. `buried` has the index of what supersedes a row from below the floor.
-    `appended` has the new messages, if they are all that sets it apart from the view before.
     """
 
     listing: Listing
     transcript: Transcript
     rows: dict[str, Row]
     notes: dict[str, Note]
+    changed: list[Note]
     buried: Mapping[RowKey, int]
     number: int = 1
     losses: int = 0
     falls: int = 0
-    appended: Sequence[Note] = ()
 
     @classmethod
     def of(cls, listing: Listing, before: "View | None" = None) -> "View":
         buried = before._buried_in(listing) if before else {}
         transcript = listing.transcript()
         transcript.rows = [row for row in transcript.rows if row.key not in buried]
-        rows, notes = {}, {}
+        rows, notes, changed = {}, {}, []
         for row in transcript.rows:
             if row.message is not None:
                 name, stamp = row.message_id, (row.time, row.index)
@@ -76,8 +75,9 @@ class View:
                 if note is None or note.stamp != stamp:
                     content = hashlib.sha256(canonical(row.message)).digest()[:16]
                     note = Note(name, row.place, stamp, row.rank, content, tag(name, row.place[1]))
+                    changed.append(note)
                 rows[name], notes[name] = row, note
-        view = cls(listing, transcript, rows, notes, buried)
+        view = cls(listing, transcript, rows, notes, changed, buried)
         if before is None:
             return view
         old = before.listing
@@ -85,22 +85,8 @@ class View:
         fell = fell or (listing.floor == 0 < old.floor and listing.count != old.count)
         losses = before.losses + bool(view.lost_since(before))
         return attrs.evolve(
-            view,
-            number=before.number + 1,
-            losses=losses,
-            falls=before.falls + fell,
-            appended=view._appended_to(before),
+            view, number=before.number + 1, losses=losses, falls=before.falls + fell
         )
-
-    def _appended_to(self, before: "View") -> list[Note]:
-        old, new = before.listing.rows, self.listing.rows
-        notes, known = list(self.notes.values()), len(before.notes)
-        only_grew = (
-            (self.floor, new[: len(old)]) == (before.floor, old)
-            and all(row.mark is UNMARKED and row.message for row in new[len(old) :])
-            and notes[:known] == list(before.notes.values())
-        )
-        return notes[known:] if only_grew else []
 
     def _buried_in(self, listing: Listing) -> dict[RowKey, int]:
         if listing.floor <= self.floor and not self.buried:

@@ -224,6 +224,16 @@ async def test_a_thread_made_anew_between_polls_is_seen_from_its_start(new_store
     assert await take(events, 52) == ["-m39", "-m40", *ids(numbered(50, "n"))]
 
 
+async def test_a_thread_made_anew_with_as_many_rows_is_told_from_the_old_one(store):
+    await store.save_history("t", numbered(3))
+    events = follow(store)
+    await take(events, 3)
+    await store.delete_thread("t")
+    await store.save_history("t", numbered(3, "n"))
+    await store.remove_messages("t", ["n3"])
+    assert await take(events, 5) == ["-m1", "-m2", "-m3", "n1", "n2"]
+
+
 async def test_one_removal_has_every_remembered_message_checked(new_store, store):
     events = follow(new_store(window=4))
     await take(events, 0)

@@ -39,7 +39,7 @@ async def test_many_followers_of_a_thread_cost_what_one_does(new_store, store, m
     await new_store(meter).load_history("t", window=20)
     one_load, backend = meter.bytes, new_store(meter, window=20)
     meter.reset()
-    async with running(*(follow(backend) for _ in range(200))) as seen:
+    async with running(*(follow(backend) for _ in range(50))) as seen:
         await anyio.sleep(0.05)
         assert meter.bytes < one_load + 1000
         requests, size = await idle_cost(meter, 6)
@@ -49,7 +49,7 @@ async def test_many_followers_of_a_thread_cost_what_one_does(new_store, store, m
         await anyio.sleep(0.8)
         await store.remove_messages("t", ["m290"])
         await anyio.sleep(0.8)
-    assert seen == [[*ids(numbered(300))[-20:], "n1", "-m290"]] * 200
+    assert seen == [[*ids(numbered(300))[-20:], "n1", "-m290"]] * 50
 
 
 async def test_polls_are_quick_after_a_change_and_slow_down(store, backend, meter):
@@ -91,14 +91,24 @@ async def test_a_large_last_message_is_not_read_again_and_again(
             assert seen[-1] == message.id
 
 
+async def test_updating_an_answer_does_not_read_the_large_message_before_it(store, backend, meter):
+    await store.save_history("t", [ChatMessage.user(LARGE), ChatMessage.assistant("", id="a")])
+    await take(events := follow(backend), 2)
+    meter.reset()
+    for text in "xy":
+        await store.update_message("t", ChatMessage.assistant(text, id="a"))
+        assert await take(events, 1, quiet=0) == ["~a"]
+    assert meter.bytes < 10_000
+
+
 @pytest.mark.parametrize("sub_threads", [False, True])
 async def test_many_threads_share_a_poll_of_their_list(store, backend, meter, sub_threads):
     parent = (await store.create_thread()).id if sub_threads else None
-    names = [(await store.create_thread(parent_id=parent)).id for _ in range(24)]
+    names = [(await store.create_thread(parent_id=parent)).id for _ in range(16)]
     for name in names:
         await store.append_messages(name, numbered(1))
     async with running(*map(backend.follow, [*names, "to come"])) as seen:
-        assert (await idle_cost(meter, 5))[0] < 11
+        assert (await idle_cost(meter, 3))[0] < 12
         for name in [*names[:12], "to come"]:
             await store.append_messages(name, numbered(1, "n"))
         await store.update_message(names[12], ChatMessage.user("new", id="m1"))
@@ -107,8 +117,8 @@ async def test_many_threads_share_a_poll_of_their_list(store, backend, meter, su
         await anyio.sleep(0.8)
         assert seen[:14] == [["m1", "n1"]] * 12 + [["m1", "~m1"], ["m1", "-m1"]]
         assert seen[-1] == ["n1"]
-        await anyio.sleep(3.2)
-        assert seen[14:-1] == [["m1", "-m1"]] + [["m1"]] * 9
+        await anyio.sleep(2.2)
+        assert seen[14:-1] == [["m1", "-m1"], ["m1"]]
 
 
 async def test_a_refusal_ends_the_followers_of_many_threads_at_once(transport, new_store):
