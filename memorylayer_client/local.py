@@ -156,6 +156,8 @@ class LocalServer:
                 stdout=output,
                 stderr=output,
                 env=env | self._env,
+                # Ctrl+C must reach only the program, which may still have something to save.
+                start_new_session=True,
             )
         _children.add(self._process)
         return log

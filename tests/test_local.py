@@ -30,6 +30,7 @@ async def test_a_server_ignores_inherited_settings_and_stops_with_its_block(tmp_
     async with local_server("data") as server, HttpTransport(server.url) as transport:
         await Store(transport, workspace="w").save_history("t", numbered(1))
         pid = server.pid
+        assert os.getpgid(pid) != os.getpgrp(), "Ctrl+C would stop the server first"
     assert not is_running(pid)
     assert (tmp_path / "data" / "memorylayer.db").exists()
 
