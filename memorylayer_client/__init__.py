@@ -3,6 +3,7 @@
 import typing as _typing
 
 from ._core.api import Unset
+from ._core.exports import export_as as _export_as
 from ._core.paging import Page, Pager
 from ._core.retry import Retry
 from ._errors import (
@@ -154,6 +155,7 @@ __all__ = [
     "WorkspaceView",
     "WorkspaceViewPublisher",
 ]
+_export_as(__name__, globals())
 
 # A worker that only keeps transcripts does not pay for the other clients' models at start-up.
 if _typing.TYPE_CHECKING:

@@ -34,18 +34,16 @@ class MemoryLayerError(Exception):
 
 
 class TransportError(MemoryLayerError):
-    """No reply arrived.
-
-    `maybe_delivered` is false only when the server certainly did not run the request.
-    `permanent` is true when sending it again cannot help.
-    """
+    """No reply arrived, or none that can be accepted."""
 
     def __init__(
         self, message: str, *, maybe_delivered: bool = True, permanent: bool = False
     ) -> None:
         super().__init__(message)
         self.maybe_delivered = maybe_delivered
+        """False only when the server certainly did not run the request."""
         self.permanent = permanent
+        """True when sending the request again cannot help."""
 
 
 class ReplyTooLargeError(TransportError):
@@ -58,23 +56,23 @@ class ReplyTooLargeError(TransportError):
 
 
 class DecodeError(MemoryLayerError):
-    """A reply or a stored value does not have the expected form.
-
-    `status` is the reply's, where one reply is at fault.
-    """
+    """A reply or a stored value does not have the expected form."""
 
     def __init__(self, message: str, *, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
+        """The reply's HTTP status, where one reply is at fault."""
 
 
 class UnreadableMessageError(DecodeError):
-    """One row of a thread cannot be decoded. `position` counts the thread's rows from 0."""
+    """One row of a thread cannot be decoded."""
 
     def __init__(self, message: str, *, thread_id: str, position: int) -> None:
         super().__init__(message)
         self.thread_id = thread_id
+        """The thread that holds the row."""
         self.position = position
+        """The row's place in the thread, counted from 0."""
 
 
 class PageLimitError(MemoryLayerError):
@@ -87,28 +85,35 @@ class StaleHistoryError(MemoryLayerError):
     def __init__(self, thread_id: str, reason: str) -> None:
         super().__init__(f"thread {thread_id!r} is not as expected: {reason}; load it again")
         self.thread_id = thread_id
+        """The thread to load again."""
 
 
 class BindingError(MemoryLayerError):
-    """An execution binding was refused. `check` names the test that it failed."""
+    """An execution binding was refused."""
 
     def __init__(self, message: str, *, check: str) -> None:
         super().__init__(f"binding refused ({check}): {message}")
         self.check = check
+        """The name of the test that it failed."""
 
 
 class APIError(MemoryLayerError):
-    """The request was refused. `retry_after` is the delay asked for, in seconds, if any."""
+    """The request was refused."""
 
     def __init__(
         self, status: int, detail: str, method: str, path: str, *, retry_after: float | None = None
     ) -> None:
         super().__init__(f"{method} {path} answered {status}: {detail}")
         self.status = status
+        """The reply's HTTP status."""
         self.detail = detail
+        """The server's reason, or the start of a proxy's page."""
         self.method = method
+        """The request's method."""
         self.path = path
+        """The request's path, without its query."""
         self.retry_after = retry_after
+        """The delay that the server asked for, in seconds, if any."""
 
 
 class InvalidRequestError(APIError):

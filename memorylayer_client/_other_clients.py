@@ -2,6 +2,7 @@
 
 from ._agent_specifications import AgentSpecification, AgentSpecificationProvider
 from ._catalog import Catalog, CatalogProvider, McpServer, Skill
+from ._core.exports import export_as
 from ._memory.hits import MemoryHit
 from ._memory.recaller import Recaller
 from ._prompt_notes import PromptNote, PromptNoteProvider
@@ -49,3 +50,4 @@ __all__ = [
     "WorkspaceView",
     "WorkspaceViewPublisher",
 ]
+export_as("memorylayer_client", globals())

@@ -23,7 +23,9 @@ class Page(Generic[T]):
     """Part of a listing. It may be empty and still have a `next_token`."""
 
     items: tuple[T, ...]
+    """This page's items, in the listing's order."""
     next_token: str | None
+    """What `Pager.page` takes to give the next page, or None after the last."""
 
 
 class Pager(Generic[T]):

@@ -327,5 +327,6 @@ Part = (
     | ApprovalRequestPart
     | UnknownPart
 )
+"""Any part of a message. Tell them apart with `isinstance` or `match`."""
 
 put_defaults_on_class(*get_args(Part), ToolFailure, TodoItem)

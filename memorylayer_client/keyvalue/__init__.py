@@ -1,5 +1,6 @@
 """Small named state and session notes, kept in local files or on the server."""
 
+from .._core.exports import export_as as _export_as
 from ._config import Memories, open_memories
 from ._drivers import Driver, DriverContext, installed_drivers
 from ._file import FileMemory
@@ -19,3 +20,4 @@ __all__ = [
     "installed_drivers",
     "open_memories",
 ]
+_export_as(__name__, globals())
