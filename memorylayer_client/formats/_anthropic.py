@@ -25,6 +25,8 @@ from ._shaping import shape
 _NAME = "anthropic"
 _CALL_ID = re.compile(r"[A-Za-z0-9_-]+")
 _THINKING = ("thinking", "redacted_thinking")
+_SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
+_MAX_CACHE_MARKS = 4
 _OPENING = "(The conversation so far follows.)"
 
 
@@ -35,13 +37,16 @@ def to_anthropic(messages: Iterable[ChatMessage]) -> dict[str, Any]:
     """
     system: list[Json] = []
     turns: list[Json] = []
-    for message in shape(messages, id_fits=lambda call: bool(_CALL_ID.fullmatch(call.id))):
-        if message.role == "system" and "summary_through" not in message.meta:
+    history = shape(messages, id_fits=lambda call: bool(_CALL_ID.fullmatch(call.id)))
+    abandoned = _abandoned_server_calls(history)
+    for message in history:
+        if _is_instruction(message):
             system += _write_blocks(message.content, "system")
             continue
         role = "assistant" if message.role == "assistant" else "user"
         is_result = message.role == "tool"
         blocks = [_write_result(message)] if is_result else _write_blocks(message.content, role)
+        blocks = [b for b in blocks if b["type"] not in _SERVER_CALLS or b["id"] not in abandoned]
         # The API refuses a message that ends in thinking, as one that was cut short does.
         while blocks and blocks[-1]["type"] in _THINKING:
             blocks.pop()
@@ -53,6 +58,7 @@ def to_anthropic(messages: Iterable[ChatMessage]) -> dict[str, Any]:
         turns.insert(0, {"role": "user", "content": blocks_of(_OPENING)})
     if turns and turns[-1]["role"] == "assistant" and "text" in (last := turns[-1]["content"][-1]):
         last["text"] = last["text"].rstrip()  # The model goes on from it, but not from a space.
+    _drop_old_cache_marks(system, turns)
     turns = [turn | {"content": _parts.compact(turn["content"])} for turn in turns]
     return {"system": _parts.compact(system), "messages": turns}
 
@@ -67,6 +73,34 @@ def from_anthropic(messages: Iterable[Any] | Mapping[str, Any]) -> list[ChatMess
         opening = [{"role": "system", "content": system}] if system else []
         return from_anthropic(opening) + from_anthropic(messages["messages"])
     return read_each(messages, "an Anthropic message", _read)
+
+
+def _is_instruction(message: ChatMessage) -> bool:
+    return message.role == "system" and "summary_through" not in message.meta
+
+
+def _abandoned_server_calls(history: list[ChatMessage]) -> set[str]:
+    """The API goes on with an open call of one of its own tools, but not once a user has spoken."""
+    waiting, abandoned = set[str](), set[str]()
+    for message in history:
+        if message.role in ("user", "system") and not _is_instruction(message):
+            abandoned |= waiting
+        for block in (own(_NAME, p) for p in message.content if isinstance(p, UnknownPart)):
+            if block.get("type") in _SERVER_CALLS:
+                waiting.add(block["id"])
+            waiting.discard(block.get("tool_use_id", ""))
+            abandoned.discard(block.get("tool_use_id", ""))
+    return abandoned
+
+
+def _drop_old_cache_marks(system: list[Json], turns: list[Json]) -> None:
+    """Leave as many as a request may have: those of `system`, and then the newest."""
+    blocks: list[Json] = []
+    for block in (block for turn in turns for block in turn["content"]):
+        inner = block["content"] if block["type"] == "tool_result" else None
+        blocks += [*inner, block] if isinstance(inner, list) else [block]
+    for block in [one for one in blocks + system if "cache_control" in one][:-_MAX_CACHE_MARKS]:
+        del block["cache_control"]
 
 
 def _write_result(message: ChatMessage) -> Json:

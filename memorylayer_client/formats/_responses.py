@@ -24,6 +24,7 @@ from ._shaping import shape
 
 _NAME = "responses"
 _MAX_CALL_ID = 64
+_SCREENSHOT = "computer_screenshot"
 # The calls that the caller runs. Each is answered by an item of its type plus "_output".
 _TEXT_CALLS = ("function_call", "custom_tool_call")
 _BUILT_IN_CALLS = ("computer_call", "shell_call", "apply_patch_call")
@@ -160,7 +161,12 @@ def _write_result(message: ChatMessage, kinds: dict[str, str]) -> Json:
     kind, kept = kinds[result.call_id], own(_NAME, result)
     item = kept if kept.get("type") == f"{kind}_output" else {"type": f"{kind}_output"}
     if kind in _BUILT_IN_CALLS:
-        return item | others({"call_id": result.call_id, "output": result.output})
+        output = result.output
+        if output is None and rest and isinstance(image := rest[0], ImagePart):
+            output = others({"type": _SCREENSHOT, "image_url": Media(image).url}) | own(
+                _NAME, image
+            )
+        return item | others({"call_id": result.call_id, "output": output})
     blocks = blocks_of(result.output_text, "input_text") + _write_blocks(rest)
     return item | {"call_id": result.call_id, "output": _parts.compact(blocks, "input_text")}
 
@@ -214,7 +220,7 @@ def _read_block(block: Json) -> Part:
     kind = block["type"]
     if kind in ("input_text", "output_text", "text"):
         return TextPart(block["text"], extra=leftovers(_NAME, block, "type", "text"))
-    if kind == "input_image":
+    if kind in ("input_image", _SCREENSHOT):
         extra = leftovers(_NAME, block, "type", "image_url")
         return _parts.image_part(block.get("image_url"), extra)
     if kind != "input_file":
@@ -241,5 +247,7 @@ def _read_result(item: Json) -> list[Part]:
     output, rest = item.get("output"), list[Part]()
     if isinstance(output, list) and item["type"].removesuffix("_output") in _TEXT_CALLS:
         output, rest = _parts.split_output([_read_block(block) for block in output])
+    elif isinstance(output, dict) and output.get("type") == _SCREENSHOT:
+        output, rest = None, [_read_block(output)]
     extra = leftovers(_NAME, item, "call_id", "output")
     return [ToolResultPart(call_id=item["call_id"], output=output, extra=extra), *rest]

@@ -186,3 +186,41 @@ def test_bad_input_is_refused_with_its_cause(convert, given, cause):
 def test_from_dict_points_a_providers_message_to_formats(message):
     with pytest.raises(ValueError, match=r"memorylayer_client\.formats"):
         ChatMessage.from_dict(message)
+
+
+def test_only_a_server_tool_call_that_a_user_interrupted_is_left_out():
+    search = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}}
+    found = {"type": "web_search_tool_result", "tool_use_id": "s", "content": []}
+    question = {"role": "user", "content": "News?"}
+    paused = [question, {"role": "assistant", "content": [{"type": "text", "text": "Hm"}, search]}]
+    assert to_anthropic(from_anthropic(paused))["messages"] == paused
+    interrupted = to_anthropic(from_anthropic([*paused, question]))
+    assert interrupted["messages"][1] == {"role": "assistant", "content": "Hm"}
+    resumed = from_anthropic([*paused, {"role": "assistant", "content": [found]}, question])
+    assert to_anthropic(resumed)["messages"][1]["content"][1:] == [search, found]
+
+
+def test_anthropic_gets_the_systems_cache_mark_and_the_newest_others():
+    def marked(text):
+        return [{"type": "text", "text": text, "cache_control": {"type": "ephemeral"}}]
+
+    call = {"type": "tool_use", "id": "c", "name": "look", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "c", "content": marked("Seen")}
+    contents = [marked("a"), [call], [result], *map(marked, "bcd")]
+    turns = [{"role": ("user", "assistant")[n % 2], "content": c} for n, c in enumerate(contents)]
+    request = to_anthropic(from_anthropic({"system": marked("Be brief"), "messages": turns}))
+    assert (request["system"], request["messages"][3:]) == (marked("Be brief"), turns[3:])
+    assert "cache_control" not in str(request["messages"][:3])
+
+
+def test_a_computers_screenshot_is_an_image_for_every_provider():
+    shot = {"type": "computer_screenshot", "image_url": PNG_URL, "detail": "original"}
+    items = [
+        {"type": "computer_call", "call_id": "c", "action": {"type": "screenshot"}},
+        {"type": "computer_call_output", "call_id": "c", "output": shot},
+    ]
+    messages = from_responses(items)
+    assert to_responses(messages) == items
+    [image] = to_anthropic(messages)["messages"][-1]["content"][0]["content"]
+    assert image["source"]["data"] == PNG
+    assert to_openai(messages)[-1]["content"][-1]["image_url"] == {"url": PNG_URL}

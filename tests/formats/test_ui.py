@@ -1,5 +1,6 @@
 import pytest
 
+from memorylayer_client import ChatMessage
 from memorylayer_client.formats import from_anthropic, from_ui_messages, to_openai, to_ui_messages
 from tests.formats.threads import ANTHROPIC, UI, tool_part
 
@@ -27,3 +28,11 @@ async def test_handing_back_a_thread_that_a_backend_wrote_changes_nothing(store)
     result = await store.save_history("t", from_ui_messages(to_ui_messages(thread)), update=True)
     assert (result.appended, result.updated, result.misplaced) == ((), (), ())
     assert await store.load_history("t") == thread
+
+
+async def test_regenerating_from_the_uis_list_leaves_no_tool_result(store):
+    thread, again = from_anthropic(ANTHROPIC), ChatMessage.assistant("Again")
+    await store.save_history("t", thread)
+    old = from_ui_messages(to_ui_messages(thread)[2:])
+    await store.replace_messages("t", [message.id for message in old], [again])
+    assert await store.load_history("t") == [*thread[:2], again]
