@@ -2,7 +2,8 @@
 
 Entries are ordinary messages. Each write ends with a commit: a message with no text, which holds
 the record and the parent of each new entry. Commits are numbered, and the server's unique row ids
-let only one writer have each number. An entry counts once a commit names it.
+let only one writer have each number. An entry counts once a commit names it. A request that has
+deferred results and a new prompt is two linked messages, `<entry id>.results` and `<entry id>`.
 
 An entry on a branch that the conversation has left is shelved: its message is replaced, in its
 place, by one with no text that holds it. So frontends see only the current branch.
@@ -21,7 +22,7 @@ from pydantic_ai.conversation_store import ConversationEntry, ConversationRecord
 from .. import ChatMessage, DecodeError, DynamicPart, ToolResultPart
 from ..formats import for_model
 from . import _native
-from ._pydantic_messages import FRAMEWORK, from_reading, time_of
+from ._pydantic_messages import FRAMEWORK, RESULTS, from_reading, time_of
 
 # How the revision begins while no save has been made to a thread that something else began.
 UNSAVED = "begun-by-"
@@ -117,6 +118,9 @@ class Log:
             if reading.source is None and first[0].call_id in waiting:
                 continue
             message, source = from_reading(reading), reading.source or source
+            if reading.native is not None and entries and entries[-1].id == source + RESULTS:
+                parts: Any = [*entries.pop().message.parts, *message.parts]
+                message = dataclasses.replace(message, parts=parts)
             if message.parts or reading.native is not None:
                 pieces[source] = number = pieces.get(source, -1) + 1
                 name = f"{source}#{number}" if number else source

@@ -1,6 +1,7 @@
 """Pydantic AI's messages to and from chat messages."""
 
 import copy
+import dataclasses
 import json
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -23,23 +24,48 @@ from ..formats import from_responses, to_openai
 from . import _native
 
 FRAMEWORK = "pydantic_ai"
+# Ends the id of the first half of an entry that is stored as two messages.
+RESULTS = ".results"
 
 _LINKS: dict[str, Any] = {"image": pai.ImageUrl, "audio": pai.AudioUrl, "video": pai.VideoUrl}
 
 
-def to_messages(entries: Sequence[ConversationEntry]) -> list[ChatMessage]:
+def to_messages(
+    entries: Sequence[ConversationEntry], parent: ChatMessage | None
+) -> list[ChatMessage]:
     """Return one save's entries as messages. What a history processor made up shows nothing."""
+    before = _native.unwrap(FRAMEWORK, parent) if parent else None
+    runs = [before and before[0].get("run_id"), *(entry.message.run_id for entry in entries)]
     messages = []
     later: pai.ModelRequest | None = None
-    for entry in reversed(entries):
-        message = entry.message
+    for entry, earlier_run in reversed(list(zip(entries, runs, strict=False))):
+        name, message = entry.id, entry.message
         is_made_up = later is not None and _was_put_before(message, later)
-        if not is_made_up and isinstance(message, pai.ModelRequest) and message.run_id:
-            later = message
-        native = json.loads(pai.ModelMessagesTypeAdapter.dump_json([message]))
-        parts = [] if is_made_up else [one for part in native[0]["parts"] for one in _show(part)]
-        messages.append(_native.wrap(FRAMEWORK, native, _role(message, parts), parts, entry.id))
+        if not is_made_up and isinstance(message, pai.ModelRequest):
+            later = message if message.run_id else later
+            if message.run_id != earlier_run and _has_results_and_prompt(message):
+                messages.append(_wrap(name, dataclasses.replace(message, parts=message.parts[-1:])))
+                name, message = (
+                    name + RESULTS,
+                    dataclasses.replace(message, parts=message.parts[:-1]),
+                )
+        messages.append(_wrap(name, message, is_shown=not is_made_up))
     return messages[::-1]
+
+
+def _has_results_and_prompt(request: pai.ModelRequest) -> bool:
+    """A tool's `ToolReturn.content` is a prompt part too, but usually a list with attachments."""
+    if not any(getattr(part, "tool_name", None) for part in request.parts):
+        return False
+    last = request.parts[-1]
+    return isinstance(last, pai.UserPromptPart) and isinstance(last.content, str)
+
+
+def _wrap(name: str, message: pai.ModelMessage, *, is_shown: bool = True) -> ChatMessage:
+    native = json.loads(pai.ModelMessagesTypeAdapter.dump_json([message]))
+    pairs = zip(native[0]["parts"], message.parts, strict=True)
+    parts = [one for part, original in pairs if is_shown for one in _show(part, original)]
+    return _native.wrap(FRAMEWORK, native, _role(message, parts), parts, name)
 
 
 def _was_put_before(message: pai.ModelMessage, request: pai.ModelRequest) -> bool:
@@ -61,8 +87,9 @@ def _role(message: pai.ModelMessage, parts: list[Part]) -> str:
     return "tool" if any(isinstance(part, ToolResultPart) for part in parts) else "user"
 
 
-def _show(part: dict[str, Any]) -> list[Part]:
+def _show(part: dict[str, Any], original: Any) -> list[Part]:
     kind, content = part["part_kind"], part.get("content")
+    items = content if isinstance(content, list) else [content]
     if kind == "text":
         return [TextPart(part["content"])]
     if kind == "speech" and part.get("transcript"):
@@ -76,11 +103,16 @@ def _show(part: dict[str, Any]) -> list[Part]:
         return [ToolCallPart(id=call.id, name=call.name, args=call.args)]
     if kind in ("tool-return", "retry-prompt") and part.get("tool_name"):
         failed = kind == "retry-prompt" or part.get("outcome", "success") != "success"
+        files = []
+        if getattr(original, "files", None):
+            is_file = list(map(pai.is_multi_modal_content, original.content_items()))
+            files = [item for at, item in enumerate(items) if is_file[at]]
+            content = [item for at, item in enumerate(items) if not is_file[at]] or None
         call_id, name, output = part["tool_call_id"], part["tool_name"], _native.showable(content)
-        return [ToolResultPart(call_id=call_id, name=name, output=output, is_error=failed)]
+        result = ToolResultPart(call_id=call_id, name=name, output=output, is_error=failed)
+        return [result, *filter(None, map(_show_content, files))]
     if kind in ("user-prompt", "file"):
-        items = content if isinstance(content, list) else [content]
-        return [shown for item in items if (shown := _show_content(item))]
+        return list(filter(None, map(_show_content, items)))
     return []
 
 

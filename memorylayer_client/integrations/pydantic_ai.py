@@ -124,9 +124,9 @@ class MemoryLayerConversationStore(ConversationStore):
         line = [one for tip in tips for one in source.ancestry(tip) if one not in log.committed]
         links: Links = {one: source.parents[one] for one in line}
         messages = [source.messages[one] for one in links if origin and one in source.messages]
-        messages += to_messages(new_entries)
-        for entry in new_entries:
-            links[entry.id], base = base, entry.id
+        for message in to_messages(new_entries, source.messages.get(base or "")):
+            messages.append(message)
+            links[message.id], base = base, message.id
         record, abandoned = dataclasses.replace(record, head_id=base), log.uncommitted()
         await self._store.append_messages(name, messages)
         won = False

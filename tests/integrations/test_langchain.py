@@ -481,6 +481,14 @@ async def test_redacted_text_is_never_sent_to_the_server(storage, new_store, los
     assert not any(b"@example" in request.body for request in lossy.requests)
 
 
+@alone
+async def test_input_that_a_guardrail_refuses_is_not_stored(run, store):
+    with pytest.raises(Exception, match="email"):
+        await say(run, "al@example.com", after=[PIIMiddleware("email", strategy="block")])
+    await say(run, "b", "B")
+    assert await transcript(store) == turn("b")
+
+
 @besides("InMemorySaver", "MemoryLayerSaver")
 @pytest.mark.parametrize(
     ("decision", "result"),

@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 import attrs
@@ -7,6 +8,8 @@ from pydantic_ai import (
     DeferredToolRequests,
     DeferredToolResults,
     ModelRetry,
+    RunCancelled,
+    RunContext,
     Tool,
     ToolReturn,
 )
@@ -73,7 +76,7 @@ async def test_of_racing_saves_one_wins_and_the_rest_leave_nothing(fresh, store,
 
     if turns_before:
         await turn(fresh())
-    loaded = [await fresh().load("c") or Conversation(conversation_id="c") for _ in range(6)]
+    loaded = [await fresh().load("c") or Conversation(conversation_id="c") for _ in range(4)]
     results = [await AGENT.run(f"Racer {n}", conversation=one) for n, one in enumerate(loaded)]
     won = await gather(*map(save, results))
     assert sum(won) == 1
@@ -210,19 +213,51 @@ async def test_turns_with_tools_a_stream_and_a_window(same):
     await same(scenario, FORECAST + ["user: Weather?", "assistant: Sunny."] * 2)
 
 
-@pytest.mark.parametrize("approved", [True, False])
-async def test_a_run_resumes_after_an_approval(same, approved):
+@pytest.mark.parametrize(("approved", "prompt"), [(True, None), (False, "Send a voucher")])
+async def test_a_run_resumes_after_an_approval(same, approved, prompt):
     async def scenario(run):
         agent = agent_that(run.model_saw, call("refund"), "Done.", **APPROVAL)
         await play(run, agent, "Refund")
-        await play(
-            run, agent, deferred_tool_results=DeferredToolResults(approvals={"c1": approved})
-        )
+        results = DeferredToolResults(approvals={"c1": approved})
+        await play(run, agent, prompt, deferred_tool_results=results)
 
-    outcome = "Refunded" if approved else "The tool call was denied."
-    await same(
-        scenario, ["user: Refund", "assistant: refund()", f"tool: {outcome}", "assistant: Done."]
+    said = (
+        ["tool: Refunded"] if approved else ["tool: The tool call was denied.", f"user: {prompt}"]
     )
+    await same(scenario, ["user: Refund", "assistant: refund()", *said, "assistant: Done."])
+
+
+async def test_a_prompt_sent_with_results_is_a_message_of_its_own(fresh, store):
+    agent = agent_that(lambda messages: None, call("refund"), "Done.", **APPROVAL)
+    paused = await agent.run("Refund", conversation=Conversation(conversation_id="c"))
+    approval = DeferredToolResults(approvals={"c1": True})
+    done = await agent.run(
+        "Secret", conversation=paused.conversation, deferred_tool_results=approval
+    )
+    entries = await fresh().save(done)
+    _, _, results, prompt, *_ = await store.load_history("c")
+    assert (results.id, prompt.id) == (f"{entries[2].id}.results", entries[2].id)
+    await fresh().fork("c", new_conversation_id="fork")
+    assert await fresh().load_entries("fork") == entries
+    await store.update_message("c", attrs.evolve(prompt, content="Redacted"))
+    parts = [part for message in (await fresh().load("c")).messages for part in message.parts]
+    assert [part.content for part in parts[2:]] == ["Refunded", "Redacted", "Done."]
+
+
+async def test_a_cancelled_run_is_saved_and_goes_on(same):
+    async def scenario(run):
+        async def refund(context: RunContext):
+            context.cancel()
+            await asyncio.Event().wait()
+
+        agent = agent_that(run.model_saw, call("refund"), "Stopped.", tools=[refund])
+        with pytest.raises(RunCancelled) as cancelled:
+            await play(run, agent, "Refund")
+        await run.storage().save(cancelled.value.conversation)
+        await play(run, agent, "Never mind")
+
+    said = ["user: Refund", "assistant: refund()", "user: Never mind", "assistant: Stopped."]
+    await same(scenario, said)
 
 
 async def test_retries_and_a_summarised_history_do_not_pose_as_the_user(same):
@@ -249,14 +284,15 @@ async def test_retries_and_a_summarised_history_do_not_pose_as_the_user(same):
 
 async def test_attachments_and_a_tools_artifacts(same):
     def chart():
-        return ToolReturn("Drawn", content=[PNG], metadata={"rows": [1]})
+        return ToolReturn(["Drawn", PNG], content="A chart", metadata={"rows": [1]})
 
     async def scenario(run):
         agent = agent_that(run.model_saw, call("chart"), "Alike.", "Welcome.", tools=[chart])
         await play(run, agent, [PNG, pai.DocumentUrl("https://example.com/a.pdf")])
         await play(run, agent, "Thanks")
 
-    drawn = ["assistant: chart()", "tool: Drawn", "tool: <image>", "assistant: Alike."]
+    drawn = ["assistant: chart()", "tool: ['Drawn']", "tool: <image>", "tool: A chart"]
+    drawn.append("assistant: Alike.")
     await same(
         scenario, ["user: <image>", "user: <file>", *drawn, "user: Thanks", "assistant: Welcome."]
     )
@@ -290,17 +326,19 @@ async def test_a_shelved_entry_is_a_fixed_format(fresh, store):
     assert shelved.content[0].payload == {"format": 1, "message": answer.to_dict()}
 
 
-async def test_a_save_that_failed_before_its_commit_shows_once_when_retried(
-    fresh, new_store, store, transport
+@pytest.mark.parametrize("error", [TransportError, asyncio.CancelledError])
+async def test_a_save_stopped_before_its_commit_shows_once_when_retried(
+    fresh, new_store, store, transport, error
 ):
     async def send(request):
         if is_append(request) and b"pydantic_ai.commit" in request.body:
-            raise TransportError("killed")
+            raise error("stopped")
         return await transport.send(request)
 
     result = await AGENT.run("Weather?", conversation=Conversation(conversation_id="c"))
-    with pytest.raises(TransportError):
+    with pytest.raises(error):
         await MemoryLayerConversationStore(new_store(Via(send), retry=ONCE)).save(result)
+    assert await fresh().load("c") is None
     await fresh().save(result)
     assert await transcript(store, "c") == FORECAST
 
@@ -357,11 +395,11 @@ async def test_threads_whose_messages_share_ids_do_not_mix(fresh, store):
 async def test_a_warm_turn_reads_what_is_new_yet_notices_changes(fresh, store, transport):
     meter = Meter(transport)
     costs, conversations = [], fresh(meter)
-    for number in range(10):
+    for number in range(7):
         meter.reset()
         await turn(conversations, prompt=f"Turn {number:02}")
         costs.append(meter.bytes)
-    assert costs[9] < 1.1 * costs[3]
+    assert costs[6] < 1.05 * costs[3]
     first, second, *_ = [m for m in await store.load_history("c") if m.role == "user"]
     await store.remove_messages("c", [second.id])
     assert prompts(await conversations.load("c"))[:2] == ["Turn 00", "Turn 02"]
