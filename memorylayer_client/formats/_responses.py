@@ -248,6 +248,6 @@ def _read_result(item: Json) -> list[Part]:
     if isinstance(output, list) and item["type"].removesuffix("_output") in _TEXT_CALLS:
         output, rest = _parts.split_output([_read_block(block) for block in output])
     elif isinstance(output, dict) and output.get("type") == _SCREENSHOT:
-        output, rest = None, [_read_block(output)]
+        rest, output = [_read_block(output)], None
     extra = leftovers(_NAME, item, "call_id", "output")
     return [ToolResultPart(call_id=item["call_id"], output=output, extra=extra), *rest]

@@ -1,8 +1,9 @@
+import attrs
 import pytest
 
-from memorylayer_client import ChatMessage
+from memorylayer_client import ChatMessage, ImagePart, TextPart, ToolCallPart
 from memorylayer_client.formats import from_anthropic, from_ui_messages, to_openai, to_ui_messages
-from tests.formats.threads import ANTHROPIC, UI, tool_part
+from tests.formats.threads import ANTHROPIC, PNG_URL, UI, tool_part
 
 pytestmark = pytest.mark.anyio
 
@@ -36,3 +37,14 @@ async def test_regenerating_from_the_uis_list_leaves_no_tool_result(store):
     old = from_ui_messages(to_ui_messages(thread)[2:])
     await store.replace_messages("t", [message.id for message in old], [again])
     assert await store.load_history("t") == [*thread[:2], again]
+
+
+@pytest.mark.parametrize("extra", [ImagePart(data_uri=PNG_URL), TextPart("More")])
+@pytest.mark.parametrize("fuller", ["a", "b", "ac"])
+def test_parallel_results_keep_their_order_when_some_have_more_to_show(extra, fuller):
+    thread = [ChatMessage.assistant(*(ToolCallPart(id=name, name="look") for name in "abc"))]
+    for name in "abc":
+        result = ChatMessage.tool(name, "Seen")
+        thread.append(attrs.evolve(result, content=[*result.content, *[extra] * (name in fuller)]))
+    thread.append(ChatMessage.assistant("Done"))
+    assert from_ui_messages(to_ui_messages(thread)) == thread

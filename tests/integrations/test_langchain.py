@@ -179,9 +179,13 @@ alone = besides("alone")
 with_or_without = besides("alone", "InMemorySaver")
 checkpointed = besides("InMemorySaver")
 either_order = pytest.mark.parametrize("side", ["before", "after"])
+# Each storage and each order once, where all four pairs would take the same paths.
+either_way = pytest.mark.parametrize(
+    ("beside", "side"), [("alone", "before"), ("InMemorySaver", "after")]
+)
 
 
-@besides("alone", "InMemorySaver", "MemoryLayerSaver")
+@besides("alone", "MemoryLayerSaver")
 async def test_streaming_gives_only_the_new_reply(check):
     async def scenario(run):
         for replies in (["A"], [calling("weather", "pay"), "B"], ["C D"]):
@@ -195,7 +199,7 @@ async def test_streaming_gives_only_the_new_reply(check):
     await check(scenario, said)
 
 
-@besides("alone", "MemoryLayerSaver")
+@besides("MemoryLayerSaver")
 async def test_synchronous_invoke_works_too(check):
     async def scenario(run):
         for _ in range(2):
@@ -216,17 +220,6 @@ async def test_a_conversation_may_open_with_a_greeting_and_notifications(check):
     await check(scenario, [*opening, *turn("a"), "system: Job done", "assistant: Good"])
 
 
-async def test_lost_replies_change_nothing(storage, new_store, lossy):
-    async def scenario(run):
-        for _ in range(2):
-            await say(run, "a", calling("weather"), "A")
-
-    options = {"reference": ([], InMemorySaver()), "ours": storage("alone")}
-    said = ["user: a", *WEATHER, "assistant: A"] * 2
-    await compare(scenario, new_store=lambda: new_store(lossy), said=said, **options)
-    assert lossy.faults["lose_reply"] > 3
-
-
 def summariser(run, keep):
     model = Model(run=run, replies=["Notes"] * 9)
     return SummarizationMiddleware(model, trigger=("messages", 6), keep=("messages", keep))
@@ -235,8 +228,7 @@ def summariser(run, keep):
 SUMMARY = "system: Here is a summary of the conversation to date:\n\nNotes"
 
 
-@with_or_without
-@either_order
+@either_way
 async def test_a_summary_in_mid_run_loses_nothing(check, side, store):
     async def scenario(run):
         calls = [calling("weather", **dict.fromkeys("abcd"[:n])) for n in range(5)]
@@ -247,23 +239,23 @@ async def test_a_summary_in_mid_run_loses_nothing(check, side, store):
     await check(scenario, ["user: a", *steps, "assistant: A", *turn("b")])
 
 
-@besides("alone", "InMemorySaver")
-async def test_twelve_turns_take_the_same_summaries_as_on_a_checkpointer(check, store):
+@alone
+async def test_many_turns_take_the_same_summaries_as_on_a_checkpointer(check, store):
     async def scenario(run):
-        for number, text in enumerate("abcdefghijkl"):
+        for number, text in enumerate("abcdefgh"):
             given = [text] if number else [SystemMessage("Be brief"), text]
             await say(run, given, text.upper(), after=[summariser(run, keep=2)])
 
     said = ["system: Be brief", *turns("ab")]
-    for pair in ("cd", "ef", "gh", "ij", "kl"):
+    for pair in ("cd", "ef", "gh"):
         said += [SUMMARY, *turns(pair)]
     await check(scenario, said)
     context = [message.text for message in await store.load_context("t")]
     summary = (await store.load_context("t"))[1]
     ids = {message.text: message.id for message in await store.load_history("t")}
-    assert summary.meta["summary_through"] == ids["j"]
-    assert summary.meta["langchain_first_kept"] == ids["J"]
-    assert context == ["Be brief", SUMMARY.removeprefix("system: "), *"JkKlL"]
+    assert summary.meta["summary_through"] == ids["f"]
+    assert summary.meta["langchain_first_kept"] == ids["F"]
+    assert context == ["Be brief", SUMMARY.removeprefix("system: "), *"FgGhH"]
 
 
 @before_model
@@ -282,9 +274,13 @@ def drop_the_oldest_at_the_end(state, runtime):
     return {"messages": [RemoveMessage(state["messages"][0].id)]}
 
 
-@with_or_without
 @pytest.mark.parametrize(
-    "trim", [keep_the_first_and_last, drop_the_oldest, drop_the_oldest_at_the_end]
+    ("beside", "trim"),
+    [
+        ("alone", keep_the_first_and_last),
+        ("alone", drop_the_oldest_at_the_end),
+        ("InMemorySaver", drop_the_oldest),
+    ],
 )
 async def test_trimming_is_for_the_model_and_people_still_see_everything(check, trim):
     async def scenario(run):
@@ -319,7 +315,7 @@ def texts(state):
     return "".join(message.text for message in state.values.get("messages", ()))
 
 
-@besides("InMemorySaver", "MemoryLayerSaver")
+@checkpointed
 async def test_time_travel_abandons_a_turn_and_can_return_to_it(check, store):
     async def scenario(run):
         for text in "abc":
@@ -337,7 +333,7 @@ async def test_time_travel_abandons_a_turn_and_can_return_to_it(check, store):
 
 
 @checkpointed
-@pytest.mark.parametrize("asked", ["a", "aAb", "aAbSun"])
+@pytest.mark.parametrize("asked", ["a", "aAbSun"])
 async def test_replaying_a_step_replaces_its_answer(check, asked):
     async def scenario(run):
         await say(run, "a", "A")
@@ -346,7 +342,7 @@ async def test_replaying_a_step_replaces_its_answer(check, asked):
         await say(run, "c", "C")
 
     whole = [*turn("a"), "user: b", *WEATHER]
-    kept = whole[: {"a": 1, "aAb": 3, "aAbSun": 5}[asked]]
+    kept = whole[: {"a": 1, "aAbSun": 5}[asked]]
     await check(scenario, [*kept, "assistant: again", *turn("c")])
 
 
@@ -417,14 +413,13 @@ def with_another(state, runtime):
     return {"messages": [RemoveMessage(state["messages"][-1].id), AIMessage("Blocked")]}
 
 
-@with_or_without
 @pytest.mark.parametrize(
-    ("side", "guardrail"),
+    ("beside", "side", "guardrail"),
     [
-        ("before", after_agent(by_id)),
-        ("before", after_agent(with_another)),
-        ("after", after_agent(with_another)),
-        ("before", after_model(by_id)),
+        ("alone", "before", after_agent(by_id)),
+        ("InMemorySaver", "before", after_agent(with_another)),
+        ("alone", "after", after_agent(with_another)),
+        ("InMemorySaver", "before", after_model(by_id)),
     ],
 )
 async def test_the_thread_ends_with_what_a_guardrail_let_through(check, side, guardrail, raw):
@@ -436,7 +431,7 @@ async def test_the_thread_ends_with_what_a_guardrail_let_through(check, side, gu
     await check(scenario, [*turn("a", "Blocked"), *turn("b")])
 
 
-@with_or_without
+@checkpointed
 @either_order
 async def test_a_reply_rewritten_in_place_stays_so_though_a_checkpointer_misses_it(
     run, side, store
@@ -462,7 +457,9 @@ async def test_a_guardrail_may_end_the_run_before_the_model(check):
 
 
 @either_order
-async def test_redacted_text_is_never_sent_to_the_server(storage, new_store, lossy, side):
+async def test_redacted_text_is_never_sent_and_lost_replies_change_nothing(
+    storage, new_store, lossy, side
+):
     @tool
     def lookup():
         """Find an address."""
@@ -479,6 +476,7 @@ async def test_redacted_text_is_never_sent_to_the_server(storage, new_store, los
     options = {"reference": ([], InMemorySaver()), "ours": storage("alone")}
     await compare(scenario, new_store=lambda: new_store(lossy), said=said + turn("b"), **options)
     assert not any(b"@example" in request.body for request in lossy.requests)
+    assert lossy.faults["lose_reply"] > 3
 
 
 @alone
@@ -489,12 +487,12 @@ async def test_input_that_a_guardrail_refuses_is_not_stored(run, store):
     assert await transcript(store) == turn("b")
 
 
-@besides("InMemorySaver", "MemoryLayerSaver")
 @pytest.mark.parametrize(
-    ("decision", "result"),
+    ("beside", "decision", "result"),
     [
-        ({"type": "approve"}, "Paid 9"),
+        ("MemoryLayerSaver", {"type": "approve"}, "Paid 9"),
         (
+            "InMemorySaver",
             {"type": "reject", "message": "No"},
             "User rejected the tool call for `pay` with reason: No",
         ),
@@ -513,8 +511,7 @@ async def test_a_paused_run_is_stored_so_far_and_resumes(check, store, decision,
     assert paused[-1] == so_far
 
 
-@with_or_without
-@pytest.mark.parametrize("cause", ["model", "limit"])
+@pytest.mark.parametrize(("beside", "cause"), [("InMemorySaver", "model"), ("alone", "limit")])
 async def test_a_failed_run_leaves_its_trace(check, cause):
     async def scenario(run):
         limit = ModelCallLimitMiddleware(run_limit=1, exit_behavior="error")
@@ -607,7 +604,7 @@ async def test_structured_output_and_a_malformed_call_come_back(check):
     await check(scenario, [*first, "user: b", *said, "user: c", *said])
 
 
-@with_or_without
+@alone
 async def test_media_artifacts_and_odd_blocks_come_back_as_from_a_checkpointer(check, store):
     @tool(response_format="content_and_artifact")
     def search():

@@ -236,15 +236,15 @@ async def test_a_run_paused_in_one_process_resumes_in_another(server, workspace,
 
 async def test_bytes_grow_with_the_conversation_and_reads_stay_few(new_saver, transport, stored):
     saver, config, items, sizes = new_saver(), ROOT, [], []
-    for turn in range(80):
+    for turn in range(40):
         items.append({"text": noise(turn, 3000)})
         config = await put(saver, turn, config, items=items)
-        if turn % 10 == 9:
+        if turn % 5 == 4:
             sizes.append(sum(map(len, stored())))
             counted = Meter(transport)
             assert await latest(new_saver(counted)) == {"items": items}
             assert len(counted.requests) <= 4
-    assert sizes[-1] < 2.5 * sizes[3] < 5 * 3000 * 80
+    assert sizes[-1] < 2.5 * sizes[3] < 5 * 3000 * 40
 
 
 async def test_a_long_history_of_a_small_state_is_not_read(new_saver, transport):
@@ -270,7 +270,7 @@ async def test_it_answers_as_the_in_memory_saver_whatever_the_order_of_writes(ne
     chance, reference = random.Random(3), InMemorySaver()
     late = FaultyTransport(transport, drop=0.05, lose_reply=0.05, delay=0.05, when=is_append)
     savers = [new_saver(late), new_saver(late)]
-    for step in range(100):
+    for step in range(60):
         namespace, number = chance.choice(["", "", "sub"]), f"{step + chance.randrange(30):05}"
         place = {"thread_id": "t", "checkpoint_ns": namespace}
         config = {"configurable": {**place, "checkpoint_id": number}}

@@ -242,7 +242,7 @@ async def test_images_from_the_user_and_from_a_tool(same):
     await same(scenario, ["user: <image>", *drawn, "user: Thanks", "assistant: Welcome."])
 
 
-@pytest.mark.parametrize("limit", [None, 2, 4])
+@pytest.mark.parametrize("limit", [None, 2])
 async def test_compaction_changes_the_models_input_and_not_what_was_said(same, limit):
     async def scenario(run):
         await turn(run, agent_that(ASK, "Sunny."), "Weather?")

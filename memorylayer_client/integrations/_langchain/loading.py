@@ -80,8 +80,7 @@ class Context:
         ids = [row.id for row in self._rows]
         for at, row in enumerate(self._rows):
             if FIRST_KEPT in row.meta:
-                # A context keeps the opening system messages and the user's latest, even where a
-                # summary covers them. LangChain does not.
+                # A context keeps the opening system messages under a summary. LangChain does not.
                 end = ids.index(row.meta[FIRST_KEPT]) if row.meta[FIRST_KEPT] in ids else at
                 unwanted.update(ids[:at], ids[at + 1 : end])
             elif row.id == floor:
