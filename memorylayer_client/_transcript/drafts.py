@@ -60,7 +60,7 @@ def id_for(draft: Draft, home: tuple[str, str], now: Situation) -> str:
 
 def _can_collide(draft: Draft) -> bool:
     """Whether another user's thread of this name could have the same id: it names no row's time."""
-    return isinstance(draft.name, str) or (type(draft.name) is list and draft.name[0] == "first")
+    return isinstance(draft.name, str) or draft.name[0] == "first"
 
 
 def _probe_of_plain_id(now: Situation) -> Draft | None:
@@ -74,8 +74,8 @@ def _probe_of_plain_id(now: Situation) -> Draft | None:
 
 def _first_version(now: Situation, message: ChatMessage, place: Place | None, owned: bool) -> Draft:
     if retirement := now.view.retired.get(message.id):
-        name = ["revives", message.id, retirement.life, retirement.by.time.isoformat()]
-        return Draft(message, name, Mark(life=retirement.life + 1, place=place))
+        life, time = retirement.life, retirement.by.time.isoformat()
+        return Draft(message, ["revives", message.id, life, time], Mark(life + 1, place=place))
     return Draft(message, message.id, Mark(place=place) if place else UNMARKED, owned=owned)
 
 
@@ -104,8 +104,8 @@ def _as_compare_and_set(now: Situation, draft: Draft) -> Draft:
     hole = next((n for n in reversed(range(start, now.known.count)) if n not in used), None)
     if last is None:
         return draft._replace(name=["first", hole])
-    name = ["after", last.message_id, last.place.time.isoformat(), hole]
-    return draft._replace(name=name, owned=False)
+    time = last.place.time.isoformat()
+    return draft._replace(name=["after", last.message_id, time, hole], owned=False)
 
 
 def _retiring(now: Situation, found: list[Draft]) -> list[Draft]:

@@ -15,7 +15,7 @@ def later_rows(now: Situation) -> list[Row]:
 def verdict(now: Situation) -> Stale | Delete | None:
     """Return None to go on. A save that lost after its rows were accepted takes them back."""
     call = now.call
-    reason = call.withdrawing or _what_has_gone(now) or _what_has_come(now)
+    reason = _what_has_gone(now) or _what_has_come(now)
     if not reason and not call.acknowledged:
         reason = _what_has_changed(now)
     if not reason:
@@ -23,7 +23,7 @@ def verdict(now: Situation) -> Stale | Delete | None:
     acknowledged = {row.key for row in call.acknowledged.values()}
     own = [row for _, row in now.held if row.key in acknowledged]
     own = [row for row in own if row.message_id in call.appended]
-    return Delete(own[::-1], reason) if own else Stale(reason)
+    return Delete(own[::-1]) if own else Stale(reason)
 
 
 def _what_has_changed(now: Situation) -> str:
@@ -59,14 +59,13 @@ def _what_has_come(now: Situation) -> str:
     if not ours and not now.absent and not (now.wanted.update and now.differing):
         return ""  # The winner is being repeated.
     given = {message.id for message in now.wanted.messages}
-    shown = given | {edited_id(message) for message in now.wanted.messages}
+    # An edit of a message that the caller does not have is no news to it.
+    shown = {None, *given, *(edited_id(message) for message in now.wanted.messages)}
     later = later_rows(now)
     intruders = []
     for number, row in enumerate(later):
         message = now.known.message_of(row)
-        target = edited_id(message)
-        counts = not is_summary(message) and (target is None or target in shown)
-        if counts and row.message_id not in given:
+        if row.message_id not in given and edited_id(message) in shown and not is_summary(message):
             intruders.append(number)
     first_own = next((n for n, row in enumerate(later) if row.message_id in ours), len(later))
     # Once others have written after our rows they may have built on them, and so those stay.

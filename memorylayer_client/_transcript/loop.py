@@ -103,6 +103,8 @@ class Loop:
 
     async def _read(self, step: Read | ReadEarlier) -> None:
         table, known, call = self.table.without_retries(), self.known, self.call
+        if known.floor is None:
+            call.read_ranges.clear()  # What they showed has been forgotten.
         if isinstance(step, ReadEarlier):
             found = await table.before(known.floor, known.depth, step.limit)
             if known.floor is not None:
@@ -116,8 +118,6 @@ class Loop:
         if known.took_listing(found):
             call.read_ranges.append((found.floor, found.ceiling))
             self._claim_refused_rows(found)
-        else:
-            call.read_ranges.clear()
 
     def _claim_refused_rows(self, found: Listing) -> None:
         """A batch that is refused part-way leaves its first rows behind, uncounted."""
@@ -149,7 +149,6 @@ class Loop:
         if undone := call.deleted.keys() & {row.key for row in step.rows}:
             call.deleted = {key: row for key, row in call.deleted.items() if key not in undone}
             raise TransportError(f"thread {self.table.thread_id!r}: the server undid a delete")
-        call.withdrawing = step.withdrawing
         call.deleting.update(row.message_id for row in step.rows)
         for row in step.rows:
             is_live = view.live.get(row.message_id) is row
@@ -266,7 +265,6 @@ class Loop:
         call.refusals[first.message.id] += 1
         if call.refusals[first.message.id] == SUSPICIOUS_REFUSALS:
             self.known.forget()  # The row may be anywhere in the thread.
-            call.read_ranges.clear()
         return call.refusals[first.message.id] <= SUSPICIOUS_REFUSALS
 
     def _claim(self, batch: _Batch) -> None:

@@ -42,10 +42,9 @@ class _After:
     tie: float = 0.0
 
     def is_ahead(self, row: Row) -> bool:
-        place = row.place
-        if place.position > self.high or self.last is None:
+        if row.position > self.high or self.last is None:
             return True
-        return place.position >= self.floor and place > (*self.last, self.tie)
+        return row.position >= self.floor and row.place > (*self.last, self.tie)
 
 
 @attrs.define
@@ -88,8 +87,8 @@ class _Forward:
         taken, left = waiting[:size], waiting[size:]
         if not left and found.ceiling is None:
             return late + taken, None
-        floors = [row.place.position for row in left]
-        high = max(at.high, *(row.place.position for row in taken))
+        floors = [row.position for row in left]
+        high = max(at.high, *(row.position for row in taken))
         time, position, tie = taken[-1].place
         floor = min(floors if found.ceiling is None else [*floors, found.ceiling])
         token = write_token(_After(floor, high, (time, position), tie))
@@ -132,7 +131,7 @@ def _settled(found: Listing, waiting: list[Row]) -> int:
     last = found.rows[-_LOOKAHEAD + 1 :]
     if is_regular(last, found.count):
         horizon = last[0].index
-        return next((n for n, r in enumerate(waiting) if r.place.position >= horizon), len(waiting))
+        return next((n for n, r in enumerate(waiting) if r.position >= horizon), len(waiting))
     oldest = min((row.time, row.index) for row in last)
     return next((n for n, row in enumerate(waiting) if row.place >= oldest), len(waiting))
 
@@ -153,8 +152,7 @@ class _Before:
     marked: tuple[tuple[int, int], ...]
 
     def is_ahead(self, row: Row) -> bool:
-        place = row.place
-        return place.position < self.low or (place.position < self.ceiling and place < self.first)
+        return row.position < self.low or (row.position < self.ceiling and row.place < self.first)
 
 
 @attrs.frozen
@@ -181,7 +179,7 @@ class _Backward:
             notes = {note for note in notes if note[1] < found.floor}
             rows = {row.key: row for row in [*above, *found.rows]}
             live = resolve(sorted(rows.values(), key=by_index), count).rows
-            waiting = [r for r in live if r.place.position >= found.floor]
+            waiting = [r for r in live if r.position >= found.floor]
             waiting = [row for row in waiting if at is None or at.is_ahead(row)]
             if waiting or not found.floor:
                 break
@@ -189,18 +187,18 @@ class _Backward:
         left, taken = waiting[: -self.size], waiting[-self.size :]
         if not left and not found.floor:
             return taken[::-1], None
-        ceiling = max([found.floor, *(row.place.position + 1 for row in left)])
+        ceiling = max([found.floor, *(row.position + 1 for row in left)])
         for row in rows.values():
-            reached = [row.place.position, *(place for _, place in row.mark.retires.values())]
+            reached = [row.position, *(place for _, place in row.mark.retires.values())]
             if row.index >= ceiling and min(reached) < ceiling:
                 notes.add((row.index, max(place for place in reached if place < ceiling)))
         depth = found.depth - bisect_left(found.rows, ceiling, key=by_index)
-        low = min([row.place.position for row in taken] + ([at.low] if at else []))
+        low = min([row.position for row in taken] + ([at.low] if at else []))
         after = _Before(ceiling, depth, count, low, taken[0].place, tuple(sorted(notes)))
         return taken[::-1], write_token(after)
 
     def _need(self, at: _Before | None, found: Listing, transcript: Transcript) -> int:
-        rows = [row for row in transcript.rows if row.place.position >= found.floor]
+        rows = [row for row in transcript.rows if row.position >= found.floor]
         rows = [row for row in rows if at is None or at.is_ahead(row)]
         if len(rows) < self.size:
             return self.size - len(rows) + min(self.size, SPARE_ROWS)

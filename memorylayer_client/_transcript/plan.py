@@ -204,7 +204,7 @@ def _read_the_end(now: Situation) -> Step | None:
         return Read(known.end(wide=True))
     if known.ends_regularly:
         return None
-    if known.floor and known.floor > min(known.count, known.rows[-1].index) - OVERLAP_ROWS:
+    if known.floor and known.floor == known.end(wide=True):
         return ReadEarlier(OVERLAP_ROWS)
     return None if call.has_read(known.end(wide=True)) else Read(known.end(wide=True))
 

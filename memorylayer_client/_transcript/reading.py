@@ -46,7 +46,7 @@ def shortfall(found: Listing, rows: list[Row]) -> int:
     """
     if not found.floor:
         return 0
-    lowest = min([found.count, *(row.place.position for row in rows)])
+    lowest = min([found.count, *(row.position for row in rows)])
     below = found.rows[: bisect_left(found.rows, lowest, key=by_index)]
     if lowest < found.floor:
         return min(found.floor - lowest + SPARE_ROWS, max(len(found.rows), BATCH_ROWS))

@@ -65,6 +65,11 @@ class Row:
         return self.mark.place or Place(self.time, self.index)
 
     @property
+    def position(self) -> int:
+        """The index that a reader must reach: its place's, or its own if the count had fallen."""
+        return min(self.mark.place.position, self.index) if self.mark.place else self.index
+
+    @property
     def rank(self) -> tuple[int, int]:
         return self.mark.life, self.mark.version
 

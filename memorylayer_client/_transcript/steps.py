@@ -53,7 +53,7 @@ class Draft(NamedTuple):
     """A row to append. Its id is derived from `name`. `over` is the row that it supersedes."""
 
     message: ChatMessage
-    name: object
+    name: str | list[object]
     mark: Mark = UNMARKED
     over: Row | None = None
     owned: bool = False
@@ -85,7 +85,6 @@ class Progress:
     gone: set[str] = attrs.Factory(set)
     deleted: dict[RowKey, Row] = attrs.Factory(dict)
     removed: dict[str, None] = attrs.Factory(dict)
-    withdrawing: str = ""
 
     def has_read(self, index: int) -> bool:
         return any(
@@ -121,10 +120,9 @@ class Append(NamedTuple):
 
 
 class Delete(NamedTuple):
-    """Delete rows in this order. `withdrawing` is why an exclusive save takes its own back."""
+    """Delete rows in this order."""
 
     rows: list[Row]
-    withdrawing: str = ""
 
 
 class Stale(NamedTuple):

@@ -159,10 +159,12 @@ class History:
         for name in getattr(call.result, "replaced", ()):
             if not self.was_replaced(name):
                 yield f"{call.store} was told that {name} had been replaced"
-        # An append does not look, and so cannot tell that a message was replaced earlier.
-        names = [
-            n for n in self.reported(call) if call.kind != "append" or not self.was_replaced(n)
+        # A call that does not read that far back cannot tell that an id was replaced earlier.
+        unchecked = ids(call.messages) if call.kind == "append" else call.result.appended
+        unchecked = [
+            name for name in unchecked if call.kind != "replace" and self.was_replaced(name)
         ]
+        names = [name for name in self.reported(call) if name not in unchecked]
         if lost := [name for name in names if name not in self.final]:
             yield f"{call.store} saved {lost} at {call.started:.4f}, and they are lost"
         misplaced = getattr(call.result, "misplaced", ())
@@ -174,14 +176,12 @@ class History:
             yield f"{call.store} saved {names} at {call.started:.4f}; the order is {[*self.final]}"
 
     def is_unnoticed_copy(self, name, call):
-        """Whether it was stored earlier under another row id, further back than the Store read.
+        """Whether it was stored earlier under another row id, further back than the call read.
 
         The server cannot refuse such a copy. Loads give the first one, in its old place.
         """
-        row = self.rows[name]
-        own = [e for e in self.exchanges if e.sender == call.store and e.ended <= call.ended]
-        said = b"".join(exchange.request.body + exchange.reply.body for exchange in own)
-        return row["id"].encode() not in said and f'"{name}"'.encode() in said
+        said = b"".join(e.request.body + e.reply.body for e in self.exchanges if e.call is call)
+        return name in call.result.appended and self.rows[name]["id"].encode() not in said
 
     def updated(self, call):
         """The text is this call's, or that of a write that did not end before this one began."""

@@ -13,6 +13,7 @@ import trio
 import trio.testing
 
 from memorylayer_client import Authority, ChatMessage, MemoryLayerError, Retry, Store
+from memorylayer_client._transcript import drafts, knowledge, loop, pages, plan, reading, table
 from tests.simulator import checks
 from tests.simulator.followers import Followers
 from tests.simulator.model import EPOCH
@@ -30,7 +31,10 @@ CHANGING = {
 }
 # Sizes are scaled down in some schedules, so that short threads take several batches and pages.
 SMALL = {"BATCH_ROWS": 4, "OVERLAP_ROWS": 24, "SPARE_ROWS": 4, "_LOOKAHEAD": 16}
-SCALED = ["table", "reading", "pages", "knowledge", "drafts", "plan", "loop"]
+SCALED = [table, reading, pages, knowledge, drafts, plan, loop]
+# What a Store imports on first use must not pick up the scaled sizes for good.
+for name in ("_transcript.context", "_follow.follower"):
+    importlib.import_module(f"memorylayer_client.{name}")
 
 
 @attrs.define(eq=False)
@@ -226,8 +230,7 @@ class Schedule:
             random.seed(self.seed)
             logging.disable(logging.WARNING)
             patches.callback(logging.disable, logging.NOTSET)
-            for name in SCALED if self.small else ():
-                module = importlib.import_module(f"memorylayer_client._transcript.{name}")
+            for module in SCALED if self.small else ():
                 sizes = {key: size for key, size in SMALL.items() if hasattr(module, key)}
                 patches.enter_context(mock.patch.dict(vars(module), sizes))
             try:

@@ -4,10 +4,17 @@ import json
 import attrs
 import pytest
 
-from memorylayer_client import ChatMessage, NotFoundError, SaveResult, StaleHistoryError
+from memorylayer_client import (
+    ChatMessage,
+    NotFoundError,
+    SaveResult,
+    StaleHistoryError,
+    TransportError,
+)
 from memorylayer_client._transcript.rows import row_id
 from memorylayer_client.testing import FaultyTransport
 from tests.support import (
+    ONCE,
     Killed,
     Via,
     append_raw,
@@ -241,6 +248,19 @@ async def test_pagers_put_updates_from_far_away_in_their_places(new_store, store
             token = pages[-1].next_token
         found = [message for page in pages for message in page.items]
         assert found == (expected[::-1] if newest_first else expected)
+
+
+async def test_pagers_give_an_update_that_landed_in_a_thread_made_anew(transport, new_store, store):
+    await store.save_history("t", numbered(40))
+    faulty = FaultyTransport(transport, script=["delay"], delay_by=100, when=is_append)
+    with pytest.raises(TransportError):
+        await new_store(faulty, retry=ONCE).update_message("t", said("m40", "late"))
+    await store.delete_thread("t")
+    await faulty.flush()
+    await store.append_messages("t", numbered(70, "n"))
+    for newest_first in (False, True):
+        paged = await store.messages("t", page_size=5, newest_first=newest_first).collect()
+        assert ids(paged)[:: -1 if newest_first else 1] == ["m40", *ids(numbered(70, "n"))]
 
 
 @pytest.mark.parametrize("newest_first", [False, True])

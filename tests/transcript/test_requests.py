@@ -7,7 +7,7 @@ import json
 import attrs
 import pytest
 
-from memorylayer_client import ChatMessage, MemoryLayerError, Retry, TransportError
+from memorylayer_client import ChatMessage, MemoryLayerError, MessageRef, Retry, TransportError
 from memorylayer_client._transcript.rows import row_id
 from tests.support import (
     Killed,
@@ -465,13 +465,52 @@ async def test_rows_that_are_not_a_failed_saves_are_not_rewritten(store, raw, la
 
 
 async def test_a_repair_does_not_reach_past_this_calls_rows_into_older_batches(new_store, store):
-    await store.save_history("t", numbered(1))
+    await store.save_history("t", numbered(3))
     await new_store().delete_thread("t")
-    for name in ("m2", "m3"):
-        await new_store().append_messages("t", [m for m in numbered(3) if m.id == name])
-    assert (await store.save_history("t", [*numbered(1), *numbered(1, "n")])).misplaced == ()
-    store = new_store()
-    assert (await store.save_history("t", numbered(1, "a") + numbered(3)[1:])).misplaced == ("a1",)
+    for message in numbered(3)[1:]:
+        await new_store().append_messages("t", [message])
+    assert (await store.save_history("t", numbered(4))).misplaced == ("m1",)
+
+
+async def test_a_repeated_append_fills_the_hole_that_a_rollback_left(new_store, raw, stored):
+    await new_store().append_messages("t", numbered(3))
+    raw.delete(f"/v1/threads/t/messages/{stored_rows(raw, 't')[0]['id']}")
+    assert (await new_store().append_messages("t", numbered(3))).misplaced == ()
+    assert await stored() == ["m1", "m2", "m3"]
+
+
+async def test_an_append_leaves_tidying_to_a_call_that_reads(wired, costs):
+    await wired().save_history("t", numbered(40))
+    await costs(
+        wired().update_message("t", edited("m1")),
+        "back 16, back 102, append m1, from 39",
+        {4: "killed"},
+    )
+    await costs(
+        wired().update_message("t", edited("m2")), "back 16, back 102, append m2", {3: "killed"}
+    )
+    store = wired()
+    await store.load_history("t")
+    await costs(store.append_messages("t", numbered(1, "n")), "append n1")
+    again = wired().update_message("t", ChatMessage.user("again", id="m2"))
+    await costs(
+        again,
+        "back 16, at 1, append m2, from 42, append m2, back 16, at 1, restore, from 42, "
+        "append m2, from 42, delete, delete",
+        {3: 500, 5: 500},
+    )
+
+
+async def test_an_edit_of_a_message_that_the_caller_lacks_is_no_news(store):
+    edit = ChatMessage(id="e", role="user", content="x", ref=MessageRef(edits_id="m1"))
+    await store.save_history("t", [*numbered(2), edit])
+    assert (await store.save_history("t", numbered(3)[1:], exclusive=True)).appended == ("m3",)
+
+
+async def test_a_new_message_that_is_also_named_as_old_is_stored(store, stored):
+    await store.save_history("t", numbered(1))
+    await store.replace_messages("t", ["m1", "m2"], numbered(2)[1:])
+    assert await stored() == ["m2"]
 
 
 async def test_an_exclusive_save_is_refused_by_the_server_itself(new_store, wired, costs, stored):
