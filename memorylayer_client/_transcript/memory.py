@@ -116,14 +116,6 @@ class Memories:
         for cooled in self._hot.keep(key, memory):
             cooled.cool()
 
-    def opening(self, size: int) -> tuple[list[int], int] | None:
-        """Return the indexes of the first messages' rows, and the index up to which that holds."""
-        with shared_state:
-            known = self._knowledge
-            if known is None or known.floor != 0 or known.due is not None:
-                return None
-            return [row.index for row in known.view.rows[:size]], known.count
-
     def forget(self) -> None:
         for _, memory in self._all.items():
             memory.forget()

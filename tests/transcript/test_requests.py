@@ -562,10 +562,12 @@ async def test_the_first_turn_is_exclusive_though_its_row_id_is_taken(wired, cos
 
 async def test_ids_that_deletes_have_spent_are_passed_over(wired, costs, raw, workspace):
     store = wired()
-    for _ in range(2):
+    for n in range(2):
         await store.save_history("t", numbered(1))
         await costs(
-            store.remove_messages("t", ["m1"]), "from 0, delete, delete, from 0", {2: "unanswered"}
+            store.remove_messages("t", ["m1"]),
+            f"from {n}, delete, delete, from {n}",
+            {2: "unanswered"},
         )
     await store.save_history("t", numbered(1))
     assert stored_rows(raw, "t")[0]["id"] == row_id(workspace, "t", ["again", "m1", 2])
