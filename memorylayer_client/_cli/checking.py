@@ -58,6 +58,8 @@ def _diagnosis(error: MemoryLayerError, has_key: bool) -> str:
             return "the server wants a key; set MEMORYLAYER_API_KEY"
         case PermissionDeniedError():
             return "this caller may not read the workspace; check --workspace and the key"
+        case TransportError() if "[SSL" in str(error):
+            return "TLS fails; check that the server speaks https, and that SSL_CERT_FILE trusts it"
         case TransportError():
             return "no server answers; check MEMORYLAYER_URL, and any proxy that is named here"
         case APIError(status=status) if status == _PROXY_AUTHENTICATION:

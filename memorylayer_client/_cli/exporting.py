@@ -59,6 +59,10 @@ async def export(access: Access, terminal: Terminal) -> None:
             writer.write(MemoryRecord.of(hit))
         writer.write(end := End.of(writer.kinds))
     terminal.out.file.flush()
+    if not threads and not memories:
+        # The server does not tell a misspelt workspace from an empty one.
+        whose = f" of user {access.user!r}" * (access.user is not None)
+        terminal.warn(f"found nothing{whose} in workspace {access.workspace!r}; check the spelling")
     terminal.say(f"Exported {end}")
 
 

@@ -178,7 +178,7 @@ async def _restore(
     """Restore each record, and return how many of each kind were new."""
     added: Counter[str] = Counter()
     threads = ThreadRestorer(views, added, terminal.warn)
-    memories = MemoryRestorer(views, added, caller)
+    memories = MemoryRestorer(views, added, caller, terminal.warn)
     tasks = {
         kind: progress.add_task(name, total=contents.kinds[kind])
         for kind, name in [("thread", "Threads"), ("message", "Messages"), ("memory", "Memories")]

@@ -55,9 +55,11 @@ def thread_heading(thread: Thread, children: Iterable[Thread]) -> Iterator[Text]
 
 def print_message(console: Console, message: ChatMessage, label: str = "") -> None:
     """Only the heading starts at the margin, so no text can pass for another message."""
+    through = message.meta.get("summary_through") if message.role == "system" else None
     heading = [
         line(message.role, f"bold {_ROLE_COLOURS.get(message.role, 'cyan')}"),
         line(label, "bold yellow"),
+        line(f"summary through {through}" if through else "", "yellow"),
         _stamp(message.created_at),
         line(message.id, "dim"),
     ]

@@ -20,6 +20,7 @@ PLACEHOLDER = ChatMessage(id="memorylayer-client-import-placeholder", role="syst
 
 _BATCH_MESSAGES = 500
 _BATCH_CHARACTERS = 4_000_000
+_NAMED_EXTRAS = 10
 
 
 async def remember(recaller: Recaller, record: MemoryRecord) -> MemoryHit:
@@ -48,10 +49,13 @@ class _OpenThread:
     id: str
     exists: bool
     held: DiskSet = attrs.Factory(DiskSet)
+    ids_in_file: DiskSet = attrs.Factory(DiskSet)
     # A batch opens with the message before it, so that a save need read no further back.
     batch: list[ChatMessage] = attrs.Factory(list)
     characters: int = 0
     lacks_some: bool = False
+    held_some: bool = False
+    has_grown: bool = False
 
 
 @attrs.define
@@ -78,6 +82,7 @@ class ThreadRestorer:
         if found:
             async for message in messages_of(store, thread_id, lambda _: None):
                 thread.held.add(_fingerprint(message))
+                thread.held_some = True
 
     async def _sub_thread(self, store: Store, record: ThreadRecord, parent_in_file: str) -> Thread:
         """Return the thread itself, an earlier import's copy, its original, or else a new one."""
@@ -102,6 +107,8 @@ class ThreadRestorer:
     async def add(self, message: ChatMessage) -> None:
         thread, fingerprint = self._open, _fingerprint(message)
         assert thread is not None
+        if thread.held_some:
+            thread.ids_in_file.add(message.id)
         thread.batch.append(message)
         thread.characters += len(fingerprint)
         thread.lacks_some |= fingerprint not in thread.held
@@ -112,6 +119,7 @@ class ThreadRestorer:
         if thread.lacks_some:
             result = await thread.store.save_history(thread.id, thread.batch, strict=False)
             thread.exists = True
+            thread.has_grown |= bool(result.appended)
             self.added["message"] += len(result.appended)
             for ids, fate in (
                 (result.changed, "keep their content, which differs from the file's"),
@@ -119,11 +127,29 @@ class ThreadRestorer:
                 (result.misplaced, "were missing, and now stand after later ones"),
             ):
                 if ids:
-                    owner = f"user {thread.record.user_id!r}: " * bool(thread.record.user_id)
-                    self.warn(f"{owner}thread {thread.id!r}: messages {list(ids)} {fate}")
+                    self._report(thread, list(ids), fate)
         thread.batch, thread.characters = thread.batch[-1:], 0
         # If the last one was missing, only the next save can tell that it is out of place.
         thread.lacks_some = any(_fingerprint(one) not in thread.held for one in thread.batch)
+
+    def _report(self, thread: _OpenThread, ids: list[str], fate: str) -> None:
+        owner = f"user {thread.record.user_id!r}: " * bool(thread.record.user_id)
+        self.warn(f"{owner}thread {thread.id!r}: messages {ids} {fate}")
+
+    async def _report_extras(self, thread: _OpenThread) -> None:
+        """Name what the file's messages were mixed with, such as an answer that they replaced."""
+        named: list[str] = []
+        unnamed = 0
+        async for message in messages_of(thread.store, thread.id, lambda _: None):
+            if message.id in thread.ids_in_file:
+                continue
+            if len(named) < _NAMED_EXTRAS:
+                named.append(message.id)
+            else:
+                unnamed += 1
+        if named:
+            more = f"and {unnamed:,} more " * bool(unnamed)
+            self._report(thread, named, f"{more}are not in the file, and stay beside those added")
 
     async def finish(self) -> None:
         """Save the open thread's last messages, and then its record, which a save would change."""
@@ -135,6 +161,8 @@ class ThreadRestorer:
             await store.save_history(thread.id, [PLACEHOLDER])
         if not thread.exists or _fingerprint(PLACEHOLDER) in thread.held:
             await store.remove_messages(thread.id, [PLACEHOLDER.id])
+        if thread.held_some and thread.has_grown:
+            await self._report_extras(thread)
         now = await store.get_thread(thread.id) or await store.touch_thread(thread.id)
         if record.title is not None and now.title != record.title:
             await store.rename_thread(thread.id, record.title)
@@ -148,6 +176,7 @@ class ThreadRestorer:
     def close(self) -> None:
         if self._open:
             self._open.held.close()
+            self._open.ids_in_file.close()
             self._open = None
 
 
@@ -163,8 +192,9 @@ class MemoryRestorer:
     views: dict[str | None, Access]
     added: Counter[str]
     caller: str | None
+    warn: Callable[[str], None]
     _listed: set[str | None] = attrs.Factory(set)
-    _known_ids: set[str] = attrs.Factory(set)
+    _likeness_by_id: dict[str, str] = attrs.Factory(dict)
     _unclaimed: Counter[str] = attrs.Factory(Counter)
 
     async def restore(self, record: MemoryRecord) -> None:
@@ -173,6 +203,10 @@ class MemoryRestorer:
             self._listed.add(view.user)
             async for hit in view.recaller().memories(include_shared=True, max_items=None):
                 self._unclaimed[_likeness(hit, hit.user_id, hit.pinned)] += self._is_new(hit)
+        as_exported = _likeness(record, record.user_id, pinned=False)
+        if self._likeness_by_id.get(record.id, as_exported) != as_exported:
+            self.warn(f"memory {record.id!r} has been edited since the export, and stays so")
+            return
         for owner in (record.user_id, record.user_id or self.caller):
             for pinned in (record.pinned, True):
                 if self._unclaimed[likeness := _likeness(record, owner, pinned)]:
@@ -182,6 +216,6 @@ class MemoryRestorer:
             self.added.update({"memory": 1, "revived": record.archived})
 
     def _is_new(self, hit: MemoryHit) -> bool:
-        is_new = hit.id not in self._known_ids
-        self._known_ids.add(hit.id)
+        is_new = hit.id not in self._likeness_by_id
+        self._likeness_by_id[hit.id] = _likeness(hit, hit.user_id, pinned=False)
         return is_new

@@ -20,15 +20,20 @@ def _missing(access: Access, thread_id: str) -> str:
 async def threads(
     access: Access, terminal: Terminal, *, parent: str | None, archived: bool, as_json: bool
 ) -> None:
-    pager = access.store().list_threads(parent_id=parent, include_archived=archived, max_items=None)
+    store = access.store()
+    pager = store.list_threads(parent_id=parent, include_archived=archived, max_items=None)
+    found = await pager.collect()
+    if not found and parent is not None and await store.get_thread(parent) is None:
+        raise CommandError(_missing(access, parent))
     if as_json:
-        async for thread in pager:
+        for thread in found:
             terminal.write_json(fields_of(ThreadRecord.of(thread)))
-    elif found := await pager.collect():
+    elif found:
         for text in thread_table(found):
             terminal.out.print(text)
     else:
-        terminal.say(f"no threads to list in workspace {access.workspace!r}")
+        place = f"in workspace {access.workspace!r}" if parent is None else f"under {parent!r}"
+        terminal.say(f"no threads to list {place}")
 
 
 async def show(

@@ -193,6 +193,35 @@ async def test_a_message_that_comes_back_out_of_place_is_named_at_a_batchs_end_t
     assert "['m3'] were missing" in (await cli("import", path, status=3)).err
 
 
+async def test_a_later_export_over_an_earlier_copy_names_the_answers_that_it_replaced(
+    cli, backup, store, workspace, monkeypatch
+):
+    monkeypatch.setattr("memorylayer_client._cli.restoring._NAMED_EXTRAS", 2)
+    copy = f"{workspace}-copy"
+    await store.save_history("t", numbered(4))
+    await cli("import", await backup(), "-w", copy)
+    await store.replace_messages("t", ["m2", "m3", "m4"], numbered(1, "new"))
+    err = (await cli("import", await backup(), "-w", copy, status=3)).err
+    assert "['m2', 'm3'] and 1 more are not in the file" in err
+    held = await store.using(workspace=copy).load_history("t")
+    assert ids(held) == ["m1", "m2", "m3", "m4", "new1"]
+
+
+async def test_the_old_text_of_an_edited_memory_does_not_come_back_beside_it(cli, backup, make):
+    recaller = make(Recaller)
+    fact = await recaller.remember("Refunds take five days")
+    path = await backup()
+    await recaller.update(fact.id, "Refunds take three days")
+    assert f"{fact.id!r} has been edited" in (await cli("import", path, status=3)).err
+    assert [hit.content async for hit in recaller.memories()] == ["Refunds take three days"]
+
+
+async def test_an_export_of_a_misspelt_workspace_does_not_pass_for_a_backup(cli, workspace):
+    result = await cli("export", status=3)
+    assert f"found nothing in workspace {workspace!r}" in result.err
+    assert [record["kind"] for record in result.records] == ["header", "end"]
+
+
 def edited(number, old, new):
     assert old in LINES[number - 1]
     return "".join([*LINES[: number - 1], LINES[number - 1].replace(old, new), *LINES[number:]])

@@ -31,6 +31,7 @@ async def test_a_wrong_address_is_named(cli, server, closed_url, monkeypatch):
         "": "set MEMORYLAYER_URL",
         "localhost:61001": "MEMORYLAYER_URL must look like http://host:port",
         closed_url: "no server answers",
+        server.url.replace("http", "https"): "TLS fails",
         f"{server.url}/v1": "MEMORYLAYER_URL is not the root",
     }.items():
         monkeypatch.setenv("MEMORYLAYER_URL", url)

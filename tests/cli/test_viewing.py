@@ -72,8 +72,17 @@ async def test_show_reports_an_unreadable_row_and_prints_the_rest(cli, raw, opti
     assert "the row at position 0 is unreadable" in result.err
 
 
-async def test_an_unknown_thread_is_an_error(cli):
-    assert "has no thread 'nope'" in (await cli("show", "nope", status=1)).err
+async def test_an_unknown_thread_is_an_error(cli, store):
+    for command in (["show"], ["threads", "--parent"], ["threads", "--json", "--parent"]):
+        assert "has no thread 'nope'" in (await cli(*command, "nope", status=1)).err
+    await store.save_history("t", numbered(1))
+    assert "no threads to list under 't'" in (await cli("threads", "--parent", "t")).err
+
+
+async def test_a_summary_says_what_it_covers(cli, store):
+    await store.save_history("t", numbered(3))
+    await store.compact("t", "So far", through="m2")
+    assert "\nsystem  summary through m2  " in (await cli("show", "t")).out
 
 
 async def test_tail_gives_each_change_as_it_comes_and_ends_quietly_on_ctrl_c(spawn, store):
