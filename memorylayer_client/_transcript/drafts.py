@@ -113,8 +113,7 @@ def _retiring(now: Situation, found: list[Draft]) -> list[Draft]:
     if not found:
         victims = set(now.victims)
         survivor = next((row for row in reversed(now.view.rows) if row not in victims), None)
-        message = now.known.message_of(survivor) if survivor else None
-        if survivor is None or message is None:
+        if survivor is None or (message := now.known.message_of(survivor)) is None:
             return []
         found = [_next_version(now, survivor, message, is_copy=True)]
     last = found[-1]

@@ -83,8 +83,9 @@ class Situation:
     def anchors(self, message: ChatMessage) -> bool:
         """Whether all that follows this message in the thread is known."""
         if row := self.view.live.get(edited_id(message) or covered_id(message) or message.id):
-            is_held = message.id in self.view.live
-            return is_held and row.place.position >= (self.known.floor or 0)
+            # A row that this call has added may stand after messages that follow it.
+            was_held = message.id in self.view.live and message.id not in self.call.appended
+            return was_held and row.place.position >= (self.known.floor or 0)
         retirement = self.view.retired.get(message.id)
         return retirement is not None and retirement.position >= (self.known.floor or 0)
 

@@ -479,6 +479,18 @@ async def test_a_repeated_append_fills_the_hole_that_a_rollback_left(new_store, 
     assert await stored() == ["m1", "m2", "m3"]
 
 
+async def test_a_message_that_this_call_put_at_the_end_vouches_for_no_other(wired, wire, raw):
+    async def remove_the_last_one():
+        raw.delete(f"/v1/threads/t/messages/{stored_rows(raw, 't')[-3]['id']}")
+
+    append_raw(raw, "t", *map(foreign_row, ["m2", *ids(numbered(30, "x"))]))
+    store = wired(verify=True)
+    await store.load_history("t")
+    wire.seen, wire.faults = [], {2: remove_the_last_one}
+    await store.save_history("t", [*numbered(1), ChatMessage.user("text", id="m2"), numbered(3)[2]])
+    assert stored_ids(raw, "t").count("m2") == 1
+
+
 async def test_an_append_leaves_tidying_to_a_call_that_reads(wired, costs):
     await wired().save_history("t", numbered(40))
     await costs(
@@ -507,10 +519,12 @@ async def test_an_edit_of_a_message_that_the_caller_lacks_is_no_news(store):
     assert (await store.save_history("t", numbered(3)[1:], exclusive=True)).appended == ("m3",)
 
 
-async def test_a_new_message_that_is_also_named_as_old_is_stored(store, stored):
+async def test_a_new_message_that_is_also_named_as_old_is_stored(store, stored, raw):
     await store.save_history("t", numbered(1))
-    await store.replace_messages("t", ["m1", "m2"], numbered(2)[1:])
+    assert (await store.replace_messages("t", ["m1", "m2"], numbered(2)[1:])).appended == ("m2",)
     assert await stored() == ["m2"]
+    mark = stored_rows(raw, "t")[0]["metadata"]["scitrera"]["memorylayer_client_mark"]
+    assert (mark["life"], mark["retires"]) == (0, {"m1": [0, 0]})
 
 
 async def test_an_exclusive_save_is_refused_by_the_server_itself(new_store, wired, costs, stored):
