@@ -15,7 +15,7 @@ import anyio.from_thread
 import httpx
 import pytest
 
-from memorylayer_client import ChatMessage, HttpTransport, Store
+from memorylayer_client import ChatMessage, FeedbackPart, HttpTransport, Store
 from tests.support import Via, free_port, is_write, numbered, texts
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -67,6 +67,7 @@ class App:
 class Tab:
     def __init__(self, page):
         self.page = page
+        self.agrees = True
         self.box = page.get_by_label("Message", exact=True)
         self.messages = page.locator("article")
         self.questions = page.locator("article.user p")
@@ -120,10 +121,11 @@ def app(server):
 @pytest.fixture
 def open_tab(browser, app):
     def open_one(thread_id="", url=app.url):
-        page = context.new_page()
+        tab = Tab(page := context.new_page())
         page.on("pageerror", errors.append)
+        page.on("dialog", lambda dialog: dialog.accept() if tab.agrees else dialog.dismiss())
         page.goto(f"{url}/#{thread_id}")
-        return Tab(page)
+        return tab
 
     errors = []
     with browser.new_context(viewport={"width": 960, "height": 600}) as context:
@@ -196,8 +198,9 @@ def test_two_tabs_share_a_conversation_and_its_changes(open_tab, elsewhere):
     expect(second.answers).to_have_text(["That was 2 words."])
     expect(second.questions).to_have_text(["Shorter now"])
     expect(second.messages).to_have_count(4)
+    expect(second.link(second.thread)).to_have_text("Shorter now")
+    expect(first.log).to_be_focused()
 
-    first.page.on("dialog", lambda dialog: dialog.accept())
     first.click("Delete")
     expect(second.link(second.thread)).to_have_count(0)
     expect(second.messages).to_have_count(0)
@@ -249,6 +252,30 @@ def test_clearing_during_an_answer_leaves_nothing_of_it(open_tab, elsewhere):
     expect(tab.answers).to_have_text(["That was 1 word."])
     expect(tab.link(tab.thread)).to_have_text("next")
     assert len(elsewhere("load_history", tab.thread)) == 4
+
+
+def test_a_clear_or_a_delete_that_is_not_confirmed_keeps_the_thread(open_tab, elsewhere):
+    elsewhere("append_messages", thread_id := new_id(), notices(1))
+    tab = open_tab(thread_id)
+    tab.agrees = False
+    tab.click("Clear")
+    tab.click("Delete")
+    tab.say("still here")  # The page sends its requests in order.
+    expect(tab.questions).to_have_text(["still here"])
+    assert texts(elsewhere("load_history", thread_id))[:2] == ["text 1", "still here"]
+
+
+def test_a_rating_is_not_taken_for_a_question(open_tab, elsewhere):
+    before, after = (ChatMessage.user(FeedbackPart(sentiment=1)) for _ in range(2))
+    elsewhere("append_messages", thread_id := new_id(), [before, ChatMessage.user("Why"), after])
+    tab = open_tab(thread_id)
+    expect(tab.answers).to_have_text(["That was 1 word."])
+    expect(tab.log.get_by_role("button")).to_have_text(["Regenerate", "Edit"])
+
+
+def test_an_address_typed_with_a_percent_sign_opens_that_thread(open_tab, elsewhere):
+    elsewhere("append_messages", thread_id := f"{new_id()}-100%", notices(1))
+    expect(open_tab(thread_id).messages).to_have_text(["text 1"])
 
 
 def test_a_reply_that_crosses_a_clear_is_taken_back(direct, portal, workspace):

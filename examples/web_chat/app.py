@@ -73,6 +73,10 @@ async def ask_again(request: Request) -> Response:
             newest = await store.load_history(thread_id)
             late = [m.id for m in newest if m.meta.get("answers") in old_ids]
             await store.remove_messages(thread_id, late)
+            is_first = [m.id for m in newest if m.id not in late][:1] == [question.id]
+            if is_first and question.text != message.text:  # The title quotes the old text.
+                await store.rename_thread(thread_id, "")
+                await store.touch_thread(thread_id, question.text)
             break
     else:
         raise HTTPException(409, "That message is no longer in the thread.")

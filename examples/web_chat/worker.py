@@ -26,7 +26,8 @@ def store_on(transport: Transport) -> Store:
 async def next_reply(history: list[ChatMessage]) -> ChatMessage | None:
     """A scripted agent, where a model would go. It answers each question in three messages."""
     replies = Counter(str(message.meta.get("answers")) for message in history)
-    question = next((m for m in history if m.role == "user" and replies[m.id] < 3), None)
+    questions = (m for m in history if m.role == "user" and m.text)  # A rating has no text.
+    question = next((m for m in questions if replies[m.id] < 3), None)
     if question is None:
         return None
     await anyio.sleep(0.3)

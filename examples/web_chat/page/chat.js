@@ -42,8 +42,8 @@ function showPart(part) {
 function bubble({ id, role, content }) {
   const article = element("article", { id: `m-${id}`, className: role });
   article.append(...content.map(showPart));
-  if (role === "user") {
-    const text = content.filter(part => part.type === "text").map(part => part.text).join("\n");
+  const text = content.filter(part => part.type === "text").map(part => part.text).join("\n");
+  if (role === "user" && text) {
     const address = url(thread, `/messages/${encodeURIComponent(id)}`);
     const body = { id: crypto.randomUUID(), text };
     const regenerate = () => write("Not regenerated.", address, "PUT", body);
@@ -96,6 +96,7 @@ function remove(id) {
     while (article.previousSibling) article.previousSibling.remove();
     back = null;
   }
+  if (article?.contains(document.activeElement)) log.focus({ preventScroll: true });
   article?.remove();
 }
 
@@ -154,7 +155,8 @@ function connect() {
 
 function openThread() {
   if (!location.hash) history.replaceState(null, "", `#web-${crypto.randomUUID()}`);
-  thread = decodeURIComponent(location.hash.slice(1));
+  thread = location.hash.slice(1);
+  try { thread = decodeURIComponent(thread); } catch { /* Typed with a bare %, so not encoded. */ }
   box.value = drafts.get(thread)?.text ?? "";
   cursor = failure = "";
   reset();
@@ -227,7 +229,9 @@ box.oninput = () => drafts.set(thread, { text: box.value });
 $("form").onsubmit = send;
 $("cancel").onclick = () => $("editor").close();
 $("new").onclick = newThread;
-$("clear").onclick = () => write("Not cleared.", url(thread, "/messages"), "DELETE");
+$("clear").onclick = () => {
+  if (confirm("Clear this thread?")) write("Not cleared.", url(thread, "/messages"), "DELETE");
+};
 $("delete").onclick = () => {
   if (!confirm("Delete this thread?")) return;
   write("Not deleted.", url(thread), "DELETE");
