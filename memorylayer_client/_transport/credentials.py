@@ -70,7 +70,8 @@ class Credentials:
             return self._fixed
         with anyio.move_on_after(self._timeout) as wait:
             try:
-                key = await self._fetch_key()
+                pending = self._fetch_key()
+                key = await pending if isinstance(pending, Awaitable) else None
             except Exception as error:
                 message = f"the api_key function raised {type(error).__name__}"
                 raise TransportError(message, maybe_delivered=False) from error
@@ -78,7 +79,9 @@ class Credentials:
             message = f"the api_key function gave no key within {self._timeout:g} s"
             raise TransportError(message, maybe_delivered=False)
         if not isinstance(key, str) or not key.strip():
-            raise ValueError("the api_key function must return text that is not empty")
+            raise ValueError(
+                "the api_key function must be async, and return text that is not empty"
+            )
         return self._fixed | _bearer(key)
 
 

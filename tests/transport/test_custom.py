@@ -191,3 +191,11 @@ async def test_a_proxys_key_function_is_asked_again_after_a_401_and_has_a_deadli
     assert (await transport.send(Request("GET", "/"))).status == 200
     with pytest.raises(TransportError, match="api_key function gave no key"):
         await transport.send(Request("GET", "/"))
+
+
+async def test_an_api_key_function_that_is_not_async_is_named():
+    async def call(_request):
+        return Response(200)
+
+    with pytest.raises(ValueError, match="must be async"):
+        await ProxyTransport(call, api_key=lambda: "key").send(Request("GET", "/v1/threads"))
