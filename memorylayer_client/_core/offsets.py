@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import attrs
 
 from .api import Api
-from .paging import DEFAULT_MAX_ITEMS, Page, Pager, check_count, read_token, write_token
+from .paging import DEFAULT_MAX_ITEMS, Page, Pager, Tokens, check_count
 
 T = TypeVar("T")
 
@@ -26,6 +26,7 @@ def offset_pager(
     *,
     key: Callable[[T], str],
     time: Callable[[T], datetime],
+    tokens: Tokens,
     label: str,
     page_size: int,
     server_limit: int,
@@ -39,7 +40,7 @@ def offset_pager(
     check_count("page_size", page_size, server_limit)
 
     async def fetch_page(token: str | None) -> Page[T]:
-        at = _Cursor() if token is None else read_token(token, _Cursor)
+        at = _Cursor() if token is None else tokens.read(token, _Cursor)
         size = page_size if at.since is None else server_limit
         limit = min(size + bool(at.offset), server_limit)
         offset = max(at.offset - 1, 0)
@@ -58,8 +59,8 @@ def offset_pager(
             at = attrs.evolve(at, offset=offset + len(found), newest=newest)
             if items:
                 at = attrs.evolve(at, last_key=key(items[-1]), last_time=time(items[-1]))
-            return Page(items, write_token(at))
-        return Page(items, write_token(_Cursor(since=newest)) if at.offset else None)
+            return Page(items, tokens.write(at))
+        return Page(items, tokens.write(_Cursor(since=newest)) if at.offset else None)
 
     return Pager(fetch_page, key=key, label=label, max_items=max_items)
 
@@ -88,6 +89,7 @@ def json_pager(
         fetch,
         key=lambda raw: str(raw["id"]),
         time=created,
+        tokens=Tokens(api, route),
         label=f"{field} of workspace {api.workspace}",
         page_size=page_size,
         server_limit=server_limit,

@@ -1,5 +1,6 @@
 """Listings that take more than one request."""
 
+import contextlib
 import json
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
@@ -9,7 +10,9 @@ from typing import Any, Generic, TypeVar
 import attrs
 
 from .._errors import PageLimitError
+from .api import Api
 from .converter import structure
+from .ids import digest
 
 T = TypeVar("T")
 
@@ -109,12 +112,20 @@ def check_count(name: str, value: int, most: int | None = None) -> int:
     return value
 
 
-def write_token(cursor: Any) -> str:
-    return json.dumps(attrs.asdict(cursor), default=datetime.isoformat, separators=(",", ":"))
+class Tokens:
+    """Page tokens that name their listing, since a place in another one would skip items."""
 
+    def __init__(self, api: Api, *listing: object) -> None:
+        self._listing = digest(api.workspace, api.user_id, *listing)[:12]
 
-def read_token(token: str, kind: type[T]) -> T:
-    try:
-        return structure(json.loads(token), kind)
-    except ValueError:
-        raise ValueError("the page token did not come from this listing") from None
+    def write(self, cursor: Any) -> str:
+        fields = attrs.asdict(cursor) | {"listing": self._listing}
+        return json.dumps(fields, default=datetime.isoformat, separators=(",", ":"))
+
+    def read(self, token: str, kind: type[T]) -> T:
+        with contextlib.suppress(ValueError):
+            fields = json.loads(token)
+            # Release 0.1's tokens name none.
+            if isinstance(fields, dict) and fields.pop("listing", self._listing) == self._listing:
+                return structure(fields, kind)
+        raise ValueError("the page token did not come from this listing")

@@ -14,8 +14,7 @@ import attrs
 from .._core.api import Api
 from .._core.retry import is_transient
 from .._errors import MemoryLayerError
-from .._threads.records import Thread, get_thread
-from .._threads.slices import thread_slice
+from .._threads.records import Thread, get_thread, thread_slice
 from .._transcript.memory import ThreadMemory
 from .._transcript.table import Listing, Table
 from .polling import Pace, Poller

@@ -11,8 +11,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from .._core.api import Api
 from .._core.paging import DEFAULT_MAX_ITEMS
 from .._threads import records
-from .._threads.records import Thread
-from .._threads.slices import thread_slice
+from .._threads.records import Thread, thread_slice
 from .._threads.snapshot import Snapshot
 from .events import Events, ThreadRemoved, ThreadUpdated
 from .polling import Circle, Pace, Poller

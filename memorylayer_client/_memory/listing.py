@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 import attrs
 
 from .._core.api import Api
-from .._core.paging import Page, Pager, check_count, read_token, write_token
+from .._core.paging import Page, Pager, Tokens, check_count
 from .._core.revisions import Json
 from .hits import MemoryHit, to_hit
 from .lineage import Lineage
@@ -50,10 +50,10 @@ def list_all(
 
     None among `users` stands for the caller: everyone, if the server sees no user.
     """
-    active = list_active(api, tag=tag, page_size=page_size)
+    active, tokens = list_active(api, tag=tag, page_size=page_size), Tokens(api, "all memories")
 
     async def fetch(token: str | None) -> Page[Json]:
-        at = _Cursor() if token is None else read_token(token, _Cursor)
+        at = _Cursor() if token is None else tokens.read(token, _Cursor)
         page = await active.page(at.active)
         times = [*map(created, page.items), *([at.until] if at.until else [])]
         since = min(times) if page.next_token else None
@@ -65,7 +65,7 @@ def list_all(
         if since is None:
             return Page(tuple(rows), None)
         following = _Cursor(page.next_token, since - timedelta(microseconds=1))
-        return Page(tuple(rows), write_token(following))
+        return Page(tuple(rows), tokens.write(following))
 
     label = f"memories of workspace {api.workspace}"
     return Pager(fetch, key=lambda raw: raw["id"], label=label, max_items=None)
@@ -105,6 +105,7 @@ def list_selected(
     check_count("page_size", page_size, MAX_LISTED)
     tag = next(iter(searchable(wanted.tags)), None)
     users = [wanted.user_id, *([None] if wanted.include_shared else [])]
+    tokens = Tokens(wanted.api, "memories", wanted.user_id)
     listings = [
         list_all(home, users, tag=tag, page_size=page_size)
         if include_archived
@@ -123,7 +124,7 @@ def list_selected(
         return await choose(source, lineage) if source and is_hidden else None
 
     async def fetch(token: str | None) -> Page[MemoryHit]:
-        at = _Place() if token is None else read_token(token, _Place)
+        at = _Place() if token is None else tokens.read(token, _Place)
         if at.home not in range(len(listings)):
             raise ValueError("the page token did not come from this listing")
         page = await listings[at.home].page(at.token)
@@ -131,7 +132,7 @@ def list_selected(
         hits = {hit.id: hit for raw in page.items if (hit := await choose(raw, lineage))}
         following = _Place(at.home + (page.next_token is None), page.next_token)
         is_last = following.home == len(listings)
-        return Page(tuple(hits.values()), None if is_last else write_token(following))
+        return Page(tuple(hits.values()), None if is_last else tokens.write(following))
 
     label = f"memories of workspace {wanted.api.workspace}"
     return Pager(fetch, key=lambda hit: hit.id, label=label, max_items=max_items)

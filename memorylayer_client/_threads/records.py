@@ -14,7 +14,7 @@ from .._core.converter import structure
 from .._core.identity import USER_HOME
 from .._core.ids import path_segment
 from .._core.offsets import offset_pager
-from .._core.paging import Pager
+from .._core.paging import Pager, Tokens
 from .._core.quirks import is_missing_thread
 from .._core.retry import is_transient, never_ran, retrying
 from .._core.revisions import CREATE_MARK, without_create_mark
@@ -161,6 +161,15 @@ async def delete_thread(api: Api, thread_id: str) -> None:
             raise
 
 
+async def thread_slice(
+    api: Api, offset: int, limit: int, *, parent_id: str | None = None
+) -> list[Thread]:
+    """Return a stretch of the list by position, for pollers that compare it with what they know."""
+    query = {"parent_thread": parent_id, "offset": offset, "limit": limit}
+    request = api.request("GET", "/v1/threads", query=query)
+    return await api.call(request, lambda reply: [_thread(api, raw) for raw in reply["threads"]])
+
+
 def list_threads(
     api: Api,
     *,
@@ -188,6 +197,7 @@ def list_threads(
         fetch,
         key=lambda thread: f"{thread.user_id}/{thread.id}",
         time=lambda thread: thread.updated_at,
+        tokens=Tokens(api, "threads", parent_id),
         label=f"threads of workspace {api.workspace}",
         page_size=page_size,
         server_limit=_MAX_PAGE,

@@ -6,7 +6,7 @@ from functools import partial
 
 import attrs
 
-from .._core.paging import Page, Pager, check_count, read_token, write_token
+from .._core.paging import Page, Pager, Tokens, check_count
 from .._messages.message import ChatMessage
 from .marks import UNMARKED
 from .ordering import Transcript, by_index, is_regular, resolve
@@ -22,7 +22,8 @@ def message_pager(
     table: Table, *, newest_first: bool, page_size: int, max_items: int | None, skip: bool
 ) -> Pager[ChatMessage]:
     check_count("page_size", page_size, MAX_PAGE)
-    reader = (_Backward if newest_first else _Forward)(table, page_size)
+    tokens = Tokens(table.api, "messages", table.thread_id, newest_first)
+    reader = (_Backward if newest_first else _Forward)(table, page_size, tokens)
 
     async def fetch(token: str | None) -> Page[ChatMessage]:
         rows, next_token = await reader.page(token)
@@ -64,10 +65,11 @@ class _Forward:
 
     table: Table
     size: int
+    tokens: Tokens
     _last_walk: tuple[str | None, _Ahead] | None = None
 
     async def page(self, token: str | None) -> tuple[list[Row], str | None]:
-        at = _After() if token is None else read_token(token, _After)
+        at = _After() if token is None else self.tokens.read(token, _After)
         resumed = self._last_walk if token else None
         ahead = resumed[1] if resumed and resumed[0] == token else _Ahead()
         limit = min(self.size + _LOOKAHEAD, MAX_PAGE)
@@ -91,7 +93,7 @@ class _Forward:
         high = max(at.high, *(row.position for row in taken))
         time, position, tie = taken[-1].place
         floor = min(floors if found.ceiling is None else [*floors, found.ceiling])
-        token = write_token(_After(floor, high, (time, position), tie))
+        token = self.tokens.write(_After(floor, high, (time, position), tie))
         self._last_walk = token, ahead
         return late + taken, token
 
@@ -161,9 +163,10 @@ class _Backward:
 
     table: Table
     size: int
+    tokens: Tokens
 
     async def page(self, token: str | None) -> tuple[list[Row], str | None]:
-        at = None if token is None else read_token(token, _Before)
+        at = None if token is None else self.tokens.read(token, _Before)
         first = self.size + min(self.size, SPARE_ROWS)
         found = await self.table.before(at.ceiling if at else None, at.depth if at else 0, first)
         notes = set(at.marked if at else ())
@@ -195,7 +198,7 @@ class _Backward:
         depth = found.depth - bisect_left(found.rows, ceiling, key=by_index)
         low = min([row.position for row in taken] + ([at.low] if at else []))
         after = _Before(ceiling, depth, count, low, taken[0].place, tuple(sorted(notes)))
-        return taken[::-1], write_token(after)
+        return taken[::-1], self.tokens.write(after)
 
     def _need(self, at: _Before | None, found: Listing, transcript: Transcript) -> int:
         rows = [row for row in transcript.rows if row.position >= found.floor]

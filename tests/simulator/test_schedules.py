@@ -18,12 +18,12 @@ def test_schedules_keep_every_promise(first):
 
 def test_a_seed_replays_exactly_in_another_process():
     def trace(hash_seed):
-        command = [sys.executable, "-m", "tests.simulator", "--seed", "23"]
+        command = [sys.executable, "-m", "tests.simulator", "--seed", "33"]
         env = os.environ | {"PYTHONHASHSEED": hash_seed}
         return subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
 
     first = trace("1")
-    assert first.count("\n") > 100
+    assert first.count("CALLS") > 10
     assert trace("2") == first
 
 

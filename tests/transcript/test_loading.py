@@ -1,6 +1,6 @@
 import pytest
 
-from memorylayer_client import ChatMessage, PageLimitError, ToolCallPart, ToolResultPart
+from memorylayer_client import Authority, ChatMessage, PageLimitError, ToolCallPart, ToolResultPart
 from tests.support import (
     Via,
     append_raw,
@@ -120,6 +120,25 @@ async def test_single_pages_can_be_resumed_by_another_client(new_store, store):
     assert (ids(first.items + second.items), second.next_token) == (ids(numbered(7)), None)
     with pytest.raises(ValueError, match="token"):
         await store.messages("t").page("nonsense")
+
+
+@pytest.mark.parametrize("newest_first", [False, True])
+async def test_a_token_from_another_listing_is_refused(store, newest_first):
+    def pager(reader=store, thread="t", backward=newest_first):
+        return reader.messages(thread, page_size=5, newest_first=backward)
+
+    for thread in "t", "other":
+        await store.save_history(thread, numbered(7))
+    token = (await pager().page()).next_token
+    for other in (
+        pager(thread="other"),
+        pager(backward=not newest_first),
+        pager(store.using(workspace="elsewhere")),
+        pager(store.using(authority=Authority(grant_id="g", subject_id="bob"))),
+        store.list_threads(),
+    ):
+        with pytest.raises(ValueError, match="did not come from this listing"):
+            await other.page(token)
 
 
 async def test_a_bound_is_an_error_only_when_data_is_left(store):

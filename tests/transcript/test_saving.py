@@ -1,6 +1,6 @@
 import gc
 import json
-import tracemalloc
+import sys
 
 import attrs
 import pytest
@@ -228,7 +228,7 @@ async def test_large_saves_pass_a_proxys_body_limit(transport, new_store, raw, l
 
 
 async def test_memory_levels_off_across_ten_thousand_threads(transport, new_store):
-    # One real reply, replayed, because tracing allocations makes 20,000 round trips slow.
+    # One real reply, replayed, because 20,000 round trips are slow.
     async def send(request):
         if request.method not in replies:
             replies[request.method] = await transport.send(request)
@@ -236,13 +236,10 @@ async def test_memory_levels_off_across_ten_thousand_threads(transport, new_stor
 
     replies, sizes = {}, []
     store = new_store(Via(send))
-    tracemalloc.start()
-    try:
-        for n in range(1, 10_001):
-            await store.save_history(f"t{n}", numbered(1))
-            if n in (2500, 10_000):
-                gc.collect()
-                sizes.append(tracemalloc.get_traced_memory()[0])
-    finally:
-        tracemalloc.stop()
-    assert sizes[1] < sizes[0] * 1.2
+    for n in range(10_001):
+        await store.save_history(f"t{n}", numbered(1))
+        if n in (0, 2500, 10_000):
+            gc.collect()
+            sizes.append(sys.getallocatedblocks())
+    start, early, late = sizes
+    assert late - start < (early - start) * 1.2
