@@ -9,6 +9,7 @@ from urllib.parse import quote
 _WORKSPACE = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 _MAX_ID_LENGTH = 2000
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+_NEEDS_NO_QUOTING = re.compile(r"[A-Za-z0-9_.:@-]+")
 _NOT_IN_PATHS = re.compile(r"[/\x00-\x1f\ud800-\udfff]")
 
 
@@ -39,7 +40,7 @@ def path_segment(name: str, value: str) -> str:
             f"{name} {value!r:.80} must be 1 to {_MAX_ID_LENGTH} characters with no '/' or control "
             "character, and not '.' or '..'"
         )
-    return quote(value, safe=":@")
+    return value if _NEEDS_NO_QUOTING.fullmatch(value) else quote(value, safe=":@")
 
 
 def text_list(name: str, values: Iterable[str]) -> list[str]:

@@ -74,11 +74,10 @@ def _container(value: Any, depth: int) -> Any:
     is_list = isinstance(value, (list, tuple))
     converted: dict[Any, Any] = {}
     for key, item in enumerate(value) if is_list else value.items():
-        if type(item) is str and type(key) is str and item.isascii() and key.isascii():
-            converted[key] = item
-            continue
         try:
-            converted[key if is_list else _key(key)] = _convert(item, depth + 1)
+            name = key if is_list or (type(key) is str and key.isascii()) else _key(key)
+            is_plain = type(item) is str and item.isascii()
+            converted[name] = item if is_plain else _convert(item, depth + 1)
         except _Refused as refused:
             refused.steps.append(f"[{key}]" if is_list else f".{ascii(key).strip(chr(39)):.40}")
             raise

@@ -16,13 +16,13 @@ from .parts import OpenModel, Part, UnknownPart
 M = TypeVar("M", bound=OpenModel)
 
 _PART_TYPES = {kind.type: kind for kind in get_args(Part) if kind is not UnknownPart}
-_new, _set = object.__new__, object.__setattr__
+_new, _set_dict = object.__new__, vars(OpenModel)["__dict__"].__set__
 
 
 def assemble(kind: type[M], values: dict[str, Any]) -> M:
     """Return a model that takes over `values`. Fields that are left out have their defaults."""
     model = _new(kind)
-    _set(model, "__dict__", values)
+    _set_dict(model, values)
     return model
 
 

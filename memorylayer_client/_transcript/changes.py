@@ -29,7 +29,8 @@ def distinct(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
             raise ValueError(f"expected a ChatMessage, got {kind}; see ChatMessage.from_dict")
         if not isinstance(message.id, str) or not message.id.strip():
             raise ValueError(f"a message's id must be text and not blank, not {message.id!r}")
-        if not is_same(first.setdefault(message.id, message), message):
+        earlier = first.setdefault(message.id, message)
+        if earlier is not message and not is_same(earlier, message):
             raise ValueError(f"two different messages have the id {message.id!r:.80}")
     return list(first.values())
 
@@ -152,7 +153,7 @@ class Changes:
 
 
 def _any_held(known: Knowledge, messages: list[ChatMessage]) -> bool:
-    return any(map(known.view.knows, (message.id for message in messages)))
+    return any(map(known.view.knows, [message.id for message in messages]))
 
 
 def _settled_part(known: Knowledge, transcript: list[ChatMessage], *, exactly: bool) -> int:

@@ -52,7 +52,7 @@ def id_for(draft: Draft, home: tuple[str, str], now: Situation) -> str:
     """Return the draft's row id: the first of its series that is not spent or on a dead row."""
     owner = now.memory.owner if draft.owned else None
     chosen, number = row_id(*home, draft.name, owner), 0
-    while chosen in now.memory.spent or any(row.id == chosen for row, _ in now.view.dead):
+    while chosen in now.memory.spent or chosen in [row.id for row, _ in now.view.dead]:
         number += 1
         chosen = row_id(*home, ["again", draft.name, number], owner)
     return chosen

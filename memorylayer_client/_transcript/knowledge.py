@@ -33,11 +33,8 @@ class View:
     has_owned_ids: bool = False
 
     def extend(self, rows: list[Row]) -> None:
-        names = [row.message_id for row in rows]
-        self.order.update(
-            zip(names, range(len(self.rows), len(self.rows) + len(rows)), strict=True)
-        )
-        self.live.update(zip(names, rows, strict=True))
+        for number, row in enumerate(rows, len(self.rows)):
+            self.order[row.message_id], self.live[row.message_id] = number, row
         self.rows += rows
         self.has_owned_ids |= any(row.has_owned_id for row in rows[-SPARE_ROWS:])
 
@@ -144,9 +141,14 @@ class Knowledge:
         stop = (
             len(rows) if found.ceiling is None else bisect_left(rows, found.ceiling, key=by_index)
         )
-        unseen = {row.key: row for row in rows[start:stop]}
+        same = 0
+        for mine, row in zip(rows[start:stop], found.rows, strict=False):
+            if mine.id != row.id or mine.time != row.time:
+                break
+            mine.message, same = row.message, same + 1
+        unseen = {row.key: row for row in rows[start + same : stop]}
         new = []
-        for row in found.rows:
+        for row in found.rows[same:]:
             if known := unseen.pop(row.key, None):
                 known.message = row.message
             else:

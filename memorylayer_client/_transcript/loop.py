@@ -177,12 +177,17 @@ class Loop:
     async def _append(self, drafts: list[Draft], now: Situation) -> None:
         call = self.call
         for draft in drafts:  # All input is checked before the first write.
-            if not draft.is_copy and draft.message.id not in self._bodies:
-                self._bodies[draft.message.id] = self._encode(draft._replace(mark=UNMARKED), "")
-        call.moving.update(draft.over.key for draft in drafts if draft.over and draft.is_moved)
-        call.based_on.update((draft.message.id, draft.over.key) for draft in drafts if draft.over)
-        call.careful |= any(draft.mark is not UNMARKED for draft in drafts)
-        await self._pause_before_repeating(drafts)
+            message = draft.message
+            if not draft.is_copy and message.id not in self._bodies:
+                body = encode_row(message, "", origin=self.origin, strict=self.strict)
+                self._bodies[message.id] = body
+            call.careful |= draft.mark is not UNMARKED
+            if draft.over:
+                call.based_on[message.id] = draft.over.key
+                if draft.is_moved:
+                    call.moving.add(draft.over.key)
+        if call.refusals or call.acknowledged:
+            await self._pause_before_repeating(drafts)
         for batch in self._batches(drafts, now):
             if not await self._send(batch) or (self.known.due is not None and call.reads):
                 break
@@ -205,10 +210,6 @@ class Loop:
         self._row_limit = max(rows // 2, 1)
         return rows > 1
 
-    def _encode(self, draft: Draft, row_id: str) -> bytes:
-        strict = self.strict and not draft.is_copy
-        return encode_row(draft.message, row_id, draft.mark, origin=self.origin, strict=strict)
-
     def _batches(self, drafts: list[Draft], now: Situation) -> Iterator[_Batch]:
         # An exclusive save goes in one piece, so that it wins or loses whole.
         whole = self.wanted.exclusive and not self._row_limit
@@ -221,7 +222,10 @@ class Loop:
             if draft.mark is UNMARKED:
                 body = with_id(self._bodies[draft.message.id], row_id)
             else:
-                body = self._encode(draft, row_id)
+                strict = self.strict and not draft.is_copy
+                body = encode_row(
+                    draft.message, row_id, draft.mark, origin=self.origin, strict=strict
+                )
             if batch and not whole and (len(batch) == limit or size + len(body) > BATCH_BYTES):
                 yield batch
                 batch, size = [], 0
@@ -236,7 +240,7 @@ class Loop:
             call.trial = batch[0].draft
         end = known.end(wide=call.careful)
         try:
-            receipt = await self.table.append(row.body for row in batch)
+            receipt = await self.table.append([row.body for row in batch])
         except PayloadTooLargeError:
             if not self._halve(len(batch)):
                 raise
@@ -292,5 +296,5 @@ class Loop:
             known.doubt_from(min(end, receipt.first, receipt.total))
         self.receipt, call.answered = receipt, True
         self._claim(batch)
-        call.acknowledged.update((row.message_id, row) for row in rows)
+        call.acknowledged |= {row.message_id: row for row in rows}
         self._gains.add(("stored", rows[-1].message_id))

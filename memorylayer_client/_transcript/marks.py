@@ -4,6 +4,7 @@ Appending a marked row is the moment of a change. Deleting the rows that it supe
 which any later writer can finish, so readers must never depend on it.
 """
 
+import functools
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -39,6 +40,7 @@ class Mark:
 UNMARKED = Mark()
 
 
+@functools.lru_cache(256)  # The rows of a batch share one time.
 def parse_time(text: str) -> datetime:
     time = datetime.fromisoformat(text)
     return time if time.tzinfo else time.replace(tzinfo=UTC)

@@ -25,7 +25,7 @@ from .exclusive import later_rows, verdict
 from .reading import OVERLAP_ROWS, SPARE_ROWS
 from .rows import Row
 from .situation import Situation
-from .steps import Append, Commit, Delete, Done, Read, ReadEarlier, SaveResult, Stale, Step
+from .steps import Append, Commit, Delete, Done, Draft, Read, ReadEarlier, SaveResult, Stale, Step
 from .table import BATCH_ROWS
 
 # Go sends a whole transcript again, so an earlier copy of its row can be far down.
@@ -35,7 +35,25 @@ _OPENING_ROWS = 8
 
 
 def next_step(now: Situation) -> Step:
+    return _ordinary_turn(now) or step_by_the_rules(now)
+
+
+def step_by_the_rules(now: Situation) -> Step:
     return _catch_up(now) or _search(now) or _append(now) or _delete(now) or _finish(now)
+
+
+def _ordinary_turn(now: Situation) -> Step | None:
+    """The rules' answer, for less CPU, when new messages follow the last save and all goes well."""
+    call, view, memory = now.call, now.view, now.memory
+    follows_last_save = now.skipped and now.messages and now.known.due is None
+    met_trouble = call.careful or call.read_ranges or memory.spent or view.dead
+    if not follows_last_save or met_trouble or memory.plain_ids_are_taken or view.has_owned_ids:
+        return None
+    if len(now.absent) == len(now.messages):
+        return Append([Draft(message, message.id) for message in now.absent])
+    if len(call.acknowledged) == len(now.messages):
+        return Done(SaveResult(tuple(call.acknowledged)), [])
+    return None
 
 
 def _catch_up(now: Situation) -> Step | None:

@@ -13,6 +13,7 @@ from .pools import KEEP_ALIVE, here
 from .protocol import Request, Response
 from .route import Route
 
+_READ_BYTES = 512 * 1024
 _ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=KEEP_ALIVE)
 
 # A conversation asks for the same few URLs again and again.
@@ -66,6 +67,9 @@ class Lanes:
         # A test library that patches httpx gives no stream.
         if stream and (lane not in self._streams or self._streams[lane][0] is not stream):
             self._streams[lane] = stream, stream.get_extra_info("socket")
+            # httpcore asks for 64 kB at a time, and each read costs far more than its bytes.
+            read = stream.read
+            stream.read = lambda _max_bytes, timeout=None: read(_READ_BYTES, timeout)
 
     async def _discard(self, lane: httpx.AsyncHTTPTransport) -> None:
         self._streams.pop(lane, None)

@@ -1,5 +1,6 @@
 """What a transport is given and what it returns."""
 
+import functools
 from collections.abc import Mapping
 from typing import Protocol
 from urllib.parse import urlencode
@@ -8,6 +9,13 @@ import attrs
 
 DEFAULT_MAX_REPLY_BYTES = 128 * 1024 * 1024
 ADVICE_HEADER = "x-memorylayer-client-advice"
+
+
+_encode_usual_query = functools.lru_cache(256)(urlencode)
+
+
+def _encode_query(query: tuple[tuple[str, str], ...]) -> str:
+    return _encode_usual_query(query) if type(query) is tuple else urlencode(query)
 
 
 def _printable(_instance: object, field: "attrs.Attribute[str]", value: str) -> None:
@@ -49,7 +57,7 @@ class Request:
     @property
     def target(self) -> str:
         """The path and the encoded query, as they stand in a request line."""
-        return f"{self.path}?{urlencode(self.query)}" if self.query else self.path
+        return f"{self.path}?{_encode_query(self.query)}" if self.query else self.path
 
 
 def _lower_names(headers: Mapping[str, str]) -> Mapping[str, str]:

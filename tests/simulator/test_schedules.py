@@ -1,10 +1,13 @@
 import os
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
 from memorylayer_client import SaveResult, Store, TransportError
+from memorylayer_client._transcript import plan
+from memorylayer_client._transcript.steps import Append, Done
 from tests.simulator.schedule import Schedule
 
 
@@ -14,6 +17,19 @@ def test_schedules_keep_every_promise(first):
         schedule = Schedule(seed)
         problems = schedule.run()
         assert not problems, schedule.report(problems)
+
+
+def test_the_shortcut_for_an_ordinary_turn_agrees_with_the_rules(monkeypatch):
+    def compare(now):
+        if step := shortcut(now):
+            taken[type(step), step == plan.step_by_the_rules(now)] += 1
+        return step
+
+    shortcut, taken = plan._ordinary_turn, Counter()
+    monkeypatch.setattr(plan, "_ordinary_turn", compare)
+    for seed in range(60):
+        Schedule(seed, changing=seed % 2).run()
+    assert taken.keys() == {(Append, True), (Done, True)}
 
 
 def test_a_seed_replays_exactly_in_another_process():
