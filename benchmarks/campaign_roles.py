@@ -57,11 +57,17 @@ async def main(sdk: str, url: str, thread_id: str, *writer: str) -> None:
     logging.disable(logging.WARNING)
     async with contenders(url) as clients:
         if writer:
-            await write(clients[sdk], thread_id, writer[0], int(writer[1]), int(writer[2]))
+            await write(
+                clients["httpx" if sdk == "ours" else sdk],
+                thread_id,
+                writer[0],
+                int(writer[1]),
+                int(writer[2]),
+            )
         elif sdk == "ours":
             await follow_ours(url, thread_id)
         else:
-            await follow_official(clients[sdk].client, thread_id)
+            await follow_official(clients["httpx" if sdk == "ours" else sdk].client, thread_id)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ Whoever finds the poll due makes it, and the others wait for that result. If tha
 the next in line takes over. A follower that is busy with an event is not in the line at all.
 """
 
+import logging
 import math
 import os
 import weakref
@@ -16,12 +17,14 @@ import attrs
 from anyio.lowlevel import RunVar
 
 from .._core.api import Api
-from .._core.retry import is_transient, logger, summary
+from .._core.retry import Retry, is_transient, logger, retrying, summary
 from .._errors import MemoryLayerError
+from .._transport.protocol import Request
 
 T = TypeVar("T")
 
 _MAX_OUTAGE_DELAY = 2.0
+_ATTEMPTS = 4
 
 _in_use: "RunVar[weakref.WeakValueDictionary[Hashable, Any]]" = RunVar("pollers")
 
@@ -36,6 +39,34 @@ class Pace:
     def __attrs_post_init__(self) -> None:
         if not 0 < self.interval <= self.max_interval:
             raise ValueError("interval must be above 0, and no more than max_interval")
+
+
+@attrs.frozen
+class _PollingApi(Api):
+    """Repeats a request only if its path has been answering. The poller waits out an outage.
+
+    Catching up can take dozens of requests. If each fault began it again, it might never end.
+    """
+
+    _failing: set[str] = attrs.field(factory=set, init=False, eq=False)
+
+    async def call(
+        self,
+        request: Request,
+        parse: Callable[[Any], T],
+        when: Callable[[BaseException], bool] = is_transient,
+    ) -> T:
+        attempts = 1 if request.path in self._failing else _ATTEMPTS
+        policy = Retry(attempts=attempts, max_retry_after=self.retry.max_retry_after)
+        label, attempt = f"{request.method} {request.path}", lambda: self.once(request, parse)
+        try:
+            result = await retrying(policy, label, attempt, when, logging.INFO)
+        except MemoryLayerError as error:
+            if when(error):
+                self._failing.add(request.path)
+            raise
+        self._failing.discard(request.path)
+        return result
 
 
 @attrs.frozen
@@ -54,9 +85,7 @@ class Circle:
             _in_use.set(in_use := weakref.WeakValueDictionary())
         key = kind, self.store, self.api.workspace, self.api.authority, os.getpid()
         if (found := in_use.get(key)) is None:
-            # A poller does its own waiting, for as long as an outage lasts.
-            once = attrs.evolve(self.api.retry, attempts=1)
-            found = in_use[key] = kind(attrs.evolve(self.api, retry=once))
+            found = in_use[key] = kind(_PollingApi(*attrs.astuple(self.api, recurse=False)))
         return found
 
 

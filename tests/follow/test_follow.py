@@ -1,7 +1,9 @@
 import contextlib
+import itertools
 import json
 import sqlite3
 
+import anyio
 import attrs
 import pytest
 
@@ -11,6 +13,7 @@ from memorylayer_client import (
     MessageRemoved,
     MessageUpdated,
     PermissionDeniedError,
+    Store,
     UnreadableMessageError,
 )
 from memorylayer_client._follow import follower as internals
@@ -291,3 +294,29 @@ async def test_a_clock_that_is_set_back_hides_no_message(new_store, store, serve
     await new_store().append_messages("t", numbered(2, "n"))
     assert await take(events, 2) == ["n1", "n2"]
     assert await take(follow(store, cursor=cursor), 2) == ["n1", "n2"]
+
+
+async def test_a_follower_catches_up_although_no_two_requests_in_a_row_succeed(
+    transport, new_store, store
+):
+    async def every_other(request):
+        if next(numbers) % 2:
+            return reply(503, {})
+        return await transport.send(request)
+
+    numbers = itertools.count()
+    await store.save_history("t", sent := numbered(20))
+    events = follow(new_store(Via(every_other)))
+    assert await take(events, 20) == ids(sent)
+    await store.remove_messages("t", ["m3"])
+    await store.update_message("t", attrs.evolve(sent[9], content="edited"))
+    await store.append_messages("t", numbered(1, "n"))
+    assert await take(events, 3) == ["-m3", "~m10", "n1"]
+
+
+async def test_a_long_outage_is_logged_once_and_costs_one_request_a_poll(caplog):
+    down = Scripted(reply(503, {}))
+    with anyio.move_on_after(100):
+        await anext(follow(Store(down, workspace="w")))
+    assert 50 < len(down.requests) < 60
+    assert [record.levelname for record in caplog.records] == ["WARNING"]
