@@ -1,5 +1,6 @@
 """A typed async client for MemoryLayer that stores each message once and in order."""
 
+import importlib as _importlib
 import typing as _typing
 
 from ._core.api import Unset
@@ -28,14 +29,6 @@ from ._errors import (
     UnknownRouteError,
     UnreadableMessageError,
 )
-from ._follow.events import (
-    FollowReset,
-    MessageAdded,
-    MessageRemoved,
-    MessageUpdated,
-    ThreadRemoved,
-    ThreadUpdated,
-)
 from ._messages.message import ChatMessage, MessageAddress, MessageRef
 from ._messages.parts import (
     ApprovalRequestPart,
@@ -62,7 +55,6 @@ from ._transcript.steps import SaveResult
 from ._transport.credentials import ApiKey
 from ._transport.http import HttpTransport
 from ._transport.protocol import Authority, Request, Response, Transport
-from ._transport.proxy import ProxyRequest, ProxyTransport
 
 __version__ = "0.2.0"
 
@@ -157,17 +149,19 @@ __all__ = [
 ]
 _export_as(__name__, globals())
 
-# A worker that only keeps transcripts does not pay for the other clients' models at start-up.
+# A worker that only keeps transcripts does not pay for the other models at start-up.
 if _typing.TYPE_CHECKING:
+    from ._follow.events import *  # noqa: F403
     from ._other_clients import *  # noqa: F403
+    from ._transport.proxy import *  # noqa: F403
 else:
 
     def __getattr__(name):
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from . import _other_clients
-
-        return getattr(_other_clients, name)
+        if name in __all__:
+            for path in ("._follow.events", "._transport.proxy", "._other_clients"):
+                if name in (module := _importlib.import_module(path, __name__)).__all__:
+                    return getattr(module, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__():
         return sorted({*globals(), *__all__})

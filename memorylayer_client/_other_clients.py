@@ -1,4 +1,4 @@
-"""The public names that the package loads on first use."""
+"""The clients other than Store, and their models, which the package loads on first use."""
 
 from ._agent_specifications import AgentSpecification, AgentSpecificationProvider
 from ._catalog import Catalog, CatalogProvider, McpServer, Skill

@@ -10,6 +10,8 @@ from typing import Any, Literal, Self, overload
 import anyio
 import attrs
 
+import memorylayer_client as root
+
 from ._core.api import Api, Client, Unset
 from ._core.cache import Recent
 from ._core.ids import text_list
@@ -17,7 +19,6 @@ from ._core.paging import DEFAULT_MAX_ITEMS, Pager, check_count
 from ._core.retry import DEFAULT_RETRY, Retry, logger, summary
 from ._core.workspaces import delete_workspace, ensure_workspace
 from ._errors import MemoryLayerError, PermissionDeniedError, StaleHistoryError
-from ._follow.events import FollowReset, MessageAdded, MessageRemoved, ThreadRemoved, ThreadUpdated
 from ._messages.message import ChatMessage
 from ._threads import records
 from ._threads.records import Thread
@@ -284,7 +285,7 @@ class Store(Client):
         interval: float = 0.1,
         max_interval: float = 0.75,
         skip_unreadable: bool = False,
-    ) -> AsyncGenerator[MessageAdded | MessageRemoved, None]: ...
+    ) -> "AsyncGenerator[root.MessageAdded | root.MessageRemoved, None]": ...
 
     @overload
     def follow(
@@ -295,7 +296,7 @@ class Store(Client):
         interval: float = 0.1,
         max_interval: float = 0.75,
         skip_unreadable: bool = False,
-    ) -> AsyncGenerator[MessageAdded | MessageRemoved | FollowReset, None]: ...
+    ) -> "AsyncGenerator[root.MessageAdded | root.MessageRemoved | root.FollowReset, None]": ...
 
     def follow(
         self,
@@ -306,7 +307,7 @@ class Store(Client):
         interval: float = 0.1,
         max_interval: float = 0.75,
         skip_unreadable: bool = False,
-    ) -> AsyncGenerator[MessageAdded | MessageRemoved | FollowReset, None]:
+    ) -> "AsyncGenerator[root.MessageAdded | root.MessageRemoved | root.FollowReset, None]":
         """Yield the current window, then every change, until the loop ends or access is refused.
 
         `cursor`, from an earlier event, gives what has changed since that event instead, or else
@@ -330,7 +331,7 @@ class Store(Client):
 
     def follow_threads(
         self, *, interval: float = 0.1, max_interval: float = 0.75
-    ) -> AsyncGenerator[ThreadUpdated | ThreadRemoved, None]:
+    ) -> "AsyncGenerator[root.ThreadUpdated | root.ThreadRemoved, None]":
         """Yield each thread that `threads` would list, newest first, then every change to those.
 
         It keeps `threads` current for as long as it is iterated.

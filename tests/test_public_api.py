@@ -136,5 +136,10 @@ def test_the_main_import_and_the_test_kit_load_nothing_optional():
     assert not loaded & {"pytest", "pydantic", "trio", *(package for _, package in EXTRAS.values())}
 
 
+def test_names_that_load_on_first_use_resolve_in_annotations():
+    code = "import typing, memorylayer_client as m; print(typing.get_type_hints(m.Store.follow))"
+    assert "memorylayer_client.FollowReset" in python(code).stdout
+
+
 if __name__ == "__main__":
     PINNED.write_text(surface())

@@ -29,7 +29,7 @@ class Unset(enum.Enum):
         return "UNSET"
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Api:
     """A transport, with the workspace, identity and retry policy to use on it."""
 

@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Mapping
 from datetime import date, time
-from decimal import Decimal
 from enum import Enum
 from typing import Any
 from uuid import UUID
@@ -63,6 +62,8 @@ def _convert(value: Any, depth: int) -> Any:
         return int(value)
     if isinstance(value, date | time):
         return value.isoformat()
+    from decimal import Decimal  # Slow to import, and whoever has one has paid already.
+
     if isinstance(value, UUID | Decimal):
         return str(value)
     raise _Refused(f"is of type {kind.__name__}, which JSON cannot hold; convert it first")

@@ -18,15 +18,9 @@ T = TypeVar("T")
 Json = dict[str, Any]
 
 MAX_PAGE = 500
-# In metadata, names the create that made a resource, where no idempotency key can.
-CREATE_MARK = "memorylayer_client_create_key"
 RESOURCE_KEY = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/-]{0,199}")
 
 _MAX_PASSES = 20
-
-
-def without_create_mark(metadata: Json) -> Json:
-    return {key: value for key, value in metadata.items() if key != CREATE_MARK}
 
 
 def idempotency_key(operation_id: str) -> str:

@@ -6,7 +6,8 @@ from typing import Any, Literal
 import attrs
 
 from .._core.converter import decode
-from .._core.revisions import Json, without_create_mark
+from .._core.create_mark import without_create_mark
+from .._core.revisions import Json
 
 MemoryType = Literal["episodic", "semantic", "procedural", "working"]
 

@@ -9,12 +9,13 @@ import contextlib
 
 import attrs
 
+from .._core.create_mark import CREATE_MARK
 from .._core.identity import calling_user
 from .._core.ids import digest
 from .._core.offsets import json_pager
 from .._core.quirks import is_spent_idempotency_key
 from .._core.retry import is_transient
-from .._core.revisions import CREATE_MARK, MAX_PAGE, Collection, Json, Written, contend
+from .._core.revisions import MAX_PAGE, Collection, Json, Written, contend
 from .._errors import APIError, ConflictError, InvalidRequestError, ServerError
 from .._memory.listing import list_all
 from .._memory.requests import require_keyed_writes, stored_user

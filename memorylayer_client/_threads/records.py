@@ -11,13 +11,12 @@ import attrs
 
 from .._core.api import Api, ignore
 from .._core.converter import structure
+from .._core.create_mark import CREATE_MARK, without_create_mark
 from .._core.identity import USER_HOME
 from .._core.ids import path_segment
-from .._core.offsets import offset_pager
 from .._core.paging import Pager, Tokens
 from .._core.quirks import is_missing_thread
 from .._core.retry import is_transient, never_ran, retrying
-from .._core.revisions import CREATE_MARK, without_create_mark
 from .._errors import MemoryLayerError, NotFoundError, TransportError
 
 _MAX_PAGE = 200
@@ -192,6 +191,8 @@ def list_threads(
     async def fetch(offset: int, limit: int) -> list[Thread]:
         query = {**filters, "offset": offset, "limit": limit}
         return await api.call(api.request("GET", "/v1/threads", query=query), parse)
+
+    from .._core.offsets import offset_pager  # A worker that lists nothing starts without it.
 
     return offset_pager(
         fetch,

@@ -21,7 +21,7 @@ def _fingerprint(message: ChatMessage) -> str:
     return digest([data.get(key) for key in ("role", "content", "meta", "ref")])
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class View:
     """The known transcript. `live` finds each message's row, and `order` its number in `rows`."""
 

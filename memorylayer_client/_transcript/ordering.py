@@ -30,7 +30,7 @@ class Retirement(NamedTuple):
     by: Row
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class Transcript:
     """One live row for each message, in order. `dead` pairs each other row with its successor."""
 

@@ -11,7 +11,7 @@ KEPT_BYTES = 64 * 1024 * 1024
 _OVERHEAD = 1000
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class Copy:
     """Every row of a thread as it was last read, and about how many bytes they take."""
 

@@ -26,7 +26,7 @@ _PAST_THE_END = 2**31 - 1
 _BEGINNING = datetime.fromtimestamp(0, UTC)
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Listing:
     """Every row whose index is from `floor` up to `ceiling`, or the end, by rising index.
 
@@ -87,7 +87,7 @@ def _parse_receipt(reply: Any) -> Receipt:
     return Receipt(int(first["message_index"]), time, int(reply["new_message_count"]))
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Table:
     api: Api
     thread_id: str = attrs.field(converter=check_thread_id)

@@ -25,7 +25,7 @@ DEFAULT_TIMEOUT = 30.0
 _TIMEOUTS_PER_EXCHANGE = 4
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Failure:
     """What a library's exception means. `reason` never quotes a header."""
 
