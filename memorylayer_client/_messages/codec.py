@@ -16,6 +16,7 @@ from .parts import OpenModel, Part, UnknownPart
 M = TypeVar("M", bound=OpenModel)
 
 _PART_TYPES = {kind.type: kind for kind in get_args(Part) if kind is not UnknownPart}
+_part_decoders: dict[str, Callable[[dict[str, Any]], Part]] = {}
 _new, _set_dict = object.__new__, vars(OpenModel)["__dict__"].__set__
 
 
@@ -28,10 +29,10 @@ def assemble(kind: type[M], values: dict[str, Any]) -> M:
 
 def decode_part(type_name: str, data: dict[str, Any]) -> Part:
     """Return the part with these keys, its `type` apart. It may take over `data`."""
-    kind = _PART_TYPES.get(type_name)
-    if kind is not None:
-        part: Part = decoder(kind)(data)
-        return part
+    if decode := _part_decoders.get(type_name):
+        return decode(data)
+    if kind := _PART_TYPES.get(type_name):
+        return _part_decoders.setdefault(type_name, decoder(kind))(data)
     if type(type_name) is not str:
         raise ValueError("a part's type must be text")
     return UnknownPart(type_name, extra=data)
@@ -43,7 +44,7 @@ def decoder(kind: Any) -> Callable[[dict[str, Any]], Any]:
     fields = _fields(kind)
     readers = {name: _reader(annotation) for name, annotation in fields.items()}
     plain = {name: _plain_type(annotation) for name, annotation in fields.items()}
-    required = {name for name, _, is_required in _layout(kind) if is_required}
+    required = sorted(name for name, _, is_required in _layout(kind) if is_required)
 
     def convert(data: dict[str, Any]) -> dict[str, Any]:
         values: dict[str, Any] = {"extra": {}}
@@ -64,9 +65,11 @@ def decoder(kind: Any) -> Callable[[dict[str, Any]], Any]:
             if wanted is not type(value) and wanted is not object:
                 data = convert(data)
                 break
-        if not data.keys() >= required:
-            raise ValueError(f"{kind.__name__} has no {min(required - data.keys())}")
-        return assemble(kind, data)
+        for name in required:
+            if name not in data:
+                raise ValueError(f"{kind.__name__} has no {name}")
+        _set_dict(model := _new(kind), data)
+        return model
 
     return decode
 

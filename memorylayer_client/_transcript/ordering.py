@@ -41,19 +41,16 @@ class Transcript:
 
 def is_regular(rows: Sequence[Row], count: int) -> bool:
     """Whether the rows show no sign of overlap: indexes rise with time, and none will be reused."""
-    return not rows or (
-        rows[-1].index < count
-        and all(a.index < b.index and a.time <= b.time for a, b in pairwise(rows))
-    )
+    for a, b in pairwise(rows):
+        if a.index >= b.index or a.time > b.time:
+            return False
+    return not rows or rows[-1].index < count
 
 
 def resolve(rows: list[Row], count: int) -> Transcript:
     """Return the transcript of rows that are listed by rising index."""
-    if (
-        all(row.mark is UNMARKED for row in rows)
-        and is_regular(rows, count)
-        and len({row.message_id for row in rows}) == len(rows)
-    ):
+    plain = {row.message_id for row in rows if row.mark is UNMARKED}
+    if len(plain) == len(rows) and is_regular(rows, count):
         return Transcript(list(rows))
     steps = _clock_steps(rows, count)
     written = sorted(rows, key=lambda row: (bisect_right(steps, row.index), row.time, row.index))
