@@ -42,6 +42,8 @@ def drafts(now: Situation) -> list[Draft]:
         found.insert(0, _as_compare_and_set(now, first))
     if now.victims:
         found = _retiring(now, found)
+    if not found and now.view.dead and now.call.reads and not now.wanted.clears:
+        found = _keeping_marks(now)
     refusals = now.call.refusals[found[0].message.id] if found else 0
     if refusals and refusals % SUSPICIOUS_REFUSALS == 0 and _can_collide(found[0]) and not owned:
         return [found[0]._replace(owned=True, is_trial=True)] if now.memory.owner else found
@@ -127,6 +129,21 @@ def _retiring(now: Situation, found: list[Draft]) -> list[Draft]:
             retires[name] = 0, now.known.count  # It may be on its way.
     retires |= {row.message_id: (row.mark.life, row.place.position) for row in now.victims}
     return [*found[:-1], last._replace(mark=attrs.evolve(last.mark, retires=retires))]
+
+
+def _keeping_marks(now: Situation) -> list[Draft]:
+    """A racer's copy of a message can win over the one that has a mark. It then takes that over."""
+    for loser, winner in now.view.dead:
+        held, message = winner.mark.retires, now.known.message_of(winner)
+        if loser.message_id != winner.message_id or loser.message_id in now.wanted.removes:
+            continue
+        lacking = {
+            k: v for k, v in loser.mark.retires.items() if k not in held or v[0] > held[k][0]
+        }
+        if lacking and message and len(held) < _MAX_HANDED_ON:
+            draft = _next_version(now, winner, message, is_copy=True)
+            return [draft._replace(mark=attrs.evolve(draft.mark, retires={**held, **lacking}))]
+    return []
 
 
 def _repair(now: Situation) -> tuple[dict[str, Place], set[object]]:

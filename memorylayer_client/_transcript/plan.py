@@ -175,11 +175,15 @@ def _asked_to_go(now: Situation) -> list[Row]:
 
 
 def _search_for_copies(now: Situation, asked: list[Row]) -> Step | None:
-    foreign = [row for row in asked if not row.has_derived_id and row.id != row.message_id]
-    if not foreign or not now.known.floor:
+    if not asked or not now.known.floor:
         return None
+    order = now.view.order
+    foreign = [row for row in asked if not row.has_derived_id and row.id != row.message_id]
+    if not foreign:
+        # An append that was repeated under another row id stands just behind its first copy.
+        return ReadEarlier(SPARE_ROWS) if order[asked[0].message_id] < SPARE_ROWS // 2 else None
     has_copies = any(row.rank == other.rank for row, other in now.view.dead)
-    lacking = _ROWS_SEARCHED_FOR_COPIES - now.view.order[foreign[0].message_id]
+    lacking = _ROWS_SEARCHED_FOR_COPIES - order[foreign[0].message_id]
     if has_copies or lacking > 0:
         return ReadEarlier(now.known.depth if has_copies else lacking)
     return None

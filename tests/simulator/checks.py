@@ -176,12 +176,15 @@ class History:
             yield f"{call.store} saved {names} at {call.started:.4f}; the order is {[*self.final]}"
 
     def is_unnoticed_copy(self, name, call):
-        """Whether it was stored earlier under another row id, further back than the call read.
+        """Whether it was stored earlier under another row id, further back than the Store read.
 
         The server cannot refuse such a copy. Loads give the first one, in its old place.
         """
-        said = b"".join(e.request.body + e.reply.body for e in self.exchanges if e.call is call)
-        return name in call.result.appended and self.rows[name]["id"].encode() not in said
+        own = [c for c in self.calls if c.store == call.store and c.started <= call.started]
+        adds = [n for n, c in enumerate(own) if name in getattr(c.result, "appended", ())]
+        since = own[adds[-1] :] if adds else []
+        said = b"".join(e.request.body + e.reply.body for e in self.exchanges if e.call in since)
+        return bool(adds) and self.rows[name]["id"].encode() not in said
 
     def updated(self, call):
         """The text is this call's, or that of a write that did not end before this one began."""
@@ -252,7 +255,10 @@ class History:
                 yield f"{call.result.appended} and {other.result.appended} both won"
 
     def stored_end(self, call):
-        return [name for name in ids(call.messages) if name not in call.result.appended][-1:]
+        stored = [name for name in ids(call.messages) if name not in call.result.appended]
+        if call.result.misplaced:
+            stored.sort(key=lambda name: self.order.get(name, -1))
+        return stored[-1:]
 
     def is_calm(self, names):
         return not self.rolls_back and all(map(self.undisturbed, names))

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from contextlib import aclosing
 from datetime import datetime
 from itertools import count, pairwise
@@ -130,7 +131,11 @@ class Followers:
         return (new - old) & {message.id for message in final}
 
     def may_reset(self, user):
-        """Whether a message may have gone by now without a mark."""
+        """Whether a message may have gone by now without a mark, or with one for a later place."""
+        if any(
+            re.search(rb'"[ms]\d+":\[[1-9]', e.request.body) for e in self._writes(user, "POST")
+        ):
+            return True  # It was brought back and replaced again.
         return self.schedule.odds["rollback"] or any(
             call.kind in ("remove", "clear", "delete")
             or (call.kind == "replace" and not call.messages)

@@ -367,3 +367,30 @@ async def test_bad_input_to_a_change_is_refused_before_any_write(new_store, stor
         with pytest.raises(ValueError):
             await call
     assert not any(map(is_write, meter.requests))
+
+
+async def test_a_replacement_holds_though_a_racer_stores_its_new_message_first(
+    transport, new_store, store, seen, raw
+):
+    async def send(request):
+        if is_append(request):
+            await store.save_history("t", old + new, exclusive=True)
+            racing.send = transport.send
+        return await transport.send(request)
+
+    await store.save_history("t", old := numbered(2))
+    new, racing = numbered(1, "n"), Via(send)
+    await new_store(racing).replace_messages("t", ["m2"], new)
+    assert (await new_store().save_history("t", old)).replaced == ("m2",)
+    assert ids(await seen()) == stored_ids(raw, "t") == ["m1", "n1"]
+
+
+async def test_a_removal_takes_the_first_copy_of_an_append_that_was_repeated(
+    new_store, store, stored
+):
+    await store.save_history("t", sent := numbered(30))
+    await store.save_history("t", sent + numbered(1, "n"), exclusive=True)
+    again = new_store()
+    await again.append_messages("t", numbered(1, "n"))
+    assert await again.remove_messages("t", ["n1"]) == ["n1"]
+    assert await stored() == ids(sent)
