@@ -10,7 +10,7 @@ import attrs
 from .._core.api import Api, ignore
 from .._core.quirks import is_failed_page, is_missing_row, is_missing_thread
 from .._core.retry import is_transient
-from .._errors import APIError, NotFoundError, ReplyTooLargeError, ServerError
+from .._errors import APIError, NotFoundError, ReplyTooLargeError, ServerError, TransportError
 from .._threads.records import check_thread_id
 from .marks import parse_time
 from .ordering import Transcript, by_index, resolve
@@ -22,6 +22,7 @@ BATCH_ROWS = 100
 BATCH_BYTES = 900_000
 
 _ROUTE = "/v1/threads/{thread_id}/messages"
+_ATTEMPTS_IN_PIECES = 8
 _PAST_THE_END = 2**31 - 1
 _BEGINNING = datetime.fromtimestamp(0, UTC)
 
@@ -67,6 +68,10 @@ class Receipt(NamedTuple):
     first: int
     time: datetime
     total: int
+
+
+class _Shifted(Exception):
+    """The pieces of a page do not fit together."""
 
 
 def _is_bad_page(error: BaseException) -> bool:
@@ -127,6 +132,8 @@ class Table:
             # More rows may share the last index, so it is left to the next read.
             if end := bisect_left(rows, rows[-1].index, key=by_index):
                 return Listing(rows[:end], page[1], floor, rows[-1].index)
+            if limit < MAX_PAGE:  # Going on by offset would skip a row after a delete.
+                rows, limit = [], min(2 * limit, MAX_PAGE)
 
     async def since(self, floor: int) -> Listing:
         """Return every row from index `floor` up, going on by index: a delete shifts offsets."""
@@ -171,12 +178,18 @@ class Table:
     ) -> tuple[list[Row], int] | None:
         """Return a page by rising index and the thread's count, or None if there is no thread."""
         query = {"after_index": floor - 1 if floor > 0 else None, "order": order}
-        try:
-            found, count = await self._bisect(query, offset, limit)
-        except APIError as error:
-            if is_missing_thread(error):
-                return None
-            raise
+        for _ in range(_ATTEMPTS_IN_PIECES):
+            try:
+                found, count = await self._bisect(query, offset, limit)
+                break
+            except _Shifted:
+                continue
+            except APIError as error:
+                if is_missing_thread(error):
+                    return None
+                raise
+        else:
+            raise TransportError(f"thread {self.thread_id!r} keeps changing under this read")
         rows: list[Row] = []
         for row in reversed(found) if order == "desc" else found:
             if row is None:
@@ -212,8 +225,14 @@ class Table:
         if limit == 1:
             return [None], count
         half = limit // 2
-        first, count = await self._bisect(query, offset, half)
+        first, first_count = await self._bisect(query, offset, half)
         if len(first) < half:
-            return first, count
+            return first, first_count
         second, count = await self._bisect(query, offset + half, limit - half)
+        # A write between the two pieces shifts the second, which then skips or repeats rows.
+        for at, row in [(at, row) for at, row in enumerate(first, offset) if row][-1:]:
+            again, last_count = await self._bisect(query, at, 1)
+            has_grown = query["order"] == "desc" and last_count != first_count
+            if has_grown or [one and one.key for one in again] != [row.key]:
+                raise _Shifted
         return first + second, count

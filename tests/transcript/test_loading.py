@@ -1,6 +1,13 @@
 import pytest
 
-from memorylayer_client import Authority, ChatMessage, PageLimitError, ToolCallPart, ToolResultPart
+from memorylayer_client import (
+    Authority,
+    ChatMessage,
+    PageLimitError,
+    ToolCallPart,
+    ToolResultPart,
+    TransportError,
+)
 from tests.support import (
     Via,
     append_raw,
@@ -8,6 +15,7 @@ from tests.support import (
     gather,
     ids,
     numbered,
+    reply,
     stored_ids,
     strand_rows,
 )
@@ -152,3 +160,42 @@ async def test_a_bound_is_an_error_only_when_data_is_left(store):
 async def test_a_window_must_be_a_positive_whole_number(new_store, window):
     with pytest.raises(ValueError, match="window"):
         new_store(window=window)
+
+
+def in_pieces(transport, meanwhile):
+    """Fails each page of over four rows, and calls `meanwhile` before a piece that is not first."""
+
+    async def send(request):
+        query = dict(request.query)
+        if int(query["limit"]) > 4:
+            return reply(500, {"detail": "Failed to get messages"})
+        if query["offset"] != "0":
+            await meanwhile()
+        return await transport.send(request)
+
+    return Via(send)
+
+
+@pytest.mark.parametrize(
+    ("window", "gone", "new"), [(None, ["m1"], 0), (20, ["m12"], 0), (20, [], 1)]
+)
+async def test_a_write_between_the_pieces_of_a_page_skips_and_repeats_nothing(
+    transport, new_store, store, window, gone, new
+):
+    async def write_once():
+        if pending:
+            pending.clear()
+            await store.remove_messages("t", gone)
+            await store.append_messages("t", numbered(new, "n"))
+
+    await store.save_history("t", numbered(12))
+    pending = [True]
+    loaded = await new_store(in_pieces(transport, write_once)).load_history("t", window=window)
+    assert loaded == await store.load_history("t")
+
+
+async def test_a_page_whose_pieces_never_fit_is_an_error(transport, new_store, store):
+    await store.save_history("t", numbered(12))
+    busy = in_pieces(transport, lambda: store.append_messages("t", [ChatMessage.user("more")]))
+    with pytest.raises(TransportError, match="keeps changing"):
+        await new_store(busy).load_history("t")
