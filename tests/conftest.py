@@ -1,4 +1,5 @@
 import functools
+import gc
 import uuid
 
 import attrs
@@ -11,6 +12,11 @@ from tests.support import QUICK, Via, running_server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection walks all that the frameworks have imported.
+    gc.freeze()
 
 
 @pytest.fixture

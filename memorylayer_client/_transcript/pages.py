@@ -33,6 +33,13 @@ def message_pager(
     return Pager(fetch, key=lambda message: message.id, label=label, max_items=max_items)
 
 
+def _keeping_ties(rows: list[Row], size: int) -> int:
+    """Racing repairs can give two messages one place, and a token could not tell those apart."""
+    while 0 < size < len(rows) and rows[size].place == rows[size - 1].place:
+        size += 1
+    return size
+
+
 @attrs.frozen
 class _After:
     """Reading resumes at index `floor`, less the places up to `high` that sort up to `last`."""
@@ -85,7 +92,7 @@ class _Forward:
             found = found.overlaid(await self.table.span(found.ceiling, limit))
         # An update of a row that shared its index leaves no hole. It comes late, but it comes.
         late = [row for row in live if row.key in unforeseen and not at.is_ahead(row)]
-        size = min(settled, self.size)
+        size = _keeping_ties(waiting, min(settled, self.size))
         taken, left = waiting[:size], waiting[size:]
         if not left and found.ceiling is None:
             return late + taken, None
@@ -187,7 +194,8 @@ class _Backward:
             if waiting or not found.floor:
                 break
             found = found.overlaid(await self.table.before(found.floor, found.depth, first))
-        left, taken = waiting[: -self.size], waiting[-self.size :]
+        size = _keeping_ties(waiting[::-1], self.size)
+        left, taken = waiting[:-size], waiting[-size:]
         if not left and not found.floor:
             return taken[::-1], None
         ceiling = max([found.floor, *(row.position + 1 for row in left)])

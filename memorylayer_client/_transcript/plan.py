@@ -22,7 +22,7 @@ from collections.abc import Iterable
 from .._core.ids import is_addressable
 from .drafts import SUSPICIOUS_REFUSALS, drafts
 from .exclusive import later_rows, verdict
-from .reading import OVERLAP_ROWS, SPARE_ROWS
+from .reading import OVERLAP_ROWS, SPARE_ROWS, is_older
 from .rows import Row
 from .situation import Situation
 from .steps import Append, Commit, Delete, Done, Draft, Read, ReadEarlier, SaveResult, Stale, Step
@@ -86,6 +86,10 @@ def _search(now: Situation) -> Step | None:
         lowest = row.index if row else retirement.position if retirement else -1
         if lowest < known.floor and (row or retirement or name not in call.gone):
             return further
+    if wanted.replaces and known.depth:
+        # A message that is brought back, or updated, was stored no earlier than it was made.
+        oldest = known.rows[-known.depth].time
+        return further if any(is_older(message, oldest) for message in unknown) else None
     if not unknown or wanted.unread or wanted.replaces or now.skipped:
         return None
     # Only what follows a known message is sure to be new.

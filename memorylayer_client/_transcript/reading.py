@@ -58,10 +58,13 @@ def shortfall(found: Listing, rows: list[Row]) -> int:
 
 def _may_be_late(row: Row, oldest_read: datetime) -> bool:
     """Whether its message is old enough to have been stored, and superseded, among unread rows."""
-    made = row.message.created_at if row.message else None
+    return row.has_derived_id and is_older(row.message, oldest_read)
+
+
+def is_older(message: ChatMessage | None, time: datetime) -> bool:
     try:
-        return made is not None and row.has_derived_id and parse_time(made) < oldest_read
-    except ValueError:
+        return bool(message and message.created_at and parse_time(message.created_at) < time)
+    except (ValueError, TypeError):
         return False
 
 

@@ -247,7 +247,7 @@ class History:
             if other.kind != "exclusive" or other.outcome != "ok" or not other.result.appended:
                 continue
             theirs = set(ids(other.messages))
-            both = [*call.result.appended, *other.result.appended]
+            both = [*call.result.appended, *other.result.appended, *self.stored_end(call)]
             apart = mine.isdisjoint(other.result.appended) and theirs.isdisjoint(
                 call.result.appended
             )

@@ -394,3 +394,15 @@ async def test_a_removal_takes_the_first_copy_of_an_append_that_was_repeated(
     await again.append_messages("t", numbered(1, "n"))
     assert await again.remove_messages("t", ["n1"]) == ["n1"]
     assert await stored() == ids(sent)
+
+
+async def test_a_replacement_finds_its_old_messages_however_far_back(new_store, store, seen):
+    await store.save_history("t", old := numbered(3))
+    await store.replace_messages("t", ["m3"], numbered(1, "r"))
+    await store.update_message("t", attrs.evolve(old[0], content="under another row id"))
+    await store.append_messages("t", numbered(40, "n"))
+    edited = attrs.evolve(old[0], content="edited")
+    result = await new_store().replace_messages("t", ["n40"], [edited, old[2]])
+    assert result == SaveResult(appended=("m3",), updated=("m1",))
+    found = await seen()
+    assert (found[0], found[-1], len(found)) == (edited, old[2], 43)

@@ -17,6 +17,7 @@ from tests.support import (
     numbered,
     reply,
     stored_ids,
+    stored_rows,
     strand_rows,
 )
 
@@ -199,3 +200,18 @@ async def test_a_page_whose_pieces_never_fit_is_an_error(transport, new_store, s
     busy = in_pieces(transport, lambda: store.append_messages("t", [ChatMessage.user("more")]))
     with pytest.raises(TransportError, match="keeps changing"):
         await new_store(busy).load_history("t")
+
+
+@pytest.mark.parametrize("newest_first", [False, True])
+async def test_pages_give_both_of_two_messages_that_have_one_place(
+    store, raw, workspace, newest_first
+):
+    await store.save_history("t", numbered(2))
+    place = [stored_rows(raw, "t")[0]["created_at"], 0, 1.0]
+    for name in "ab":
+        row = foreign_row(name) | {"id": workspace + name}
+        mark = {"format": 1, "row": row["id"], "life": 0, "version": 0, "place": place}
+        row["metadata"]["scitrera"]["memorylayer_client_mark"] = mark
+        append_raw(raw, "t", row)
+    paged = await store.messages("t", page_size=2, newest_first=newest_first).collect()
+    assert ids(paged)[:: -1 if newest_first else 1] == ["m1", "a", "b", "m2"]
