@@ -29,6 +29,8 @@ with needs_extra("openai-agents"):
         resolve_session_limit,
     )
 
+    from ._agents_refill import Refill
+
 __all__ = ["MemoryLayerSession"]
 
 # Read beyond a limit, so that another writer's result finds its call.
@@ -61,6 +63,7 @@ class MemoryLayerSession(SessionABC):
         self._store = store
         self.session_id = check_thread_id(session_id)
         self.session_settings = coerce_session_settings(session_settings or {})
+        self._refill = Refill()
 
     async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
         """Return the newest `limit` items, oldest first, or all of them."""
@@ -78,8 +81,11 @@ class MemoryLayerSession(SessionABC):
 
     async def add_items(self, items: list[TResponseInputItem]) -> None:
         """Append the items, repeats and all. A cancellation waits for the write to finish."""
-        messages = [to_message(item) for item in items]
-        await await_session_mutation(self._store.append_messages(self.session_id, messages))
+        if self._refill.is_running():
+            await await_session_mutation(self._replace(items))
+            self._refill.end()
+        else:
+            await await_session_mutation(self._append(items))
 
     async def pop_item(self) -> TResponseInputItem | None:
         """Remove and return the newest item, or None if there is none."""
@@ -87,7 +93,19 @@ class MemoryLayerSession(SessionABC):
 
     async def clear_session(self) -> None:
         """Remove every item, and keep the thread."""
-        await await_session_mutation(self._store.delete_history(self.session_id))
+        if not self._refill.begins():
+            await await_session_mutation(self._store.delete_history(self.session_id))
+
+    async def _append(self, items: list[Any]) -> None:
+        await self._store.append_messages(self.session_id, [to_message(item) for item in items])
+
+    async def _replace(self, output: list[Any]) -> None:
+        """Make `output` stand for every item, unless a racer's compaction gets there first."""
+        messages, items = await self._load(None)
+        if not items:
+            await self._append(output)
+        elif output != [item.value for item in items]:
+            await self._compact(messages, _sources(items), output)
 
     async def _load(self, limit: int | None) -> tuple[list[ChatMessage], list[Item]]:
         """Return the messages that count and their items: more than `limit`, or else all."""
@@ -121,7 +139,7 @@ class MemoryLayerSession(SessionABC):
                 continue  # Another worker took it.
             return popped
 
-    # The SDK's compaction looks for the two methods below. Without them it clears and refills.
+    # The SDK's compaction looks for the two methods below. Without them, see `Refill`.
 
     async def _get_compaction_snapshot(
         self, limit: int, *, prune_prefix: Callable[[Any], bool] | None = None
@@ -147,8 +165,8 @@ class MemoryLayerSession(SessionABC):
     async def _atomic_replace_items(self, output: list[Any]) -> bool:
         if self._is_customised():
             return False
-        messages, items = await self._load(None)
-        return bool(items) and await self._compact(messages, _sources(items), output)
+        await self._replace(output)
+        return True
 
     def _is_customised(self) -> bool:
         """Whether a subclass changes how items are stored, which compaction must not bypass."""

@@ -383,11 +383,8 @@ async def test_a_pop_takes_one_item_of_a_message_that_has_several(store):
     assert [await session.pop_item() for _ in range(6)] == [*items[::-1], None]
 
 
-async def test_it_works_under_an_sdk_that_lacks_the_private_hooks(store, monkeypatch):
+async def test_a_limit_works_under_an_sdk_that_lacks_the_window_hook(store, monkeypatch):
     monkeypatch.delattr("agents.memory.SessionABC._take_history_window")
-    for hook in ("_get_compaction_snapshot", "_atomic_replace_items"):
-        monkeypatch.delattr(MemoryLayerSession, hook)
     session = MemoryLayerSession(store, "t")
     await session.add_items(ITEMS)
-    await compacting(session).run_compaction({"force": True})
-    assert await session.get_items(1) == [SUMMARY]
+    assert await session.get_items(1) == ITEMS[-1:]

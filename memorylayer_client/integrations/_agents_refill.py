@@ -1,0 +1,43 @@
+"""Tells the Agents SDK's compaction from a user's clear.
+
+Where the SDK finds no hook on a session, it compacts by calling `clear_session` and then
+`add_items`. Taken at its word, that erases the conversation and whatever others have added, and
+leaves nothing if the worker dies in between. Only the call stack shows that the two are one step.
+"""
+
+import inspect
+import traceback
+from types import FrameType
+
+from agents.memory import OpenAIResponsesCompactionSession
+
+
+class Refill:
+    """One session's clear that is put off, to be done with the `add_items` that follows it."""
+
+    def __init__(self) -> None:
+        self._caller: FrameType | None = None
+
+    def begins(self) -> bool:
+        """Whether the running clear is a compaction's. One that is not recognised is a user's."""
+        calls = _calls_in_wrapper()
+        names = [call.f_code.co_name for call in calls]
+        # After a failed refill, the SDK clears again from a new task, to put the old items back.
+        is_compaction = self._caller is not None or any("run_compaction" in one for one in names)
+        if not calls or "clear_session" in names or not is_compaction:
+            return False
+        self._caller = calls[0]
+        return True
+
+    def is_running(self) -> bool:
+        """Whether the running `add_items` comes from the call whose clear was put off."""
+        return self._caller is not None and self._caller in _calls_in_wrapper()
+
+    def end(self) -> None:
+        self._caller = None
+
+
+def _calls_in_wrapper() -> list[FrameType]:
+    module = OpenAIResponsesCompactionSession.__module__
+    stack = traceback.walk_stack(inspect.currentframe())
+    return [frame for frame, _ in stack if frame.f_globals.get("__name__") == module]

@@ -1,0 +1,131 @@
+"""The SDK's compaction where it finds no hook, and so clears a session and refills it."""
+
+import asyncio
+
+import pytest
+from agents import RunConfig, Runner
+
+from memorylayer_client import ChatMessage, TransportError
+from memorylayer_client.integrations.openai_agents import MemoryLayerSession
+from tests.integrations.comparison import transcript
+from tests.integrations.test_openai_agents import SUMMARY, agent_that, compacting
+from tests.support import ONCE, Meter, Via, is_append
+
+pytestmark = pytest.mark.anyio
+
+SAID = [{"role": "user", "content": "One"}, {"role": "user", "content": "Two"}]
+COMPACTED = [{"role": "user", "content": "Weather?"}, SUMMARY]
+
+
+class Subclass(MemoryLayerSession):
+    async def add_items(self, items):
+        await super().add_items(items)
+
+    async def clear_session(self):
+        await super().clear_session()
+
+
+class Wrapper:
+    """Passes on only the public methods, as `EncryptedSession` does."""
+
+    def __init__(self, store, session_id):
+        self.session_id, self.session_settings = session_id, None
+        self.inner = MemoryLayerSession(store, session_id)
+
+    async def get_items(self, limit=None):
+        return await self.inner.get_items(limit)
+
+    async def add_items(self, items):
+        await self.inner.add_items(items)
+
+    async def pop_item(self):
+        return await self.inner.pop_item()
+
+    async def clear_session(self):
+        await self.inner.clear_session()
+
+
+@pytest.fixture(params=["no hooks", Subclass, Wrapper])
+def session_on(request, monkeypatch):
+    if request.param != "no hooks":
+        return lambda store: request.param(store, "t")
+    for hook in ("_get_compaction_snapshot", "_atomic_replace_items"):
+        monkeypatch.delattr(MemoryLayerSession, hook)
+    return lambda store: MemoryLayerSession(store, "t")
+
+
+async def said(store):
+    return [message.text for message in await store.load_history("t") if message.content]
+
+
+async def test_nothing_is_erased_and_the_next_turn_is_stored_as_usual(store, session_on):
+    def meanwhile():
+        return store.append_messages("t", [ChatMessage.user("Also")])
+
+    session, config = session_on(store), RunConfig(tracing_disabled=True)
+    wrapped = compacting(session, meanwhile)
+    await Runner.run(agent_that("Yes."), "Sure?", session=wrapped, run_config=config)
+    assert await session.get_items() == COMPACTED
+    await wrapped.add_items(SAID)
+    assert await session.get_items() == [*COMPACTED, *SAID]
+    assert await said(store) == ["Sure?", "Yes.", "Also", "One", "Two"]
+
+
+@pytest.mark.parametrize("lands", [False, True])
+async def test_a_failed_refill_and_the_sdks_restore_delete_nothing(
+    store, new_store, transport, session_on, lands
+):
+    async def send(request):
+        if not is_append(request):
+            return await transport.send(request)
+        if lands:
+            await transport.send(request)
+        raise TransportError("down", permanent=True)
+
+    await session_on(store).add_items(SAID)
+    meter = Meter(Via(send))
+    with pytest.raises(TransportError):
+        await compacting(session_on(new_store(meter, retry=ONCE))).run_compaction({"force": True})
+    assert await session_on(store).get_items() == SAID
+    assert await said(store) == ["One", "Two"]
+    assert not [request for request in meter.requests if request.method == "DELETE"]
+
+
+async def test_a_cancelled_refill_is_taken_back(store, new_store, transport, session_on):
+    async def send(request):
+        if is_append(request):
+            task.cancel()
+        return await transport.send(request)
+
+    await session_on(store).add_items(SAID)
+    session = session_on(new_store(Via(send)))
+    task = asyncio.create_task(compacting(session).run_compaction({"force": True}))
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert await session.get_items() == SAID
+    assert await said(store) == ["One", "Two"]
+
+
+@pytest.mark.parametrize("through_the_sdk", [False, True])
+async def test_a_users_clear_after_a_compaction_erases(store, session_on, through_the_sdk):
+    session = session_on(store)
+    wrapped = compacting(session)
+    await session.add_items(SAID)
+    await wrapped.run_compaction({"force": True})
+    await (wrapped if through_the_sdk else session).clear_session()
+    assert await transcript(store) == []
+
+
+async def test_the_loser_of_two_compactions_does_not_fall_back_to_clearing(
+    store, new_store, transport
+):
+    async def send(request):
+        if is_append(request):
+            await compacting(MemoryLayerSession(store, "t")).run_compaction({"force": True})
+        return await transport.send(request)
+
+    await MemoryLayerSession(store, "t").add_items(SAID)
+    loser = MemoryLayerSession(new_store(Via(send)), "t")
+    await compacting(loser).run_compaction({"force": True})
+    assert await loser.get_items() == COMPACTED
+    assert await said(store) == ["One", "Two"]
