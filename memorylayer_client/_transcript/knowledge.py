@@ -1,14 +1,14 @@
 """What a Store knows of one thread. It changes only by taking in the outcome of a request."""
 
 import weakref
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 
 import attrs
 
 from .._core.ids import digest
 from .._messages.message import ChatMessage
 from .marks import UNMARKED
-from .ordering import Retirement, by_index, is_regular, resolve
+from .ordering import Retirement, by_index, by_place, is_regular, is_steady, resolve
 from .reading import OVERLAP_ROWS, SPARE_ROWS
 from .rows import Row
 from .table import Listing
@@ -28,6 +28,7 @@ class View:
     rows: list[Row]
     dead: list[tuple[Row, Row]]
     retired: dict[str, Retirement]
+    is_steady: bool
     live: dict[str, Row] = attrs.Factory(dict)
     order: dict[str, int] = attrs.Factory(dict)
     has_owned_ids: bool = False
@@ -37,6 +38,14 @@ class View:
             self.order[row.message_id], self.live[row.message_id] = number, row
         self.rows += rows
         self.has_owned_ids |= any(row.has_owned_id for row in rows[-SPARE_ROWS:])
+
+    def insert(self, rows: list[Row]) -> list[Row]:
+        """Put new messages in their places, and return the rows that had to move up."""
+        at = bisect_right(self.rows, min(map(by_place, rows)), key=by_place)
+        moved = self.rows[at:]
+        del self.rows[at:]
+        self.extend(sorted(moved + rows, key=by_place))
+        return moved
 
     def knows(self, message_id: str) -> bool:
         return message_id in self.live or message_id in self.retired
@@ -80,7 +89,7 @@ class Knowledge:
     def view(self) -> View:
         if self._view is None:
             transcript = resolve(self.rows, self.count)
-            self._view = View([], transcript.dead, transcript.retired)
+            self._view = View([], transcript.dead, transcript.retired, is_steady(self.rows))
             self._view.extend(transcript.rows)
         return self._view
 
@@ -181,18 +190,24 @@ class Knowledge:
         known, view = self.rows, self._view
         if not rows:
             return
-        # Nearly always the rows simply follow, and then a turn costs the same on any thread.
-        if (
+        follows = is_regular(known[-1:] + rows, self.count)
+        at = len(known) if follows else bisect_right(known, min(map(by_index, rows)), key=by_index)
+        known[at:] = sorted(known[at:] + rows, key=by_index)
+        are_new = (
             view is not None
-            and is_regular(known[-1:] + rows, self.count)
-            and (not view.rows or view.rows[-1].place < rows[0].place)
             and all(row.mark is UNMARKED and not view.knows(row.message_id) for row in rows)
             and len({row.message_id for row in rows}) == len(rows)
-        ):
-            known += rows
+        )
+        # Nearly always they are new messages near the end, so a turn costs the same on any thread.
+        if view is None or not are_new:
+            self._changed()
+        elif follows and (not view.rows or view.rows[-1].place < rows[0].place):
             view.extend(rows)
+        elif view.is_steady and is_steady(known[max(at - 1, 0) :]):
+            moved = {row.message_id for row in view.insert(rows)}
+            if moved and not moved.isdisjoint(message.id for message in self.settled):
+                self.settled = []
         else:
-            self._rows = sorted(known + rows, key=by_index)
             self._changed()
 
     def _changed(self) -> None:

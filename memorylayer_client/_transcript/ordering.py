@@ -20,6 +20,7 @@ from .rows import Row
 _CLOCK_STEP = timedelta(seconds=2)
 
 by_index = attrgetter("index")
+_by_time = attrgetter("time", "index")
 
 
 class Retirement(NamedTuple):
@@ -47,13 +48,25 @@ def is_regular(rows: Sequence[Row], count: int) -> bool:
     return not rows or rows[-1].index < count
 
 
+def is_steady(rows: Sequence[Row]) -> bool:
+    """Whether time never falls far from one row to the next, so the clock was not set back."""
+    return not any(a.time > b.time and a.time - b.time > _CLOCK_STEP for a, b in pairwise(rows))
+
+
+def by_place(row: Row) -> tuple[object, ...]:
+    """The order of live rows on a steady clock. It spells out `row.place`, which is slower."""
+    return row.mark.place or (row.time, row.index, 0.0), not row.message_id, row.message_id
+
+
 def resolve(rows: list[Row], count: int) -> Transcript:
     """Return the transcript of rows that are listed by rising index."""
     plain = {row.message_id for row in rows if row.mark is UNMARKED}
     if len(plain) == len(rows) and is_regular(rows, count):
         return Transcript(list(rows))
-    steps = _clock_steps(rows, count)
-    written = sorted(rows, key=lambda row: (bisect_right(steps, row.index), row.time, row.index))
+    steps = [] if is_steady(rows) else _clock_steps(rows, count)
+    written = sorted(rows, key=_by_time)
+    if steps:
+        written.sort(key=lambda row: bisect_right(steps, row.index))
     retired: dict[str, Retirement] = {}
     best: dict[object, Row] = {}
     for row in written:
@@ -68,10 +81,11 @@ def resolve(rows: list[Row], count: int) -> Transcript:
             del retired[name]
         else:
             best.pop(name, None)
-    live = sorted(best.values(), key=lambda row: (not row.message_id, row.message_id))
-    live.sort(key=lambda row: (bisect_right(steps, row.place.position), row.place))
+    live = sorted(best.values(), key=by_place)
+    if steps:
+        live.sort(key=lambda row: bisect_right(steps, row.place.position))
     dead = []
-    for row in written:
+    for row in written if len(live) < len(rows) else ():
         if row.message_id in retired:
             dead.append((row, retired[row.message_id].by))
         # Beside a rollback a read can list one row twice, and that is no second copy.
