@@ -13,9 +13,13 @@ from agents.memory import OpenAIResponsesCompactionSession
 
 
 class Refill:
-    """One session's clear that is put off, to be done with the `add_items` that follows it."""
+    """One session's clear that is put off, to be done with the `add_items` that follows it.
+
+    While `is_owed`, the session counts as empty. It stays so if there was nothing to refill with.
+    """
 
     def __init__(self) -> None:
+        self.is_owed = False
         self._caller: FrameType | None = None
 
     def begins(self) -> bool:
@@ -26,7 +30,7 @@ class Refill:
         is_compaction = self._caller is not None or any("run_compaction" in one for one in names)
         if not calls or "clear_session" in names or not is_compaction:
             return False
-        self._caller = calls[0]
+        self._caller, self.is_owed = calls[0], True
         return True
 
     def is_running(self) -> bool:

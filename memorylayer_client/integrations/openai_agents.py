@@ -81,11 +81,14 @@ class MemoryLayerSession(SessionABC):
 
     async def add_items(self, items: list[TResponseInputItem]) -> None:
         """Append the items, repeats and all. A cancellation waits for the write to finish."""
+        was_cleared, self._refill.is_owed = self._refill.is_owed, False
         if self._refill.is_running():
             await await_session_mutation(self._replace(items))
             self._refill.end()
-        else:
-            await await_session_mutation(self._append(items))
+            return
+        if was_cleared:
+            await await_session_mutation(self._replace([]))
+        await await_session_mutation(self._append(items))
 
     async def pop_item(self) -> TResponseInputItem | None:
         """Remove and return the newest item, or None if there is none."""
@@ -109,6 +112,8 @@ class MemoryLayerSession(SessionABC):
 
     async def _load(self, limit: int | None) -> tuple[list[ChatMessage], list[Item]]:
         """Return the messages that count and their items: more than `limit`, or else all."""
+        if self._refill.is_owed:
+            return [], []
         enough = math.inf if limit is None else limit + _SLACK
         size = int(min(enough, _MAX_PAGE))
         pager = self._store.messages(self.session_id, newest_first=True, page_size=size)

@@ -32,6 +32,7 @@ pytestmark = pytest.mark.anyio
 
 PNG = "data:image/png;base64,iVBORw0KGgo="
 SUMMARY = {"type": "compaction", "id": "cmp", "encrypted_content": "gAAA"}
+COMPACTED = [{"role": "user", "content": "Weather?"}, SUMMARY]
 ASK = function_call("weather", {"city": "Oslo"}, call_id="c1")
 FORECAST = ["user: Weather?", "assistant: weather()", "tool: Sun in Oslo", "assistant: Sunny."]
 ITEMS = [
@@ -160,11 +161,11 @@ async def turn(run, agent, said, *, session=None, stream=False, **config):
     return result
 
 
-def compacting(session, meanwhile=None, **options):
+def compacting(session, meanwhile=None, output=COMPACTED, **options):
     async def compact(**request):
         if meanwhile:
             await meanwhile()
-        return SimpleNamespace(output=[{"role": "user", "content": "Weather?"}, SUMMARY])
+        return SimpleNamespace(output=output)
 
     client = SimpleNamespace(responses=SimpleNamespace(compact=compact))
     options = {"should_trigger_compaction": lambda context: True, **options}
@@ -296,7 +297,7 @@ async def test_a_worker_that_dies_during_compaction_leaves_one_whole_history(
     with contextlib.suppress(TransportError):
         await compacting(dying).run_compaction({"force": True})
     items = await MemoryLayerSession(store, "t").get_items()
-    assert items == ([{"role": "user", "content": "Weather?"}, SUMMARY] if lands else ITEMS)
+    assert items == (COMPACTED if lands else ITEMS)
     if lands:
         *said, marker = await store.load_history("t")
         assert marker.meta["openai_agents_compaction"] == {

@@ -8,13 +8,12 @@ from agents import RunConfig, Runner
 from memorylayer_client import ChatMessage, TransportError
 from memorylayer_client.integrations.openai_agents import MemoryLayerSession
 from tests.integrations.comparison import transcript
-from tests.integrations.test_openai_agents import SUMMARY, agent_that, compacting
+from tests.integrations.test_openai_agents import COMPACTED, agent_that, compacting
 from tests.support import ONCE, Meter, Via, is_append
 
 pytestmark = pytest.mark.anyio
 
 SAID = [{"role": "user", "content": "One"}, {"role": "user", "content": "Two"}]
-COMPACTED = [{"role": "user", "content": "Weather?"}, SUMMARY]
 
 
 class Subclass(MemoryLayerSession):
@@ -103,6 +102,16 @@ async def test_a_cancelled_refill_is_taken_back(store, new_store, transport, ses
     with pytest.raises(asyncio.CancelledError):
         await task
     assert await session.get_items() == SAID
+    assert await said(store) == ["One", "Two"]
+
+
+async def test_a_compaction_to_nothing_empties_the_session_and_not_the_thread(store, session_on):
+    session = session_on(store)
+    await session.add_items(SAID[:1])
+    await compacting(session, output=[]).run_compaction({"force": True})
+    assert await session.get_items() == []
+    await session.add_items(SAID[1:])
+    assert await session_on(store).get_items() == SAID[1:]
     assert await said(store) == ["One", "Two"]
 
 
