@@ -8,6 +8,7 @@ leaves nothing if the worker dies in between. Only the call stack shows that the
 import inspect
 import traceback
 from types import FrameType
+from typing import Any
 
 from agents.memory import OpenAIResponsesCompactionSession
 
@@ -16,29 +17,29 @@ class Refill:
     """One session's clear that is put off, to be done with the `add_items` that follows it.
 
     While `is_owed`, the session counts as empty. It stays so if there was nothing to refill with.
+    `stored` has the items so far, since a subclass may add them in several calls.
     """
 
     def __init__(self) -> None:
         self.is_owed = False
+        self.stored: list[Any] = []
         self._caller: FrameType | None = None
 
     def begins(self) -> bool:
         """Whether the running clear is a compaction's. One that is not recognised is a user's."""
         calls = _calls_in_wrapper()
-        names = [call.f_code.co_name for call in calls]
-        # After a failed refill, the SDK clears again from a new task, to put the old items back.
-        is_compaction = self._caller is not None or any("run_compaction" in one for one in names)
-        if not calls or "clear_session" in names or not is_compaction:
+        names = " ".join(call.f_code.co_name for call in calls)
+        # After a failed refill, the SDK clears again from a new task, to restore the old items.
+        is_compacting = "run_compaction" in names or "restore" in names
+        # A clear that the wrapper did not ask for comes from a callback, such as the user's client.
+        if not is_compacting or "clear_session" not in calls[0].f_code.co_names:
             return False
-        self._caller, self.is_owed = calls[0], True
+        self._caller, self.is_owed, self.stored = calls[0], True, []
         return True
 
     def is_running(self) -> bool:
         """Whether the running `add_items` comes from the call whose clear was put off."""
         return self._caller is not None and self._caller in _calls_in_wrapper()
-
-    def end(self) -> None:
-        self._caller = None
 
 
 def _calls_in_wrapper() -> list[FrameType]:

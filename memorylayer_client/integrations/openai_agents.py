@@ -83,8 +83,9 @@ class MemoryLayerSession(SessionABC):
         """Append the items, repeats and all. A cancellation waits for the write to finish."""
         was_cleared, self._refill.is_owed = self._refill.is_owed, False
         if self._refill.is_running():
-            await await_session_mutation(self._replace(items))
-            self._refill.end()
+            output = self._refill.stored + items
+            await await_session_mutation(self._replace(output))
+            self._refill.stored = output
             return
         if was_cleared:
             await await_session_mutation(self._replace([]))

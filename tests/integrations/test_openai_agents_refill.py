@@ -8,7 +8,7 @@ from agents import RunConfig, Runner
 from memorylayer_client import ChatMessage, TransportError
 from memorylayer_client.integrations.openai_agents import MemoryLayerSession
 from tests.integrations.comparison import transcript
-from tests.integrations.test_openai_agents import COMPACTED, agent_that, compacting
+from tests.integrations.test_openai_agents import COMPACTED, SUMMARY, agent_that, compacting
 from tests.support import ONCE, Meter, Via, is_append
 
 pytestmark = pytest.mark.anyio
@@ -122,6 +122,26 @@ async def test_a_users_clear_after_a_compaction_erases(store, session_on, throug
     await session.add_items(SAID)
     await wrapped.run_compaction({"force": True})
     await (wrapped if through_the_sdk else session).clear_session()
+    assert await transcript(store) == []
+
+
+async def test_a_subclass_that_adds_item_by_item_stores_no_message_twice(store):
+    class OneByOne(MemoryLayerSession):
+        async def add_items(self, items):
+            for item in items:
+                await super().add_items([item])
+
+    session = OneByOne(store, "t")
+    await session.add_items(SAID)
+    await compacting(session, output=[SUMMARY, *SAID]).run_compaction({"force": True})
+    assert await session.get_items() == [SUMMARY, *SAID]
+    assert await said(store) == ["One", "Two"]
+
+
+async def test_a_clear_from_inside_the_models_compaction_call_erases(store):
+    session = MemoryLayerSession(store, "t")
+    wrapped, config = compacting(session, session.clear_session), RunConfig(tracing_disabled=True)
+    await Runner.run(agent_that("Yes."), "Sure?", session=wrapped, run_config=config)
     assert await transcript(store) == []
 
 
