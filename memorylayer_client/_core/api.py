@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import json
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeVar
@@ -11,7 +12,7 @@ import attrs
 from .._transport.protocol import Authority, Request, Transport
 from .ids import check_workspace, path_segment
 from .jsonable import dump, jsonable
-from .replies import interpret
+from .replies import Loads, interpret
 from .retry import DEFAULT_RETRY, Retry, is_transient, retrying
 
 T = TypeVar("T")
@@ -87,19 +88,22 @@ class Api:
             route=route,
         )
 
-    async def once(self, request: Request, parse: Callable[[Any], T]) -> T:
+    async def once(
+        self, request: Request, parse: Callable[[Any], T], loads: Loads = json.loads
+    ) -> T:
         """Send a request a single time, and return `parse` of the reply's JSON."""
-        return interpret(request, await self.transport.send(request), parse)
+        return interpret(request, await self.transport.send(request), parse, loads)
 
     async def call(
         self,
         request: Request,
         parse: Callable[[Any], T],
         when: Callable[[BaseException], bool] = is_transient,
+        loads: Loads = json.loads,
     ) -> T:
         """Like `once`, with retries. Only for requests that do no harm when repeated."""
         label = f"{request.method} {request.path}"
-        return await retrying(self.retry, label, lambda: self.once(request, parse), when)
+        return await retrying(self.retry, label, lambda: self.once(request, parse, loads), when)
 
 
 def ignore(_reply: object) -> None:

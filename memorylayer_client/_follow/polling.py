@@ -4,6 +4,8 @@ Whoever finds the poll due makes it, and the others wait for that result. If tha
 the next in line takes over. A follower that is busy with an event is not in the line at all.
 """
 
+import functools
+import json
 import logging
 import math
 import os
@@ -17,6 +19,7 @@ import attrs
 from anyio.lowlevel import RunVar
 
 from .._core.api import Api
+from .._core.replies import Loads
 from .._core.retry import Retry, is_transient, logger, retrying, summary
 from .._errors import MemoryLayerError
 from .._transport.protocol import Request
@@ -55,10 +58,12 @@ class _PollingApi(Api):
         request: Request,
         parse: Callable[[Any], T],
         when: Callable[[BaseException], bool] = is_transient,
+        loads: Loads = json.loads,
     ) -> T:
         attempts = 1 if request.path in self._failing else _ATTEMPTS
         policy = Retry(attempts=attempts, max_retry_after=self.retry.max_retry_after)
-        label, attempt = f"{request.method} {request.path}", lambda: self.once(request, parse)
+        label = f"{request.method} {request.path}"
+        attempt = functools.partial(self.once, request, parse, loads)
         try:
             result = await retrying(policy, label, attempt, when, logging.INFO)
         except MemoryLayerError as error:

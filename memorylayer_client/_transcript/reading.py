@@ -27,9 +27,11 @@ async def read_back(
     """Read `size` rows at the end, or go on from `start`, until `need` asks for no more of them."""
     found = start or await table.before(None, 0, size)
     while True:
-        transcript = found.transcript()
-        if not found.floor or (more := need(found, transcript)) <= 0:
-            return found, transcript
+        more = size - len(found.rows)
+        if not found.floor or more <= SPARE_ROWS:  # Or else it takes another page in any case.
+            transcript = found.transcript()
+            if not found.floor or (more := need(found, transcript)) <= 0:
+                return found, transcript
         older = await table.before(found.floor, found.depth, more)
         found = found.overlaid(older)
         if older.count != found.count:

@@ -16,6 +16,7 @@ from .marks import UNMARKED, Mark, Place, decode_mark, encode_mark, parse_time
 MAX_MESSAGE_BYTES = 32 * 1024 * 1024
 
 _ROLES = ("user", "assistant", "system", "tool")
+_KNOWN_ROLES = {role: role for role in _ROLES}
 _NAMESPACE = "scitrera"
 _ORIGIN = "app_workspace"
 # Our additions to the namespace: unknown top-level keys, a sign that _ORIGIN is ours, and the mark.
@@ -170,16 +171,15 @@ def decode_row(raw: dict[str, Any]) -> Row:
         time, version = own.pop("created_at", None), own.pop("schema_version", None) or "1.0"
         if type(version) is not str or not (time is None or type(time) is str):
             raise ValueError("its created_at and schema_version must be text")
-        values = {
-            "id": message_id,
-            "role": raw["role"],
-            "content": _parts(raw["content"]),
-            "created_at": time,
-            "meta": meta,
-            "schema_version": version,
-        }
+        role, parts = _KNOWN_ROLES.get(raw["role"]) or raw["role"], _parts(raw["content"])
+        values = {"id": message_id, "role": role, "content": parts, "created_at": time}
         if own:
             values |= _rare_fields(own, meta)
+        # Defaults are left out, and roles shared, as a load's time goes with its memory.
+        if meta:
+            values["meta"] = meta
+        if version != "1.0":
+            values["schema_version"] = version
         row.message = assemble(ChatMessage, values)
     except (ValueError, TypeError, AttributeError, LookupError) as error:
         row.problem = str(error)

@@ -1,5 +1,7 @@
 """One thread's rows on the server: the requests that read, add and delete them."""
 
+import contextlib
+import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from datetime import UTC, datetime
@@ -23,6 +25,7 @@ BATCH_BYTES = 900_000
 
 _ROUTE = "/v1/threads/{thread_id}/messages"
 _ATTEMPTS_IN_PIECES = 8
+_LARGE_PAGE_BYTES = 64_000
 _PAST_THE_END = 2**31 - 1
 _BEGINNING = datetime.fromtimestamp(0, UTC)
 
@@ -78,12 +81,39 @@ def _is_bad_page(error: BaseException) -> bool:
     return isinstance(error, ReplyTooLargeError) or is_failed_page(error)
 
 
+def _is_worth_repeating(error: BaseException) -> bool:
+    return is_transient(error) and not _is_bad_page(error)
+
+
+def _load_page(body: bytes) -> Any:
+    """Parse a page. A large one is faster if each row is decoded at once, and its memory reused."""
+    if len(body) < _LARGE_PAGE_BYTES:
+        return json.loads(body)
+    rows = []
+
+    def decode_if_row(data: dict[str, Any]) -> Any:
+        if "message_index" not in data:
+            return data
+        rows.append(row := decode_row(data))
+        return row
+
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+        reply = json.loads(body, object_hook=decode_if_row)
+        if reply["messages"] == rows:
+            return reply
+    # Something inside a message looks like a row, or the page is at fault.
+    return json.loads(body)
+
+
 def _parse_page(reply: Any) -> tuple[list[Row], int]:
-    # Freeing each raw row as its message is made keeps the garbage collector from starting, which
-    # would otherwise make a long thread's load grow faster than its length.
-    raws = reply["messages"]
-    raws.reverse()
-    return [decode_row(raws.pop()) for _ in range(len(raws))], int(reply["total_count"])
+    rows = reply["messages"]
+    if type(rows) is not list:
+        raise ValueError("its messages are not a list")
+    # Freeing each raw row as its message is made keeps the garbage collector from starting.
+    for number, row in enumerate(rows):
+        if type(row) is not Row:
+            rows[number] = decode_row(row)
+    return rows, int(reply["total_count"])
 
 
 def _parse_receipt(reply: Any) -> Receipt:
@@ -210,11 +240,14 @@ class Table:
             paged = {**query, "offset": offset, "limit": limit}
             return self.api.request("GET", _ROUTE, self.thread_id, query=paged)
 
+        # Decoding while parsing wakes the garbage collector often. Over many pages that would
+        # make a long thread's load grow faster than its length.
+        loads = _load_page if query["order"] == "desc" and not offset else json.loads
         # A single row fails five times, with the server otherwise well, before it is blamed.
         for _ in range(5 if limit == 1 else 1):
             try:
                 rows, count = await self.api.call(
-                    request(offset), _parse_page, lambda e: is_transient(e) and not _is_bad_page(e)
+                    request(offset), _parse_page, _is_worth_repeating, loads
                 )
                 return list(rows), count
             except (ServerError, ReplyTooLargeError) as error:

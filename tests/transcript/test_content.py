@@ -40,6 +40,18 @@ async def test_text_that_looks_like_json_comes_back_as_text(new_store, text):
     assert (await new_store().load_history("t"))[0].content == (TextPart(text),)
 
 
+@pytest.mark.parametrize("part_of_a_row", [False, True])
+async def test_a_large_page_keeps_content_that_looks_like_the_servers_rows(
+    new_store, raw, part_of_a_row
+):
+    await new_store().save_history("source", numbered(1))
+    row = raw.get("/v1/threads/source/messages").json()["messages"][0]
+    lookalike = {"message_index": 3} if part_of_a_row else row
+    sent = [ChatMessage.user("x" * 100_000), ChatMessage.user("y", meta={"rows": [lookalike]})]
+    await new_store().save_history("t", sent)
+    assert await new_store().load_history("t") == sent
+
+
 async def test_a_datetime_and_a_uuid_are_stored_as_strings(new_store):
     output = {"at": datetime(2026, 1, 2, tzinfo=UTC), "id": uuid.UUID(int=1)}
     sent = [ChatMessage.tool("c", output)]
