@@ -10,7 +10,7 @@ _WORKSPACE = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 _MAX_ID_LENGTH = 2000
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 _NEEDS_NO_QUOTING = re.compile(r"[A-Za-z0-9_.:@-]+")
-_NOT_IN_PATHS = re.compile(r"[/\x00-\x1f\ud800-\udfff]")
+_NOT_IN_PATHS = r"[/\x00-\x1f\ud800-\udfff]"  # Slow to compile, and most ids never need it.
 
 
 def check_workspace(workspace: str) -> str:
@@ -30,7 +30,7 @@ def is_addressable(value: object) -> bool:
         isinstance(value, str)
         and value not in ("", ".", "..")
         and len(value) <= _MAX_ID_LENGTH
-        and not _NOT_IN_PATHS.search(value)
+        and bool(_NEEDS_NO_QUOTING.fullmatch(value) or not re.search(_NOT_IN_PATHS, value))
     )
 
 

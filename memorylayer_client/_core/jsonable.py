@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from datetime import date, time
 from enum import Enum
 from typing import Any
-from uuid import UUID
 
 # The server stores deeper values, then fails to serialise them from a depth of about 255.
 MAX_DEPTH = 240
@@ -62,7 +61,9 @@ def _convert(value: Any, depth: int) -> Any:
         return int(value)
     if isinstance(value, date | time):
         return value.isoformat()
-    from decimal import Decimal  # Slow to import, and whoever has one has paid already.
+    # Slow to import, and whoever has one has paid already.
+    from decimal import Decimal
+    from uuid import UUID
 
     if isinstance(value, UUID | Decimal):
         return str(value)

@@ -1,6 +1,6 @@
 """The chat message of the messaging spec, version 1."""
 
-import uuid
+import os
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any, Self
@@ -17,7 +17,7 @@ _FORMATS = (
 )
 
 
-@attrs.frozen(slots=False, repr=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
 class MessageAddress(OpenModel):
     """Where a message came from. It is stored as given and does not route anything."""
 
@@ -43,7 +43,7 @@ class MessageAddress(OpenModel):
     """Tracing context."""
 
 
-@attrs.frozen(slots=False, repr=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
 class MessageRef(OpenModel):
     """The messages that a message answers, edits or was spawned by."""
 
@@ -64,7 +64,7 @@ def _as_parts(content: str | Iterable[str | Part]) -> tuple[Part, ...]:
     return tuple([TextPart(item) if isinstance(item, str) else item for item in items])
 
 
-@attrs.frozen(slots=False, repr=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
 class ChatMessage(OpenModel):
     """One message. Its `id` is its identity within a thread.
 
@@ -133,7 +133,7 @@ class ChatMessage(OpenModel):
         meta: Mapping[str, Any] | None,
     ) -> Self:
         return cls(
-            id=f"msg_{uuid.uuid4().hex}" if id is None else id,
+            id=f"msg_{os.urandom(16).hex()}" if id is None else id,
             role=role,
             content=content,
             created_at=datetime.now(UTC).isoformat(),

@@ -5,6 +5,8 @@ object into a part without copying it.
 """
 
 import functools
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, ClassVar, Literal, get_args
 
 import attrs
@@ -14,12 +16,21 @@ from .._core.converter import as_tuple
 _Progress = Literal["pending", "running", "completed", "failed", "cancelled"]
 
 
-@attrs.frozen(slots=False, repr=False)
+@attrs.frozen(slots=False, repr=False, eq=False)
 class OpenModel:
     """An object of the spec, which is open to keys that it does not list."""
 
     extra: dict[str, Any] = attrs.field(factory=dict, kw_only=True)
     """The keys that this version does not know, which are written back as they came."""
+
+    # Written once here: attrs would compile these for every class, which slows the import.
+    def __eq__(self, other: object) -> bool:
+        if other.__class__ is not self.__class__:
+            return NotImplemented
+        return _values(self) == _values(other)
+
+    def __hash__(self) -> int:
+        return hash(_values(self))
 
     def __repr__(self) -> str:
         # Most fields are usually unset, and would drown the rest.
@@ -27,6 +38,15 @@ class OpenModel:
         texts = {name: repr(value) for name, value in values.items()}
         shown = [f"{name}={text}" for name, text in texts.items() if text not in ("None", "{}")]
         return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def _values(model: Any) -> object:
+    return _getter(model.__class__)(model)
+
+
+@functools.cache
+def _getter(kind: Any) -> Callable[[object], object]:
+    return attrgetter(*attrs.fields_dict(kind))
 
 
 def put_defaults_on_class(*kinds: Any) -> None:
@@ -41,7 +61,7 @@ def put_defaults_on_class(*kinds: Any) -> None:
                 setattr(kind, field.name, default)
 
 
-@attrs.frozen(slots=False, repr=False)
+@attrs.frozen(slots=False, repr=False, eq=False)
 class TextPart(OpenModel):
     """Text for people to read."""
 
@@ -55,7 +75,7 @@ class TextPart(OpenModel):
     """Notes on spans of the text, such as a provider's citations."""
 
 
-@attrs.frozen(slots=False, repr=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
 class ImagePart(OpenModel):
     """An image, by reference or as a data URI."""
 
@@ -73,7 +93,7 @@ class ImagePart(OpenModel):
     """What it shows, in words."""
 
 
-@attrs.frozen(slots=False, repr=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
 class FilePart(OpenModel):
     """Any other attachment, by reference."""
 
@@ -93,7 +113,7 @@ class FilePart(OpenModel):
     """Why it is in the conversation."""
 
 
-@attrs.frozen(slots=False, repr=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
 class ToolCallPart(OpenModel):
     """A request to run a tool."""
 
@@ -115,7 +135,7 @@ class ToolCallPart(OpenModel):
     """Anything else that its writer keeps about it."""
 
 
-@attrs.frozen(slots=False, repr=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
 class ToolFailure(OpenModel):
     """Why a tool failed."""
 
@@ -125,7 +145,7 @@ class ToolFailure(OpenModel):
     """What went wrong, in words."""
 
 
-@attrs.frozen(slots=False, repr=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
 class ToolResultPart(OpenModel):
     """The answer to the tool call whose id is `call_id`."""
 
@@ -147,7 +167,7 @@ class ToolResultPart(OpenModel):
     """Anything else that its writer keeps about it."""
 
 
-@attrs.frozen(slots=False, repr=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
 class CitationPart(OpenModel):
     """A source for some of the text."""
 
@@ -167,7 +187,7 @@ class CitationPart(OpenModel):
     """Anything else that its writer keeps about it."""
 
 
-@attrs.frozen(slots=False, repr=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
 class DynamicPart(OpenModel):
     """A widget that frontends who know its `kind` can draw."""
 
@@ -181,7 +201,7 @@ class DynamicPart(OpenModel):
     """Whether a person can act on it."""
 
 
-@attrs.frozen(slots=False, repr=False)
+@attrs.frozen(slots=False, repr=False, eq=False)
 class ReasoningPart(OpenModel):
     """A model's thinking."""
 
@@ -193,7 +213,7 @@ class ReasoningPart(OpenModel):
     """Whether the provider withheld the text."""
 
 
-@attrs.frozen(slots=False, repr=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
 class SubagentPart(OpenModel):
     """A pointer to the thread in which a subagent did its work."""
 
@@ -219,7 +239,7 @@ class SubagentPart(OpenModel):
     """Anything else that its writer keeps about it."""
 
 
-@attrs.frozen(slots=False, repr=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
 class ControlPart(OpenModel):
     """A signal between processes, such as `cancel` or `approve`."""
 
@@ -237,7 +257,7 @@ class ControlPart(OpenModel):
     """Whatever else this kind of signal needs, as any JSON value."""
 
 
-@attrs.frozen(slots=False, repr=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
 class FeedbackPart(OpenModel):
     """A user's rating of another message."""
 
@@ -249,7 +269,7 @@ class FeedbackPart(OpenModel):
     """The user's reason."""
 
 
-@attrs.frozen(slots=False, repr=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
 class TodoItem(OpenModel):
     """One line of a checklist."""
 
@@ -263,7 +283,7 @@ class TodoItem(OpenModel):
     """What to show while it is in progress."""
 
 
-@attrs.frozen(slots=False, repr=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
 class TodoPart(OpenModel):
     """An agent's checklist."""
 
@@ -279,7 +299,7 @@ class TodoPart(OpenModel):
     """Anything else that its writer keeps about it."""
 
 
-@attrs.frozen(slots=False, repr=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
 class ApprovalRequestPart(OpenModel):
     """A request for a person's permission to run a tool."""
 
@@ -303,7 +323,7 @@ class ApprovalRequestPart(OpenModel):
     """Anything else that its writer keeps about it."""
 
 
-@attrs.frozen(slots=False, repr=False)
+@attrs.frozen(slots=False, repr=False, eq=False)
 class UnknownPart(OpenModel):
     """A part of any other type, with all its keys in `extra`."""
 

@@ -1,7 +1,7 @@
 """Thread records and the requests that manage them."""
 
+import os
 import unicodedata
-import uuid
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -209,7 +209,7 @@ def list_threads(
 async def create_thread(
     api: Api, *, title: str | None, parent_id: str | None, metadata: Mapping[str, Any] | None
 ) -> Thread:
-    mark = uuid.uuid4().hex
+    mark = os.urandom(16).hex()
     body = {
         "title": title,
         "parent_thread": parent_id,

@@ -193,6 +193,13 @@ def test_a_repr_leaves_out_what_is_unset():
     )
 
 
+def test_models_are_equal_by_class_and_every_field():
+    assert TextPart("a") == TextPart("a") != TextPart("b")
+    assert TextPart("a") != TextPart("a", extra={"k": 1})
+    assert TextPart("a") not in (type("Other", (TextPart,), {})("a"), "a", None)
+    assert ChatMessage.from_dict({"id": "m", "role": "user"}) == ChatMessage(id="m", role="user")
+
+
 def test_a_decoded_message_is_frozen_and_can_be_copied():
     message = ChatMessage.from_dict({"id": "m", "role": "user", "content": [{"type": "text"}]})
     with pytest.raises(AttributeError):
