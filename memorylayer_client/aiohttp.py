@@ -1,5 +1,9 @@
 """A transport that takes less CPU than `HttpTransport`. Needs the `[aiohttp]` extra."""
 
+import asyncio
+import contextlib
+import functools
+import math
 import socket
 import ssl
 import weakref
@@ -15,6 +19,7 @@ from ._transport.direct import DEFAULT_TIMEOUT, DirectTransport, Failure, refuse
 from ._transport.pools import KEEP_ALIVE, Connections
 from ._transport.protocol import DEFAULT_MAX_REPLY_BYTES, Request, Response
 from ._transport.route import Route
+from ._transport.watchdog import Watchdog
 
 with needs_extra("aiohttp"):
     import aiohttp
@@ -22,12 +27,17 @@ with needs_extra("aiohttp"):
 
 __all__ = ["AiohttpTransport"]
 
+# A larger body may still be on its way out when the timeout has passed.
+_SENT_AT_ONCE = 64 * 1024
+_parse_url = functools.lru_cache(1024)(functools.partial(URL, encoded=True))
+
 
 class AiohttpTransport(DirectTransport):
     """Reaches the server at `base_url` with aiohttp, on asyncio only.
 
     The options, the errors and the safety across loops, threads and forks are `HttpTransport`'s,
-    except that it takes no client of your own and no SOCKS proxy.
+    except that it takes no client of your own and no SOCKS proxy, and that connecting counts
+    toward the `timeout` for a reply to begin.
     """
 
     _exceptions_hold_credentials = True
@@ -41,7 +51,7 @@ class AiohttpTransport(DirectTransport):
         timeout: float | None = DEFAULT_TIMEOUT,
         verify: ssl.SSLContext | bool = True,
         trust_env: bool = True,
-        max_connections: int = 32,
+        max_connections: int = 100,
         max_reply_bytes: int = DEFAULT_MAX_REPLY_BYTES,
     ) -> None:
         route = Route(base_url, verify=verify, trust_env=trust_env)
@@ -55,17 +65,23 @@ class AiohttpTransport(DirectTransport):
             max_connections=max_connections,
             max_reply_bytes=max_reply_bytes,
         )
-        self._timeout = aiohttp.ClientTimeout(connect=timeout, sock_read=timeout)
+        self._timeout = timeout or math.inf
+
+    def _time_limit(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()  # The session keeps to the deadline itself.
 
     def _connect(self) -> Connections:
         if sniffio.current_async_library() != "asyncio":
             message = "aiohttp needs asyncio; use HttpTransport"
             raise TransportError(message, maybe_delivered=False, permanent=True)
-        return _Session(self._route, self._timeout, self._max_reply_bytes)
+        return _Session(self._route, self._timeout, self._deadline, self._max_reply_bytes)
 
     def _judge(self, error: Exception) -> Failure:
         if isinstance(error, aiohttp.ClientHttpProxyError):
             return refused_by_proxy(error.status)
+        if type(error) is TimeoutError:
+            silence = f"nothing came for {self._timeout:g} s"
+            return Failure(reason=f"{silence}, or no whole reply within {self._deadline:g} s")
         unsent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
         passing = isinstance(error, aiohttp.ClientError | OSError)
         return Failure(
@@ -96,7 +112,7 @@ async def _send_once(
 
 
 class _Session:
-    def __init__(self, route: Route, timeout: aiohttp.ClientTimeout, max_reply_bytes: int) -> None:
+    def __init__(self, route: Route, timeout: float, deadline: float, max_reply_bytes: int) -> None:
         def open_socket(address: aiohttp.AddrInfoType) -> socket.socket:
             opened.add(sock := socket.socket(*address[:3]))
             return sock
@@ -105,7 +121,12 @@ class _Session:
         # On plain HTTP, only a proxy can need TLS, and it gets the default settings.
         tls = route.tls if route.base.startswith("https") else True
         self._route = route
+        self._timeout = timeout
+        self._deadline = deadline
         self._max_reply_bytes = max_reply_bytes
+        self._watchdog = Watchdog()
+        # A little sooner than the watchdog, which cannot tell that nothing was sent.
+        connect = None if timeout == math.inf else 0.9 * timeout
         self._session = aiohttp.ClientSession(
             connector=_Connector(
                 limit=0, keepalive_timeout=KEEP_ALIVE, ssl=tls, socket_factory=open_socket
@@ -113,27 +134,42 @@ class _Session:
             cookie_jar=aiohttp.DummyCookieJar(),
             middlewares=[_send_once],
             proxy=route.proxy,
-            timeout=timeout,
+            timeout=aiohttp.ClientTimeout(total=None, connect=connect, ceil_threshold=math.inf),
         )
         # For the same reason as the connector's finaliser.
         weakref.finalize(self, self._session.detach)
 
     async def exchange(self, request: Request, headers: dict[str, str]) -> Response:
-        async with self._session.request(
+        # aiohttp's own timeouts would set three timers for each request.
+        watchdog, now = self._watchdog, self._watchdog.loop.time
+        latest, is_upload = now() + self._deadline, len(request.body) > _SENT_AT_ONCE
+        chunks, size = [], 0
+        block = asyncio.timeout(None)
+        try:
+            watchdog.watch(block, latest if is_upload else now() + self._timeout)
+            async with block, self._send(request, headers) as reply:
+                watchdog.watch(block, min(now() + self._timeout, latest))
+                while chunk := await reply.content.readany():
+                    watchdog.watch(block, min(now() + self._timeout, latest))
+                    size += len(chunk)
+                    if size > self._max_reply_bytes:
+                        reply.close()
+                        raise ReplyTooLargeError(self._max_reply_bytes)
+                    chunks.append(chunk)
+        finally:
+            watchdog.forget(block)
+        return Response(reply.status, reply.headers, b"".join(chunks))
+
+    def _send(
+        self, request: Request, headers: dict[str, str]
+    ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        return self._session.request(
             request.method,
-            URL(self._route.base + request.target, encoded=True),
+            _parse_url(self._route.base + request.target),
             headers=self._route.default_headers | headers,
             data=request.body or None,
             allow_redirects=False,
-        ) as reply:
-            chunks, size = [], 0
-            while chunk := await reply.content.readany():
-                size += len(chunk)
-                if size > self._max_reply_bytes:
-                    reply.close()
-                    raise ReplyTooLargeError(self._max_reply_bytes)
-                chunks.append(chunk)
-        return Response(reply.status, reply.headers, b"".join(chunks))
+        )
 
     def sockets(self) -> list[Any]:
         return [sock for sock in self._sockets if sock.fileno() >= 0]

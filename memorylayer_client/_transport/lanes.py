@@ -2,6 +2,7 @@
 
 import functools
 import os
+import select
 import weakref
 from typing import Any
 
@@ -67,9 +68,7 @@ class Lanes:
         # A test library that patches httpx gives no stream.
         if stream and (lane not in self._streams or self._streams[lane][0] is not stream):
             self._streams[lane] = stream, stream.get_extra_info("socket")
-            # httpcore asks for 64 kB at a time, and each read costs far more than its bytes.
-            read = stream.read
-            stream.read = lambda _max_bytes, timeout=None: read(_READ_BYTES, timeout)
+            _speed_up(*self._streams[lane])
 
     async def _discard(self, lane: httpx.AsyncHTTPTransport) -> None:
         self._streams.pop(lane, None)
@@ -82,6 +81,19 @@ class Lanes:
     async def aclose(self) -> None:
         while self._idle:
             await self._discard(self._idle.pop())
+
+
+def _speed_up(stream: Any, sock: Any) -> None:
+    read, get_info = stream.read, stream.get_extra_info
+    # httpcore asks for 64 kB at a time, and each read costs far more than its bytes.
+    stream.read = lambda _max_bytes, timeout=None: read(_READ_BYTES, timeout)
+    if sock and sock.fileno() >= 0 and hasattr(select, "poll"):
+        # Twice a request it asks if the server has hung up, and looks the socket up each time.
+        poller = select.poll()
+        poller.register(sock, select.POLLIN)
+        stream.get_extra_info = lambda name: (
+            sock.fileno() < 0 or bool(poller.poll(0)) if name == "is_readable" else get_info(name)
+        )
 
 
 _homes: weakref.WeakKeyDictionary[httpx.AsyncClient, object] = weakref.WeakKeyDictionary()

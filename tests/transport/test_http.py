@@ -51,6 +51,22 @@ class Handler(BaseHTTPRequestHandler):
                 while self.wfile.write(b" "):
                     time.sleep(0.01)
             return
+        if "/stalls" in self.path:
+            if "/late" in self.path:
+                self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n")
+            return
+        if "/drips" in self.path:
+            self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 15\r\n\r\n")
+            for _ in range(15):
+                time.sleep(0.1)
+                self.wfile.write(b".")
+            return
+        if "/sips" in self.path:
+            for _ in range(15):
+                time.sleep(0.1)
+                self.rfile.read(1_000_000)
+        if "/goodbye" in self.path:
+            self.close_connection = True
         if self.command == "CONNECT" or "/needs-proxy-login" in self.path:
             status = 407
         elif "/unauthorized" in self.path:
@@ -70,7 +86,7 @@ class Handler(BaseHTTPRequestHandler):
             self.end_headers()
             self.wfile.write(body)
 
-    do_CONNECT = do_DELETE = do_GET
+    do_CONNECT = do_DELETE = do_POST = do_GET
 
     def log_message(self, *args):
         pass
@@ -153,6 +169,48 @@ async def test_a_trickling_reply_and_a_hanging_key_function_meet_a_deadline(peer
         with pytest.raises(TransportError, match="api_key function gave no key") as caught:
             await transport.send(Request("GET", "/"))
     assert (caught.value.maybe_delivered, caught.value.permanent) == (False, False)
+
+
+@both_kinds
+async def test_each_request_times_out_by_its_own_silence(peer, kind):
+    async def stall(path):
+        with pytest.raises(TransportError, match="Timeout") as caught:
+            await transport.send(Request("GET", path))
+        assert (caught.value.maybe_delivered, caught.value.permanent) == (True, False)
+
+    async with kind(peer.url, timeout=1) as transport:
+        slow, _ = await gather(transport.send(Request("GET", "/drips")), stall("/stalls"))
+    assert slow.body == b"." * 15
+    async with kind(peer.url, timeout=0.25) as transport:
+        await stall("/stalls")
+        await stall("/stalls/late")
+
+
+async def test_aiohttp_lets_a_large_body_take_longer_than_the_timeout(peer):
+    async with AiohttpTransport(peer.url, timeout=1) as transport:
+        response = await transport.send(Request("POST", "/sips", body=b"." * 15_000_000))
+    assert response.status == 200
+
+
+@both_kinds
+async def test_a_connection_that_is_never_accepted_has_delivered_nothing(kind):
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as full:
+        address = full.getsockname()
+        with socket.create_connection(address):
+            async with kind(f"http://127.0.0.1:{address[1]}", timeout=0.5) as transport:
+                with pytest.raises(TransportError, match=r"Connect.*Timeout") as caught:
+                    await transport.send(Request("GET", "/"))
+    assert (caught.value.maybe_delivered, caught.value.permanent) == (False, False)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+async def test_a_connection_that_the_server_closed_is_not_used_again(peer):
+    async with HttpTransport(peer.url) as transport:
+        for path in ("/", "/goodbye", "/"):
+            assert (await transport.send(Request("GET", path))).status == 200
+            await anyio.sleep(0.2)
+    first, second, third = (port for _, port in peer.lines)
+    assert first == second != third
 
 
 @both_kinds
