@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import io
 import math
 import socket
 import ssl
@@ -79,9 +80,8 @@ class AiohttpTransport(DirectTransport):
     def _judge(self, error: Exception) -> Failure:
         if isinstance(error, aiohttp.ClientHttpProxyError):
             return refused_by_proxy(error.status)
-        if type(error) is TimeoutError:
-            silence = f"nothing came for {self._timeout:g} s"
-            return Failure(reason=f"{silence}, or no whole reply within {self._deadline:g} s")
+        if isinstance(error, _ReplyTimeout):
+            return Failure(reason=str(error))
         unsent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
         passing = isinstance(error, aiohttp.ClientError | OSError)
         return Failure(
@@ -93,6 +93,18 @@ class AiohttpTransport(DirectTransport):
 class _Connector(aiohttp.TCPConnector):
     def __del__(self, *_: object) -> None:
         """Unlike aiohttp's, does not log an error when a program ends with its loop open."""
+
+    def _release(self, key: Any, protocol: Any, *, should_close: bool = False) -> None:
+        # A plain close would keep the socket for as long as a stalled server leaves bytes unread.
+        if (should_close or protocol.should_close) and protocol.transport:
+            if protocol.writing_paused:
+                protocol.resume_writing()  # Or aiohttp 3.12 logs an error for the stopped upload.
+            protocol.transport.abort()
+        super()._release(key, protocol, should_close=should_close)
+
+
+class _ReplyTimeout(TimeoutError):
+    pass
 
 
 class _Disconnected(aiohttp.ClientError):
@@ -143,7 +155,7 @@ class _Session:
         # aiohttp's own timeouts would set three timers for each request.
         watchdog, now = self._watchdog, self._watchdog.loop.time
         latest, is_upload = now() + self._deadline, len(request.body) > _SENT_AT_ONCE
-        chunks, size = [], 0
+        chunks, size, reply = [], 0, None
         block = asyncio.timeout(None)
         try:
             watchdog.watch(block, latest if is_upload else now() + self._timeout)
@@ -156,6 +168,13 @@ class _Session:
                         reply.close()
                         raise ReplyTooLargeError(self._max_reply_bytes)
                     chunks.append(chunk)
+        except TimeoutError:
+            if not block.expired():
+                raise
+            if block.when() == latest:
+                raise _ReplyTimeout(f"no whole reply within {self._deadline:g} s") from None
+            silence = "no reply began within" if reply is None else "the reply paused for"
+            raise _ReplyTimeout(f"{silence} {self._timeout:g} s") from None
         finally:
             watchdog.forget(block)
         return Response(reply.status, reply.headers, b"".join(chunks))
@@ -163,11 +182,12 @@ class _Session:
     def _send(
         self, request: Request, headers: dict[str, str]
     ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        body = request.body
         return self._session.request(
             request.method,
             _parse_url(self._route.base + request.target),
             headers=self._route.default_headers | headers,
-            data=request.body or None,
+            data=io.BytesIO(body) if len(body) > _SENT_AT_ONCE else body or None,
             allow_redirects=False,
         )
 

@@ -32,4 +32,4 @@ class Watchdog:
             if deadline > now:
                 self.watch(block, deadline)
             elif block.when() is None:
-                block.reschedule(now)
+                block.reschedule(deadline)

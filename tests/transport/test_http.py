@@ -192,6 +192,32 @@ async def test_aiohttp_lets_a_large_body_take_longer_than_the_timeout(peer):
     assert response.status == 200
 
 
+@pytest.mark.parametrize(
+    ("path", "reason"),
+    [
+        ("/stalls", "no reply began within 0.5 s"),
+        ("/stalls/late", "the reply paused for 0.5 s"),
+        ("/trickle", "no whole reply within 2 s"),
+    ],
+)
+async def test_aiohttp_says_which_time_ran_out(peer, path, reason):
+    async with AiohttpTransport(peer.url, timeout=0.5) as transport:
+        with pytest.raises(TransportError, match=f"{reason}$"):
+            await transport.send(Request("GET", path))
+
+
+@both_kinds
+@pytest.mark.filterwarnings("error:Sending a large body")
+async def test_an_upload_that_is_never_read_leaves_no_socket_open(kind):
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        async with kind(f"http://127.0.0.1:{deaf.getsockname()[1]}", timeout=0.25) as transport:
+            connections = (await transport._pools.current()).connections
+            with pytest.raises(TransportError, match="Timeout"):
+                await transport.send(Request("POST", "/", body=b"." * 20_000_000))
+            await anyio.wait_all_tasks_blocked()
+            assert connections.sockets() == []
+
+
 @both_kinds
 async def test_a_connection_that_is_never_accepted_has_delivered_nothing(kind):
     with socket.create_server(("127.0.0.1", 0), backlog=0) as full:
