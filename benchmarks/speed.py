@@ -206,7 +206,7 @@ async def main(options: argparse.Namespace) -> None:
             print(f"| {label}: {clock} | {' | '.join(cells)} |", flush=True)
 
     if "import" in options.only:
-        report("Import", imports(21))
+        report("Import", imports(201))
     async with (
         LocalServer(python=options.server_python) as server,
         contenders(server.url) as clients,
