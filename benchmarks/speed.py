@@ -233,5 +233,5 @@ if __name__ == "__main__":
     parser.add_argument("--server-python")
     parser.add_argument("--chart", type=Path, help="write an SVG chart here")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--bursts", type=int, default=7, help="rounds of bursts (default: 7)")
+    parser.add_argument("--bursts", type=int, default=21, help="rounds of bursts (default: 21)")
     anyio.run(main, parser.parse_args())
