@@ -4,7 +4,7 @@ Following, paging and contexts are imported on first use, so that a worker start
 """
 
 import contextlib
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from typing import Any, Literal, Self, overload
 
 import anyio
@@ -96,15 +96,10 @@ class Store(Client):
         self._scope = self._home.workspace, who and (who.subject_type, who.subject_id)
         self._snapshot = self._snapshots.get(self._scope)
 
-    @contextlib.contextmanager
-    def _thread(self, thread_id: str) -> Iterator[Changes]:
+    def _thread(self, thread_id: str) -> Changes:
         table, key = Table(self._home, thread_id), (self._scope, thread_id)
         origin = self._api.workspace if self._home is not self._api else None
-        memory = self._memories.get(key)
-        try:
-            yield Changes(table, memory, origin, self._verify)
-        finally:
-            self._memories.keep(key, memory)
+        return Changes(table, self._memories, key, origin, self._verify)
 
     @property
     def window(self) -> int | None:

@@ -143,6 +143,8 @@ class _Session:
             connector=_Connector(
                 limit=0, keepalive_timeout=KEEP_ALIVE, ssl=tls, socket_factory=open_socket
             ),
+            # aiohttp writes the host itself, and would also give these to a proxy.
+            headers={name: text for name, text in route.default_headers.items() if name != "host"},
             cookie_jar=aiohttp.DummyCookieJar(),
             middlewares=[_send_once],
             proxy=route.proxy,
@@ -186,7 +188,7 @@ class _Session:
         return self._session.request(
             request.method,
             _parse_url(self._route.base + request.target),
-            headers=self._route.default_headers | headers,
+            headers=headers,
             data=io.BytesIO(body) if len(body) > _SENT_AT_ONCE else body or None,
             allow_redirects=False,
         )

@@ -4,7 +4,8 @@ import copy
 import enum
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
+from functools import lru_cache, partial
 from typing import Any, Self, TypeVar
 
 import attrs
@@ -17,7 +18,8 @@ from .retry import DEFAULT_RETRY, Retry, is_transient, retrying
 
 T = TypeVar("T")
 
-_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+# Gives a route's fixed text and the names of its placeholders, by turns.
+_split_route = lru_cache(256)(re.compile(r"\{(\w+)\}").split)
 
 
 class Unset(enum.Enum):
@@ -67,20 +69,20 @@ class Api:
 
         The workspace goes in the query, unless the route has it in the path.
         """
-        values = iter(ids)
-        path = _PLACEHOLDER.sub(lambda match: path_segment(match[1], next(values)), route)
+        pieces = _split_route(route).copy()
+        pieces[1::2] = map(path_segment, pieces[1::2], ids)
         pairs = [] if route.startswith("/v1/workspaces") else [("workspace_id", self.workspace)]
         for name, value in (query or {}).items():
             if value is not None:
                 text = str(value).lower() if type(value) is bool else str(value)
-                pairs.append((name, jsonable(text, name)))
+                pairs.append((name, text if text.isascii() else jsonable(text, name)))
         headers = {"accept": "application/json", **(headers or {})}
         if body is not None:
             headers["content-type"] = "application/json"
             body = body if isinstance(body, bytes) else dump(jsonable(body, "body"))
         return Request(
             method,
-            path,
+            "".join(pieces),
             query=tuple(pairs),
             headers=headers,
             body=body or b"",
@@ -94,16 +96,16 @@ class Api:
         """Send a request a single time, and return `parse` of the reply's JSON."""
         return interpret(request, await self.transport.send(request), parse, loads)
 
-    async def call(
+    def call(
         self,
         request: Request,
         parse: Callable[[Any], T],
         when: Callable[[BaseException], bool] = is_transient,
         loads: Loads = json.loads,
-    ) -> T:
+    ) -> Coroutine[Any, Any, T]:
         """Like `once`, with retries. Only for requests that do no harm when repeated."""
         label = f"{request.method} {request.path}"
-        return await retrying(self.retry, label, lambda: self.once(request, parse, loads), when)
+        return retrying(self.retry, label, partial(self.once, request, parse, loads), when)
 
 
 def ignore(_reply: object) -> None:

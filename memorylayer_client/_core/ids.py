@@ -9,7 +9,7 @@ from urllib.parse import quote
 _WORKSPACE = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 _MAX_ID_LENGTH = 2000
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
-_NEEDS_NO_QUOTING = re.compile(r"[A-Za-z0-9_.:@-]+")
+_USUAL_ID = re.compile(rf"(?!\.\.?\Z)[A-Za-z0-9_.:@-]{{1,{_MAX_ID_LENGTH}}}")
 _NOT_IN_PATHS = r"[/\x00-\x1f\ud800-\udfff]"  # Slow to compile, and most ids never need it.
 
 
@@ -30,17 +30,19 @@ def is_addressable(value: object) -> bool:
         isinstance(value, str)
         and value not in ("", ".", "..")
         and len(value) <= _MAX_ID_LENGTH
-        and bool(_NEEDS_NO_QUOTING.fullmatch(value) or not re.search(_NOT_IN_PATHS, value))
+        and bool(_USUAL_ID.fullmatch(value) or not re.search(_NOT_IN_PATHS, value))
     )
 
 
 def path_segment(name: str, value: str) -> str:
+    if isinstance(value, str) and _USUAL_ID.fullmatch(value):
+        return value
     if not is_addressable(value):
         raise ValueError(
             f"{name} {value!r:.80} must be 1 to {_MAX_ID_LENGTH} characters with no '/' or control "
             "character, and not '.' or '..'"
         )
-    return value if _NEEDS_NO_QUOTING.fullmatch(value) else quote(value, safe=":@")
+    return quote(value, safe=":@")
 
 
 def text_list(name: str, values: Iterable[str]) -> list[str]:

@@ -74,8 +74,19 @@ async def retrying(
         if not when(error):
             raise
         first_failure = [error]
+    return await _try_again(policy, label, attempt, when, level, started, first_failure)
 
-    # Nearly every call succeeds at once, so tenacity is neither imported nor set up until now.
+
+async def _try_again(
+    policy: Retry,
+    label: str,
+    attempt: Callable[[], Awaitable[T]],
+    when: Callable[[BaseException], bool],
+    level: int,
+    started: float,
+    first_failure: list[MemoryLayerError],
+) -> T:
+    # Nearly every call succeeds at once, and pays neither for this import nor for these closures.
     import tenacity
 
     async def replay_then_attempt() -> T:

@@ -1,15 +1,14 @@
 """The Store's writes to one thread, each said as what is wanted and left to the loop."""
 
-from collections.abc import Iterable, Sequence
-
-import attrs
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Self
 
 from .._core.retry import logger
 from .._errors import DecodeError
 from .._messages.message import ChatMessage
 from .knowledge import Knowledge
 from .loop import Loop
-from .memory import ThreadMemory
+from .memory import Memories
 from .reading import unreadable
 from .situation import is_same
 from .steps import Done, Progress, SaveResult, Wanted
@@ -41,15 +40,22 @@ def note_seen(table: Table, messages: Iterable[ChatMessage]) -> None:
         message.__dict__[_SEEN_IN] = home
 
 
-@attrs.define(eq=False, repr=False)
 class Changes:
-    """One call's access to a thread. `receipt` is that of its last append."""
+    """One call's access to a thread, in a `with` block. `receipt` is that of its last append."""
 
-    table: Table
-    memory: ThreadMemory
-    origin: str | None
-    verify: bool
-    receipt: Receipt | None = None
+    def __init__(
+        self, table: Table, memories: Memories, key: Hashable, origin: str | None, verify: bool
+    ) -> None:
+        self.table, self.origin, self.verify = table, origin, verify
+        self._memories, self._key = memories, key
+        self.memory = memories.get(key)
+        self.receipt: Receipt | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._memories.keep(self._key, self.memory)
 
     async def save(
         self, transcript: list[ChatMessage], *, update: bool, exclusive: bool, strict: bool

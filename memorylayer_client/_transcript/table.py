@@ -14,6 +14,7 @@ from .._core.quirks import is_failed_page, is_missing_row, is_missing_thread
 from .._core.retry import is_transient
 from .._errors import APIError, NotFoundError, ReplyTooLargeError, ServerError, TransportError
 from .._threads.records import check_thread_id
+from .._transport.protocol import Request
 from .marks import parse_time
 from .ordering import Transcript, by_index, resolve
 from .rows import Row, decode_row
@@ -30,7 +31,7 @@ _PAST_THE_END = 2**31 - 1
 _BEGINNING = datetime.fromtimestamp(0, UTC)
 
 
-@attrs.frozen(eq=False, repr=False)
+@attrs.define(eq=False, repr=False)
 class Listing:
     """Every row whose index is from `floor` up to `ceiling`, or the end, by rising index.
 
@@ -231,30 +232,29 @@ class Table:
             rows.append(row)
         return rows, count
 
+    def _page_request(self, query: dict[str, Any], offset: int, limit: int) -> Request:
+        paged = {**query, "offset": offset, "limit": limit}
+        return self.api.request("GET", _ROUTE, self.thread_id, query=paged)
+
     async def _bisect(
         self, query: dict[str, Any], offset: int, limit: int
     ) -> tuple[list[Row | None], int]:
         """Fetch a page, in pieces if it is too large or one of its rows makes the server fail."""
-
-        def request(offset: int) -> Any:
-            paged = {**query, "offset": offset, "limit": limit}
-            return self.api.request("GET", _ROUTE, self.thread_id, query=paged)
-
         # Decoding while parsing wakes the garbage collector often. Over many pages that would
         # make a long thread's load grow faster than its length.
         loads = _load_page if query["order"] == "desc" and not offset else json.loads
         # A single row fails five times, with the server otherwise well, before it is blamed.
         for _ in range(5 if limit == 1 else 1):
             try:
-                rows, count = await self.api.call(
-                    request(offset), _parse_page, _is_worth_repeating, loads
-                )
+                request = self._page_request(query, offset, limit)
+                rows, count = await self.api.call(request, _parse_page, _is_worth_repeating, loads)
                 return list(rows), count
             except (ServerError, ReplyTooLargeError) as error:
                 if not _is_bad_page(error) or (limit == 1 and not isinstance(error, ServerError)):
                     raise
             if limit == 1:
-                _, count = await self.api.call(request(_PAST_THE_END), _parse_page)
+                request = self._page_request(query, _PAST_THE_END, limit)
+                _, count = await self.api.call(request, _parse_page)
         if limit == 1:
             return [None], count
         half = limit // 2

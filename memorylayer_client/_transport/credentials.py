@@ -23,12 +23,14 @@ def checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
 
     The HTTP library would refuse them too, but it quotes the value when it does.
     """
+    checked = {}
     for name, value in headers.items():
         if not _HEADER_NAME.fullmatch(name):
             raise ValueError("a header name holds a character that HTTP does not allow")
         if not (isinstance(value, str) and value.isascii() and value.isprintable()):
             raise ValueError(f"the {name} header must be printable ASCII text")
-    return {name.lower(): value.strip() for name, value in headers.items()}
+        checked[name.lower()] = value.strip()
+    return checked
 
 
 def _bearer(key: str) -> dict[str, str]:
@@ -55,7 +57,7 @@ class Credentials:
         self, headers: dict[str, str], exchange: Callable[[dict[str, str]], Awaitable[Response]]
     ) -> Response:
         """Return the reply that `exchange` gets with the credentials added to `headers`."""
-        sent = await self._headers() | headers
+        sent = (await self._headers() if self._fetch_key else self._fixed) | headers
         response = await exchange(sent)
         # A token can expire on its way. A request that got a 401 has not run, so it can go again.
         if response.status == 401 and (renewed := await self._headers() | headers) != sent:

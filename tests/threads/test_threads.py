@@ -1,3 +1,5 @@
+import enum
+
 import attrs
 import pytest
 
@@ -53,6 +55,13 @@ async def test_an_awkward_id_reaches_exactly_its_own_thread(store, name):
     await store.delete_thread(name)
     assert ids(await store.list_threads().collect()) == ["a"]
     assert ids(await store.load_history("a")) == ["m1"]
+
+
+async def test_an_id_from_an_enum_stands_for_its_value(store):
+    names = enum.Enum("Names", {"SUPPORT": "help-desk"}, type=str)
+    await store.save_history(names.SUPPORT, numbered(2))
+    assert ids(await store.list_threads().collect()) == ["help-desk"]
+    assert ids(await store.load_history("help-desk")) == ["m1", "m2"]
 
 
 @pytest.mark.parametrize("name", ["a/b", "..", ".", "user", "", "a\n", "\ud83d", "x" * 2001, None])
