@@ -29,8 +29,7 @@ class Refill:
         """Whether the running clear is a compaction's. One that is not recognised is a user's."""
         calls = _calls_in_wrapper()
         names = " ".join(call.f_code.co_name for call in calls)
-        # After a failed refill, the SDK clears again from a new task, to restore the old items.
-        is_compacting = "run_compaction" in names or "restore" in names
+        is_compacting = "run_compaction" in names or is_restoring()
         # A clear that the wrapper did not ask for comes from a callback, such as the user's client.
         if not is_compacting or "clear_session" not in calls[0].f_code.co_names:
             return False
@@ -40,6 +39,11 @@ class Refill:
     def is_running(self) -> bool:
         """Whether the running `add_items` comes from the call whose clear was put off."""
         return self._caller is not None and self._caller in _calls_in_wrapper()
+
+
+def is_restoring() -> bool:
+    """Whether the SDK is putting the old items back after a failure, as it does in a new task."""
+    return any("restore" in call.f_code.co_name for call in _calls_in_wrapper())
 
 
 def _calls_in_wrapper() -> list[FrameType]:

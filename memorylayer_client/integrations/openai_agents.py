@@ -2,10 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
-
-import attrs
 
 from .. import ChatMessage, Store
 from .._extras import needs_extra
@@ -28,23 +26,15 @@ with needs_extra("openai-agents"):
         coerce_session_settings,
         resolve_session_limit,
     )
+    from agents.memory import session as sdk_session
 
-    from ._agents_refill import Refill
+    from ._agents_refill import Refill, is_restoring
 
 __all__ = ["MemoryLayerSession"]
 
 # Read beyond a limit, so that another writer's result finds its call.
 _SLACK = 16
 _MAX_PAGE = 200
-
-
-@attrs.frozen
-class _Snapshot:
-    """What the SDK's compaction asks of a session. Its own class for this is private."""
-
-    items: list[Any]
-    complete: bool
-    replace_suffix: Callable[[int, list[Any]], Awaitable[bool]]
 
 
 class MemoryLayerSession(SessionABC):
@@ -87,12 +77,21 @@ class MemoryLayerSession(SessionABC):
             await await_session_mutation(self._replace(output))
             self._refill.stored = output
             return
+        if is_restoring():
+            held = [] if was_cleared else await self._values()
+            await await_session_mutation(self._replace(held + items))
+            return
         if was_cleared:
             await await_session_mutation(self._replace([]))
         await await_session_mutation(self._append(items))
 
     async def pop_item(self) -> TResponseInputItem | None:
         """Remove and return the newest item, or None if there is none."""
+        if is_restoring():
+            # To the SDK, what others have added meanwhile is in the way. It is only hidden.
+            held = await self._values()
+            await await_session_mutation(self._replace(held[:-1]))
+            return held[-1] if held else None
         return await await_session_mutation(self._pop())
 
     async def clear_session(self) -> None:
@@ -110,6 +109,9 @@ class MemoryLayerSession(SessionABC):
             await self._append(output)
         elif output != [item.value for item in items]:
             await self._compact(messages, _sources(items), output)
+
+    async def _values(self) -> list[TResponseInputItem]:
+        return [item.value for item in (await self._load(None))[1]]
 
     async def _load(self, limit: int | None) -> tuple[list[ChatMessage], list[Item]]:
         """Return the messages that count and their items: more than `limit`, or else all."""
@@ -149,8 +151,10 @@ class MemoryLayerSession(SessionABC):
 
     async def _get_compaction_snapshot(
         self, limit: int, *, prune_prefix: Callable[[Any], bool] | None = None
-    ) -> _Snapshot | None:
-        if self._is_customised():
+    ) -> Any:
+        # The SDK's class is private, but a lookalike would lack the fields that its releases add.
+        snapshot = getattr(sdk_session, "_CompactionSnapshot", None)
+        if snapshot is None or self._is_customised():
             return None
         _, items = await self._load(limit)
         newest = items[-limit:]
@@ -166,7 +170,8 @@ class MemoryLayerSession(SessionABC):
             gone = _sources(expired) - _sources(kept[len(expired) :])
             return await self._compact(messages, _sources(old) | gone, output)
 
-        return _Snapshot([item.value for item in newest], len(items) <= limit, replace_suffix)
+        values = [item.value for item in newest]
+        return snapshot(items=values, complete=len(items) <= limit, replace_suffix=replace_suffix)
 
     async def _atomic_replace_items(self, output: list[Any]) -> bool:
         if self._is_customised():

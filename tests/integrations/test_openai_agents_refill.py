@@ -58,16 +58,52 @@ async def said(store):
 
 
 async def test_nothing_is_erased_and_the_next_turn_is_stored_as_usual(store, session_on):
-    def meanwhile():
-        return store.append_messages("t", [ChatMessage.user("Also")])
-
     session, config = session_on(store), RunConfig(tracing_disabled=True)
-    wrapped = compacting(session, meanwhile)
+    wrapped = compacting(session)
     await Runner.run(agent_that("Yes."), "Sure?", session=wrapped, run_config=config)
     assert await session.get_items() == COMPACTED
     await wrapped.add_items(SAID)
     assert await session.get_items() == [*COMPACTED, *SAID]
+    assert await said(store) == ["Sure?", "Yes.", "One", "Two"]
+
+
+async def test_what_another_writer_adds_during_a_compaction_stays_in_the_thread(store, session_on):
+    def meanwhile():
+        return store.append_messages("t", [ChatMessage.user("Also")])
+
+    wrapped, config = compacting(session_on(store), meanwhile), RunConfig(tracing_disabled=True)
+    await Runner.run(agent_that("Yes."), "Sure?", session=wrapped, run_config=config)
+    await wrapped.add_items(SAID)
     assert await said(store) == ["Sure?", "Yes.", "Also", "One", "Two"]
+
+
+@pytest.mark.parametrize("clears_first", [False, True])
+async def test_the_restore_after_a_failed_clear_neither_deletes_nor_doubles(store, clears_first):
+    class FailsOnce(MemoryLayerSession):
+        has_failed = False
+
+        async def clear_session(self):
+            if clears_first or self.has_failed:
+                await super().clear_session()
+            if not self.has_failed:
+                self.has_failed = True
+                await store.append_messages("t", [ChatMessage.user("Also")])
+                raise OSError
+
+    session = FailsOnce(store, "t")
+    await session.add_items(SAID)
+    with pytest.raises(OSError):
+        await compacting(session).run_compaction({"force": True})
+    assert await session.get_items() == SAID
+    assert await said(store) == ["One", "Two", "Also"]
+
+
+async def test_compaction_works_if_the_sdk_drops_its_snapshot_class(store, monkeypatch):
+    monkeypatch.delattr("agents.memory.session._CompactionSnapshot")
+    session, config = MemoryLayerSession(store, "t"), RunConfig(tracing_disabled=True)
+    await Runner.run(agent_that("Yes."), "Sure?", session=compacting(session), run_config=config)
+    assert await session.get_items() == COMPACTED
+    assert await said(store) == ["Sure?", "Yes."]
 
 
 @pytest.mark.parametrize("lands", [False, True])
