@@ -80,7 +80,7 @@ class AiohttpTransport(DirectTransport):
     def _judge(self, error: Exception) -> Failure:
         if isinstance(error, aiohttp.ClientHttpProxyError):
             return refused_by_proxy(error.status)
-        if isinstance(error, _ReplyTimeout):
+        if isinstance(error, _ReplyTimeout | _Disconnected):
             return Failure(reason=str(error))
         unsent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
         passing = isinstance(error, aiohttp.ClientError | OSError)
@@ -120,7 +120,7 @@ async def _send_once(
     except aiohttp.ClientConnectorError:
         raise
     except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
-        raise _Disconnected from error
+        raise _Disconnected("the connection ended without a reply") from error
 
 
 class _Session:

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 
 import attrs
 
-from .._transport.protocol import Authority, Request, Transport
+from .._transport.protocol import Authority, Request, Transport, plain_text
 from .ids import check_workspace, path_segment
 from .jsonable import dump, jsonable
 from .replies import Loads, interpret
@@ -74,7 +74,7 @@ class Api:
         pairs = [] if route.startswith("/v1/workspaces") else [("workspace_id", self.workspace)]
         for name, value in (query or {}).items():
             if value is not None:
-                text = str(value).lower() if type(value) is bool else str(value)
+                text = str(value).lower() if type(value) is bool else plain_text(value)
                 pairs.append((name, text if text.isascii() else jsonable(text, name)))
         headers = {"accept": "application/json", **(headers or {})}
         if body is not None:

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable
 from urllib.parse import quote
 
+from .._transport.protocol import plain_text
+
 _WORKSPACE = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 _MAX_ID_LENGTH = 2000
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
@@ -20,7 +22,7 @@ def check_workspace(workspace: str) -> str:
             f"workspace {workspace!r:.140} must be 1 to 128 ASCII letters, digits, '_', '.' or "
             "'-', and not start with '.' or '-'"
         )
-    return workspace
+    return plain_text(workspace)
 
 
 def is_addressable(value: object) -> bool:

@@ -127,14 +127,14 @@ class DirectTransport(abc.ABC):
 
     def _explain(self, error: Exception) -> Failure:
         failure, root = self._judge(error), _system_error(error)
-        reason = failure.reason
+        kind, reason = type(error).__name__.lstrip("_"), failure.reason
         if isinstance(root, ConnectionError):
             reason = os.strerror(root.errno or 0)  # asyncio says only "Connect call failed".
         elif root is not None:
             reason = root.strerror or reason
         return attrs.evolve(
             failure,
-            reason=f"{type(error).__name__}: {reason}" if reason else type(error).__name__,
+            reason=f"{kind}: {reason}" if reason else kind,
             permanent=failure.permanent or isinstance(root, ssl.SSLCertVerificationError),
         )
 

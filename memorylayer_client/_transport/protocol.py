@@ -11,7 +11,14 @@ DEFAULT_MAX_REPLY_BYTES = 128 * 1024 * 1024
 ADVICE_HEADER = "x-memorylayer-client-advice"
 
 
-_encode_usual_query = functools.lru_cache(256)(urlencode)
+def plain_text(value: object) -> str:
+    """Like `str`, except that a member of a text enum gives its value, which it is equal to."""
+    return str.__str__(value) if isinstance(value, str) else str(value)
+
+
+@functools.lru_cache(256)
+def _encode_usual_query(query: tuple[tuple[str, str], ...]) -> str:
+    return urlencode([(name, plain_text(value)) for name, value in query])
 
 
 def _encode_query(query: tuple[tuple[str, str], ...]) -> str:

@@ -43,6 +43,9 @@ class MemoryLayerSession(SessionABC):
     Compaction changes what the model is given, and leaves the messages in the thread.
     """
 
+    # Otherwise the SDK takes another writer's item for a lagging read, and stops compacting.
+    _preserves_history_on_append = True
+
     def __init__(
         self,
         store: Store,

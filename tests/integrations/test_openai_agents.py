@@ -267,6 +267,16 @@ async def test_a_message_appended_during_compaction_is_kept(same):
     await same(scenario, ["user: Sure?", "assistant: Yes.", "user: Also"])
 
 
+async def test_compaction_goes_on_after_another_writer_has_added_a_message(store):
+    session, config = MemoryLayerSession(store, "t"), RunConfig(tracing_disabled=True)
+    wrapped = compacting(session, should_trigger_compaction=lambda context: said == "Three")
+    for said in ("One", "Two", "Three"):
+        await Runner.run(agent_that("Yes."), said, session=wrapped, run_config=config)
+        if said == "One":
+            await store.append_messages("t", [ChatMessage.user("Also")])
+    assert await session.get_items() == COMPACTED
+
+
 async def test_a_message_that_lands_just_before_a_compaction_follows_it(
     store, new_store, transport
 ):

@@ -3,10 +3,10 @@ import enum
 import attrs
 import pytest
 
-from memorylayer_client import Authority, NotFoundError, TransportError
+from memorylayer_client import Authority, NotFoundError, Request, Store, TransportError
 from memorylayer_client._threads.records import derive_title
 from memorylayer_client.testing import FaultyTransport
-from tests.support import ONCE, Via, gather, get, ids, is_write, numbered
+from tests.support import ONCE, Meter, Via, gather, get, ids, is_write, numbered
 
 pytestmark = pytest.mark.anyio
 
@@ -57,11 +57,20 @@ async def test_an_awkward_id_reaches_exactly_its_own_thread(store, name):
     assert ids(await store.load_history("a")) == ["m1"]
 
 
-async def test_an_id_from_an_enum_stands_for_its_value(store):
-    names = enum.Enum("Names", {"SUPPORT": "help-desk"}, type=str)
-    await store.save_history(names.SUPPORT, numbered(2))
+async def test_a_name_from_an_enum_stands_for_its_value(store, transport, workspace):
+    names = enum.Enum("Names", {"SUPPORT": "help-desk", "TEAM": workspace}, type=str)
+    meter = Meter(transport)
+    by_name = Store(meter, workspace=names.TEAM)
+    await by_name.save_history(names.SUPPORT, numbered(2))
+    child = await by_name.create_thread(parent_id=names.SUPPORT)
+    assert await by_name.list_threads(parent_id=names.SUPPORT).collect() == [child]
+    assert {type(value) for request in meter.requests for _, value in request.query} == {str}
+    assert Request("GET", "/v1", query=(("a", names.SUPPORT),)).target == "/v1?a=help-desk"
     assert ids(await store.list_threads().collect()) == ["help-desk"]
     assert ids(await store.load_history("help-desk")) == ["m1", "m2"]
+    await by_name.delete_workspace()
+    assert await store.load_history("help-desk") == []
+    assert not [request for request in meter.requests if "Names" in request.target]
 
 
 @pytest.mark.parametrize("name", ["a/b", "..", ".", "user", "", "a\n", "\ud83d", "x" * 2001, None])

@@ -327,6 +327,7 @@ async def test_a_failure_says_whether_the_request_may_have_run(peer, connect):
                 with pytest.raises(TransportError) as caught:
                     await transport.send(Request("GET", path))
             assert (caught.value.maybe_delivered, caught.value.permanent) == (verdict, False)
+            assert f"{path}: _" not in str(caught.value)
 
 
 async def test_the_reply_cap_counts_decompressed_bytes(peer, connect):
