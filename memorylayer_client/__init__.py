@@ -51,7 +51,7 @@ from ._messages.parts import (
 )
 from ._store import Store
 from ._threads.records import Thread
-from ._transcript.steps import SaveResult
+from ._transcript.result import SaveResult
 from ._transport.credentials import ApiKey
 from ._transport.http import HttpTransport
 from ._transport.protocol import Authority, Request, Response, Transport

@@ -1,11 +1,13 @@
 """The client for transcripts and threads.
 
-Following, paging and contexts are imported on first use, so that a worker starts without them.
+Writing, following, paging and contexts are each imported on first use, so that a process pays only
+for those that it needs.
 """
 
 import contextlib
+import functools
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
-from typing import Any, Literal, Self, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import anyio
 import attrs
@@ -23,15 +25,25 @@ from ._messages.message import ChatMessage
 from ._threads import records
 from ._threads.records import Thread
 from ._threads.snapshot import Snapshots
-from ._transcript.changes import Changes, note_seen
+from ._transcript.access import Access
 from ._transcript.memory import Memories
 from ._transcript.reading import messages_of, read_window
 from ._transcript.rereading import KEPT_BYTES, Copy
-from ._transcript.steps import SaveResult
+from ._transcript.result import SaveResult
 from ._transcript.table import Receipt, Table
 from ._transport.protocol import Authority, Transport
 
+if TYPE_CHECKING:
+    from ._transcript.changes import Changes
+
 _FORK_CLEANUP_TIME = 5.0
+
+
+@functools.cache
+def _changes_class() -> type["Changes"]:
+    from ._transcript.changes import Changes
+
+    return Changes
 
 
 def _listed(messages: Iterable[ChatMessage]) -> list[ChatMessage]:
@@ -96,10 +108,13 @@ class Store(Client):
         self._scope = self._home.workspace, who and (who.subject_type, who.subject_id)
         self._snapshot = self._snapshots.get(self._scope)
 
-    def _thread(self, thread_id: str) -> Changes:
+    def _thread(self, thread_id: str) -> Access:
+        return Access(Table(self._home, thread_id), self._memories, (self._scope, thread_id))
+
+    def _changing(self, thread_id: str) -> "Changes":
         table, key = Table(self._home, thread_id), (self._scope, thread_id)
         origin = self._api.workspace if self._home is not self._api else None
-        return Changes(table, self._memories, key, origin, self._verify)
+        return _changes_class()(table, self._memories, key, origin, self._verify)
 
     @property
     def window(self) -> int | None:
@@ -129,7 +144,7 @@ class Store(Client):
             found, rows = await read_window(thread.table, self._window_or(window))
             messages = await messages_of(thread.table, rows, skip_unreadable=skip_unreadable)
             thread.memory.took_load(found, changes)
-        note_seen(thread.table, messages)
+        thread.note_seen(messages)
         return messages
 
     async def reload_history(self, thread_id: str) -> list[ChatMessage]:
@@ -166,7 +181,7 @@ class Store(Client):
                 thread.table, thread.memory, max_tokens, count
             )
             thread.memory.took_load(found, changes, opening)
-        note_seen(thread.table, messages)
+        thread.note_seen(messages)
         return messages
 
     def messages(
@@ -206,7 +221,7 @@ class Store(Client):
         again with the same messages. `strict=False` also takes roles and statuses that the spec
         does not list, to copy what another client stored.
         """
-        with self._thread(thread_id) as thread:
+        with self._changing(thread_id) as thread:
             result = await thread.save(
                 _listed(messages), update=update, exclusive=exclusive, strict=strict
             )
@@ -215,7 +230,7 @@ class Store(Client):
 
     async def append_messages(self, thread_id: str, messages: Iterable[ChatMessage]) -> SaveResult:
         """Append messages without reading the thread first. It too is safe to repeat."""
-        with self._thread(thread_id) as thread:
+        with self._changing(thread_id) as thread:
             result = await thread.append(_listed(messages))
         await self._note_append(thread_id, thread.receipt)
         return result
@@ -225,7 +240,7 @@ class Store(Client):
 
         The old text leaves the server. `StaleHistoryError` says that the thread lacks the message.
         """
-        with self._thread(thread_id) as thread:
+        with self._changing(thread_id) as thread:
             result = await thread.update(message)
         await self._note_append(thread_id, thread.receipt)
         return result
@@ -239,7 +254,7 @@ class Store(Client):
         A new message whose id the thread holds is updated in its place.
         """
         old = [name for name in text_list("old_ids", old_ids) if name]
-        with self._thread(thread_id) as thread:
+        with self._changing(thread_id) as thread:
             result = await thread.replace(old, _listed(new_messages))
         await self._note_append(thread_id, thread.receipt)
         return result
@@ -262,12 +277,12 @@ class Store(Client):
     async def remove_messages(self, thread_id: str, message_ids: Iterable[str]) -> list[str]:
         """Delete these messages, and return the ids of those that this call removed."""
         wanted = [name for name in text_list("message_ids", message_ids) if name]
-        with self._thread(thread_id) as thread:
+        with self._changing(thread_id) as thread:
             return await thread.remove(wanted) if wanted else []
 
     async def delete_history(self, thread_id: str) -> None:
         """Delete every message, and keep the thread."""
-        with self._thread(thread_id) as thread:
+        with self._changing(thread_id) as thread:
             await thread.remove(None)
 
     @overload

@@ -10,7 +10,7 @@ from .._errors import APIError, ConflictError, InvalidRequestError, NotFoundErro
 
 APPEND_REFUSAL = "Failed to append messages"
 
-_GARBLED_RECORD = re.compile(r"\d+ validation errors? for (Workspace|ChatThread)\n")
+_GARBLED_RECORD = r"\d+ validation errors? for (Workspace|ChatThread)\n"
 
 
 def is_unknown_route(status: int, detail: str | None) -> bool:
@@ -45,7 +45,7 @@ def is_failed_page(error: BaseException) -> bool:
 
 def is_garbled_record(error: BaseException) -> bool:
     """Whether another client's rollback cut into a read, which the server reports as bad input."""
-    return isinstance(error, APIError) and _GARBLED_RECORD.match(error.detail) is not None
+    return isinstance(error, APIError) and re.match(_GARBLED_RECORD, error.detail) is not None
 
 
 def is_stale_sequence(error: BaseException) -> bool:

@@ -1,22 +1,19 @@
 """The Store's writes to one thread, each said as what is wanted and left to the loop."""
 
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Self
+from collections.abc import Hashable, Sequence
 
 from .._core.retry import logger
 from .._errors import DecodeError
 from .._messages.message import ChatMessage
+from .access import SEEN_IN, Access
 from .knowledge import Knowledge
 from .loop import Loop
 from .memory import Memories
 from .reading import unreadable
+from .result import SaveResult
 from .situation import is_same
-from .steps import Done, Progress, SaveResult, Wanted
+from .steps import Done, Progress, Wanted
 from .table import Receipt, Table
-
-# Set on a message object that was loaded from a thread or saved to it. An exclusive save uses it to
-# tell a message that has since been removed from one that is new.
-_SEEN_IN = "_seen_in"
 
 
 def distinct(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
@@ -34,28 +31,15 @@ def distinct(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
     return list(first.values())
 
 
-def note_seen(table: Table, messages: Iterable[ChatMessage]) -> None:
-    home = table.api.workspace, table.thread_id
-    for message in messages:
-        message.__dict__[_SEEN_IN] = home
-
-
-class Changes:
-    """One call's access to a thread, in a `with` block. `receipt` is that of its last append."""
+class Changes(Access):
+    """One call's writes to a thread. `receipt` is that of its last append."""
 
     def __init__(
         self, table: Table, memories: Memories, key: Hashable, origin: str | None, verify: bool
     ) -> None:
-        self.table, self.origin, self.verify = table, origin, verify
-        self._memories, self._key = memories, key
-        self.memory = memories.get(key)
+        super().__init__(table, memories, key)
+        self.origin, self.verify = origin, verify
         self.receipt: Receipt | None = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self._memories.keep(self._key, self.memory)
 
     async def save(
         self, transcript: list[ChatMessage], *, update: bool, exclusive: bool, strict: bool
@@ -77,12 +61,12 @@ class Changes:
             if not (exclusive or result.changed or result.misplaced or result.replaced):
                 known.settled = wanted.messages
                 known.settled_exactly = update or (was_exact and len(result.appended) == len(new))
-        note_seen(self.table, new)
+        self.note_seen(new)
         return result
 
     def _exclusively(self, wanted: Wanted, known: Knowledge) -> Wanted:
         home = self.table.api.workspace, self.table.thread_id
-        as_loaded = {m.id for m in wanted.messages if vars(m).get(_SEEN_IN) == home}
+        as_loaded = {m.id for m in wanted.messages if vars(m).get(SEEN_IN) == home}
         held = as_loaded.union(m.id for m in wanted.messages if m.id in known.view.live)
         unfamiliar = known.floor is None
         return wanted._replace(
@@ -98,7 +82,7 @@ class Changes:
                 known.forget()
             done, call = await self._run(wanted, known)
             known.cool(list(call.acknowledged.values()))
-        note_seen(self.table, messages)
+        self.note_seen(messages)
         return done.result
 
     async def update(self, message: ChatMessage) -> SaveResult:
@@ -122,7 +106,7 @@ class Changes:
             if wanted.clears or not all(name in known.view.live for name in wanted.named):
                 known.forget()
             done, call = await self._run(wanted, known)
-        note_seen(self.table, wanted.messages)
+        self.note_seen(wanted.messages)
         advice = "only delete_thread can remove it"
         if done.stuck and not done.stuck[0].id:
             raise await unreadable(self.table, done.stuck[0], advice)

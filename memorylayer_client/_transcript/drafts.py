@@ -3,8 +3,6 @@
 from bisect import bisect_left
 from itertools import groupby
 
-import attrs
-
 from .._messages.message import ChatMessage
 from .marks import UNMARKED, Mark, Place
 from .ordering import by_index
@@ -90,9 +88,7 @@ def _next_version(
     is_copy: bool = False,
 ) -> Draft:
     # Those who race to supersede one row derive the same id, so the server takes one at a time.
-    mark = attrs.evolve(
-        row.mark, version=row.mark.version + 1, place=place or row.place, over=row.index
-    )
+    mark = row.mark._replace(version=row.mark.version + 1, place=place or row.place, over=row.index)
     return Draft(message, ["over", row.id, row.time.isoformat()], mark, row, is_copy=is_copy)
 
 
@@ -128,7 +124,7 @@ def _retiring(now: Situation, found: list[Draft]) -> list[Draft]:
         if name not in new and not now.view.knows(name):
             retires[name] = 0, now.known.count  # It may be on its way.
     retires |= {row.message_id: (row.mark.life, row.place.position) for row in now.victims}
-    return [*found[:-1], last._replace(mark=attrs.evolve(last.mark, retires=retires))]
+    return [*found[:-1], last._replace(mark=last.mark._replace(retires=retires))]
 
 
 def _keeping_marks(now: Situation) -> list[Draft]:
@@ -142,7 +138,7 @@ def _keeping_marks(now: Situation) -> list[Draft]:
         }
         if lacking and message and len(held) < _MAX_HANDED_ON:
             draft = _next_version(now, winner, message, is_copy=True)
-            return [draft._replace(mark=attrs.evolve(draft.mark, retires={**held, **lacking}))]
+            return [draft._replace(mark=draft.mark._replace(retires={**held, **lacking}))]
     return []
 
 

@@ -3,12 +3,10 @@
 import weakref
 from bisect import bisect_left, bisect_right
 
-import attrs
-
 from .._core.ids import digest
 from .._messages.message import ChatMessage
 from .marks import UNMARKED
-from .ordering import Retirement, by_index, by_place, is_regular, is_steady, resolve
+from .ordering import Transcript, by_index, by_place, is_regular, is_steady, resolve
 from .reading import OVERLAP_ROWS, SPARE_ROWS
 from .rows import Row
 from .table import Listing
@@ -21,17 +19,16 @@ def _fingerprint(message: ChatMessage) -> str:
     return digest([data.get(key) for key in ("role", "content", "meta", "ref")])
 
 
-@attrs.define(eq=False, repr=False)
 class View:
     """The known transcript. `live` finds each message's row, and `order` its number in `rows`."""
 
-    rows: list[Row]
-    dead: list[tuple[Row, Row]]
-    retired: dict[str, Retirement]
-    is_steady: bool
-    live: dict[str, Row] = attrs.Factory(dict)
-    order: dict[str, int] = attrs.Factory(dict)
-    has_owned_ids: bool = False
+    def __init__(self, transcript: Transcript, is_steady: bool) -> None:
+        self.dead, self.retired, self.is_steady = transcript.dead, transcript.retired, is_steady
+        self.rows: list[Row] = []
+        self.live: dict[str, Row] = {}
+        self.order: dict[str, int] = {}
+        self.has_owned_ids = False
+        self.extend(transcript.rows)
 
     def extend(self, rows: list[Row]) -> None:
         for number, row in enumerate(rows, len(self.rows)):
@@ -88,9 +85,7 @@ class Knowledge:
     @property
     def view(self) -> View:
         if self._view is None:
-            transcript = resolve(self.rows, self.count)
-            self._view = View([], transcript.dead, transcript.retired, is_steady(self.rows))
-            self._view.extend(transcript.rows)
+            self._view = View(resolve(self.rows, self.count), is_steady(self.rows))
         return self._view
 
     @property

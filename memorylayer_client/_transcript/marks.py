@@ -9,8 +9,6 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-import attrs
-
 
 class Place(NamedTuple):
     """Where a message stands: the time and index of its first row. `tie` fits others in beside."""
@@ -20,8 +18,7 @@ class Place(NamedTuple):
     tie: float = 0.0
 
 
-@attrs.frozen
-class Mark:
+class Mark(NamedTuple):
     """What a row says about earlier ones. Of a message's rows, the highest (life, version) counts.
 
     `version` rises with each update, `place` is the message's unless it is the row's own, and
@@ -34,7 +31,7 @@ class Mark:
     version: int = 0
     place: Place | None = None
     over: int | None = None
-    retires: Mapping[str, tuple[int, int]] = attrs.Factory(dict)
+    retires: Mapping[str, tuple[int, int]] = {}
 
 
 UNMARKED = Mark()

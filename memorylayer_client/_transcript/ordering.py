@@ -11,8 +11,6 @@ from itertools import groupby, pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
-import attrs
-
 from .marks import UNMARKED
 from .rows import Row
 
@@ -31,13 +29,12 @@ class Retirement(NamedTuple):
     by: Row
 
 
-@attrs.define(eq=False, repr=False)
-class Transcript:
+class Transcript(NamedTuple):
     """One live row for each message, in order. `dead` pairs each other row with its successor."""
 
     rows: list[Row]
-    dead: list[tuple[Row, Row]] = attrs.Factory(list)
-    retired: dict[str, Retirement] = attrs.Factory(dict)
+    dead: list[tuple[Row, Row]]
+    retired: dict[str, Retirement]
 
 
 def is_regular(rows: Sequence[Row], count: int) -> bool:
@@ -62,7 +59,7 @@ def resolve(rows: list[Row], count: int) -> Transcript:
     """Return the transcript of rows that are listed by rising index."""
     plain = {row.message_id for row in rows if row.mark is UNMARKED}
     if len(plain) == len(rows) and is_regular(rows, count):
-        return Transcript(list(rows))
+        return Transcript(list(rows), [], {})
     steps = [] if is_steady(rows) else _clock_steps(rows, count)
     written = sorted(rows, key=_by_time)
     if steps:

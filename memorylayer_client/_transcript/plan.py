@@ -23,9 +23,10 @@ from .._core.ids import is_addressable
 from .drafts import SUSPICIOUS_REFUSALS, drafts
 from .exclusive import later_rows, verdict
 from .reading import OVERLAP_ROWS, SPARE_ROWS, is_older
+from .result import SaveResult
 from .rows import Row
 from .situation import Situation
-from .steps import Append, Commit, Delete, Done, Draft, Read, ReadEarlier, SaveResult, Stale, Step
+from .steps import Append, Commit, Delete, Done, Draft, Read, ReadEarlier, Stale, Step
 from .table import BATCH_ROWS
 
 # Go sends a whole transcript again, so an earlier copy of its row can be far down.

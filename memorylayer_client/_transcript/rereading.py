@@ -1,7 +1,5 @@
 """Reading a whole thread again for the price of what is new in it."""
 
-import attrs
-
 from .._core.jsonable import dump
 from .rows import Row
 from .table import MAX_PAGE, Listing, Table
@@ -11,12 +9,12 @@ KEPT_BYTES = 64 * 1024 * 1024
 _OVERHEAD = 1000
 
 
-@attrs.define(eq=False, repr=False)
 class Copy:
     """Every row of a thread as it was last read, and about how many bytes they take."""
 
-    state: tuple[list[Row], int] = attrs.Factory(lambda: ([], 0))
-    """One value, so that callers who race each store a matching pair."""
+    def __init__(self) -> None:
+        # One value, so that callers who race each store a matching pair.
+        self.state: tuple[list[Row], int] = [], 0
 
     @property
     def weight(self) -> int:

@@ -40,7 +40,7 @@ def row_id(workspace: str, thread_id: str, name: object, owner: Owner | None = N
     return prefix + digest(workspace, thread_id, name, *(owner or ()))
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, repr=False)
 class Row:
     """A stored row. `message` is None if it cannot be decoded, and then `problem` says why.
 

@@ -123,10 +123,9 @@ def _parse_receipt(reply: Any) -> Receipt:
     return Receipt(int(first["message_index"]), time, int(reply["new_message_count"]))
 
 
-@attrs.frozen(eq=False, repr=False)
 class Table:
-    api: Api
-    thread_id: str = attrs.field(converter=check_thread_id)
+    def __init__(self, api: Api, thread_id: str) -> None:
+        self.api, self.thread_id = api, check_thread_id(thread_id)
 
     def without_retries(self) -> Self:
         """Return the table for a caller that does its own waiting and repeating."""

@@ -15,7 +15,7 @@ ApiKey: TypeAlias = str | Callable[[], Awaitable[str]] | None
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _SHORTEST_SECRET = 8
-_QUOTED_KEY = re.compile(r"""Bearer (["']).*\1""")
+_QUOTED_KEY = r"""Bearer (["']).*\1"""
 
 
 def checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
@@ -63,7 +63,7 @@ class Credentials:
         if response.status == 401 and (renewed := await self._headers() | headers) != sent:
             sent = renewed
             response = await exchange(sent)
-        if response.status in (401, 403) and _QUOTED_KEY.fullmatch(sent.get("authorization", "")):
+        if response.status in (401, 403) and re.fullmatch(_QUOTED_KEY, sent.get("authorization", "")):
             response = with_advice(response, "the API key has quotes around it; remove them")
         return _redacted(response, sent)
 
