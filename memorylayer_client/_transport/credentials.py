@@ -63,7 +63,8 @@ class Credentials:
         if response.status == 401 and (renewed := await self._headers() | headers) != sent:
             sent = renewed
             response = await exchange(sent)
-        if response.status in (401, 403) and re.fullmatch(_QUOTED_KEY, sent.get("authorization", "")):
+        is_refused = response.status in (401, 403)
+        if is_refused and re.fullmatch(_QUOTED_KEY, sent.get("authorization", "")):
             response = with_advice(response, "the API key has quotes around it; remove them")
         return _redacted(response, sent)
 
