@@ -11,6 +11,8 @@ from itertools import groupby, pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
+import attrs
+
 from .marks import UNMARKED
 from .rows import Row
 
@@ -29,12 +31,13 @@ class Retirement(NamedTuple):
     by: Row
 
 
-class Transcript(NamedTuple):
+@attrs.define(eq=False, repr=False)
+class Transcript:
     """One live row for each message, in order. `dead` pairs each other row with its successor."""
 
     rows: list[Row]
-    dead: list[tuple[Row, Row]]
-    retired: dict[str, Retirement]
+    dead: list[tuple[Row, Row]] = attrs.Factory(list)
+    retired: dict[str, Retirement] = attrs.Factory(dict)
 
 
 def is_regular(rows: Sequence[Row], count: int) -> bool:
@@ -59,7 +62,7 @@ def resolve(rows: list[Row], count: int) -> Transcript:
     """Return the transcript of rows that are listed by rising index."""
     plain = {row.message_id for row in rows if row.mark is UNMARKED}
     if len(plain) == len(rows) and is_regular(rows, count):
-        return Transcript(list(rows), [], {})
+        return Transcript(list(rows))
     steps = [] if is_steady(rows) else _clock_steps(rows, count)
     written = sorted(rows, key=_by_time)
     if steps:
