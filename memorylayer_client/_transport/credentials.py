@@ -57,7 +57,7 @@ class Credentials:
         self, headers: dict[str, str], exchange: Callable[[dict[str, str]], Awaitable[Response]]
     ) -> Response:
         """Return the reply that `exchange` gets with the credentials added to `headers`."""
-        sent = (await self._headers() if self._fetch_key else self._fixed) | headers
+        sent = await self._headers() | headers
         response = await exchange(sent)
         # A token can expire on its way. A request that got a 401 has not run, so it can go again.
         if response.status == 401 and (renewed := await self._headers() | headers) != sent:

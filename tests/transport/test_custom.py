@@ -199,3 +199,18 @@ async def test_an_api_key_function_that_is_not_async_is_named():
 
     with pytest.raises(ValueError, match="must be async"):
         await ProxyTransport(call, api_key=lambda: "key").send(Request("GET", "/v1/threads"))
+
+
+async def test_a_key_function_is_asked_even_if_it_is_falsy():
+    class EmptyCache(dict):
+        async def __call__(self):
+            return "fresh"
+
+    async def call(request):
+        sent.append(request.headers.get("authorization"))
+        return ml.Response(200, body=b"{}")
+
+    sent = []
+    transport = ml.ProxyTransport(call, target="memorylayer", api_key=EmptyCache())
+    await transport.send(ml.Request("GET", "/v1/threads"))
+    assert sent == ["Bearer fresh"]
