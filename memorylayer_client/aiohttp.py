@@ -143,7 +143,7 @@ class _Session:
             connector=_Connector(
                 limit=0, keepalive_timeout=KEEP_ALIVE, ssl=tls, socket_factory=open_socket
             ),
-            # aiohttp writes the host itself, and would also give these to a proxy.
+            # A proxy gets these too, so the host is left for aiohttp to write.
             headers={name: text for name, text in route.default_headers.items() if name != "host"},
             cookie_jar=aiohttp.DummyCookieJar(),
             middlewares=[_send_once],

@@ -12,6 +12,8 @@ from typing import Any
 
 from agents.memory import OpenAIResponsesCompactionSession
 
+_RESTORE = "restore"
+
 
 class Refill:
     """One session's clear that is put off, to be done with the `add_items` that follows it.
@@ -28,8 +30,7 @@ class Refill:
     def begins(self) -> bool:
         """Whether the running clear is a compaction's. One that is not recognised is a user's."""
         calls = _calls_in_wrapper()
-        names = " ".join(call.f_code.co_name for call in calls)
-        is_compacting = "run_compaction" in names or is_restoring()
+        is_compacting = _any_named(calls, "run_compaction") or _any_named(calls, _RESTORE)
         # A clear that the wrapper did not ask for comes from a callback, such as the user's client.
         if not is_compacting or "clear_session" not in calls[0].f_code.co_names:
             return False
@@ -43,7 +44,11 @@ class Refill:
 
 def is_restoring() -> bool:
     """Whether the SDK is putting the old items back after a failure, as it does in a new task."""
-    return any("restore" in call.f_code.co_name for call in _calls_in_wrapper())
+    return _any_named(_calls_in_wrapper(), _RESTORE)
+
+
+def _any_named(calls: list[FrameType], word: str) -> bool:
+    return any(word in call.f_code.co_name for call in calls)
 
 
 def _calls_in_wrapper() -> list[FrameType]:
