@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from .._transcript.marks import Place
+from .._transcript.rows.marks import Place
 from .view import EPOCH, Note, Stamp, View, tag
 
 RECENT_MESSAGES = 4

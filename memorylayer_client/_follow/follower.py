@@ -7,7 +7,7 @@ from .._core.ids import digest
 from .._errors import MemoryLayerError
 from .._transcript.memory import ThreadMemory
 from .._transcript.reading import SPARE_ROWS, messages_of, newest, shortfall
-from .._transcript.rows import Row
+from .._transcript.rows.row import Row
 from .cursors import Cursor, Edge, read_cursor, recover
 from .events import Events, FollowReset, MessageAdded, MessageRemoved
 from .feed import REMEMBERED_MESSAGES, Feed, Hub

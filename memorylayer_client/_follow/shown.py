@@ -5,7 +5,7 @@ from itertools import accumulate, islice
 from typing import NamedTuple
 
 from .._messages.message import ChatMessage
-from .._transcript.marks import Place
+from .._transcript.rows.marks import Place
 from .cursors import RECENT_MESSAGES, Cursor, Edge, fingerprint, write_cursor
 from .events import MessageAdded, MessageRemoved, MessageUpdated
 from .view import EPOCH, Note, Stamp, View

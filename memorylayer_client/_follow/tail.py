@@ -13,9 +13,9 @@ from typing import NamedTuple
 import attrs
 
 from .._messages.message import ChatMessage
-from .._transcript.ordering import by_index
 from .._transcript.reading import SPARE_ROWS, read_window
-from .._transcript.rows import Row
+from .._transcript.rows.ordering import by_index
+from .._transcript.rows.row import Row
 from .._transcript.table import MAX_PAGE, Listing, Table
 
 # How far below the count an overlapping append can land: more than a batch in flight.

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import attrs
 
 from .._core.ids import digest
-from .._transcript.marks import Place
-from .._transcript.ordering import Transcript, by_index, is_regular
-from .._transcript.rows import Row, RowKey
+from .._transcript.rows.marks import Place
+from .._transcript.rows.ordering import Transcript, by_index, is_regular
+from .._transcript.rows.row import Row, RowKey
 from .._transcript.table import Listing
 from .tail import OVERLAP_INDEXES, Glance, canonical
 

@@ -11,9 +11,9 @@ from .._errors import StaleHistoryError
 from .._messages.message import ChatMessage
 from .._messages.parts import FilePart, ImagePart, TextPart, ToolCallPart, ToolResultPart
 from .memory import ThreadMemory
-from .ordering import Transcript, by_index, resolve
 from .reading import SPARE_ROWS, messages_of, read_back, shortfall
-from .rows import Row
+from .rows.ordering import Transcript, by_index, resolve
+from .rows.row import Row
 from .situation import SUMMARY_KEY, edited_id, is_summary
 from .table import BATCH_ROWS, Listing, Table
 

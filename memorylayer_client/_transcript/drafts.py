@@ -4,9 +4,9 @@ from bisect import bisect_left
 from itertools import groupby
 
 from .._messages.message import ChatMessage
-from .marks import UNMARKED, Mark, Place
-from .ordering import by_index
-from .rows import Row, row_id
+from .rows.marks import UNMARKED, Mark, Place
+from .rows.ordering import by_index
+from .rows.row import Row, row_id
 from .situation import Situation, is_summary, keeps_its_place
 from .steps import Draft
 from .table import BATCH_ROWS

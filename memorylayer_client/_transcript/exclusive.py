@@ -1,6 +1,6 @@
 """Whether an exclusive save still has its turn."""
 
-from .rows import Row
+from .rows.row import Row
 from .situation import Situation, covered_id, edited_id, is_summary
 from .steps import Delete, Stale
 

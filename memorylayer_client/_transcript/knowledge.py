@@ -5,10 +5,10 @@ from bisect import bisect_left, bisect_right
 
 from .._core.ids import digest
 from .._messages.message import ChatMessage
-from .marks import UNMARKED
-from .ordering import Transcript, by_index, by_place, is_regular, is_steady, resolve
 from .reading import OVERLAP_ROWS, SPARE_ROWS
-from .rows import Row
+from .rows.marks import UNMARKED
+from .rows.ordering import Transcript, by_index, by_place, is_regular, is_steady, resolve
+from .rows.row import Row
 from .table import Listing
 
 _MAX_FINGERPRINTS = 1000

@@ -20,10 +20,11 @@ from .._errors import (
 from .._threads.records import revive_thread
 from .drafts import SUSPICIOUS_REFUSALS, id_for
 from .knowledge import Knowledge
-from .marks import UNMARKED
 from .memory import ThreadMemory
 from .plan import next_step
-from .rows import Row, encode_row, with_id
+from .rows.codec import encode_row, with_id
+from .rows.marks import UNMARKED
+from .rows.row import Row
 from .situation import Situation
 from .steps import Append, Commit, Delete, Done, Draft, Progress, Read, ReadEarlier, Stale, Wanted
 from .table import BATCH_BYTES, BATCH_ROWS, MAX_PAGE, Listing, Receipt, Table

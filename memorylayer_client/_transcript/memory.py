@@ -12,7 +12,7 @@ import anyio
 from .._core.cache import Recent, shared_state
 from .._transport.pools import here
 from .knowledge import Knowledge
-from .rows import Owner
+from .rows.row import Owner
 from .table import Listing
 
 _HOT_THREADS = 32

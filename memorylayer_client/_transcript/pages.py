@@ -8,10 +8,10 @@ import attrs
 
 from .._core.paging import Page, Pager, Tokens, check_count
 from .._messages.message import ChatMessage
-from .marks import UNMARKED
-from .ordering import Transcript, by_index, is_regular, resolve
 from .reading import OVERLAP_ROWS, SPARE_ROWS, messages_of, read_back, shortfall
-from .rows import Row, RowKey
+from .rows.marks import UNMARKED
+from .rows.ordering import Transcript, by_index, is_regular, resolve
+from .rows.row import Row, RowKey
 from .table import MAX_PAGE, Listing, Table
 
 _LOOKAHEAD = 50

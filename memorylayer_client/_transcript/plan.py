@@ -24,7 +24,7 @@ from .drafts import SUSPICIOUS_REFUSALS, drafts
 from .exclusive import later_rows, verdict
 from .reading import OVERLAP_ROWS, SPARE_ROWS, is_older
 from .result import SaveResult
-from .rows import Row
+from .rows.row import Row
 from .situation import Situation
 from .steps import Append, Commit, Delete, Done, Draft, Read, ReadEarlier, Stale, Step
 from .table import BATCH_ROWS

@@ -8,9 +8,9 @@ from .._core.retry import logger
 from .._errors import UnreadableMessageError
 from .._messages.message import ChatMessage
 from .._messages.parts import ToolCallPart, ToolResultPart
-from .marks import parse_time
-from .ordering import Transcript, by_index, is_regular
-from .rows import Row
+from .rows.marks import parse_time
+from .rows.ordering import Transcript, by_index, is_regular
+from .rows.row import Row
 from .table import BATCH_ROWS, Listing, Table
 
 # How many rows below its place a message can land: see `shortfall`.

@@ -1,7 +1,7 @@
 """Reading a whole thread again for the price of what is new in it."""
 
 from .._core.jsonable import dump
-from .rows import Row
+from .rows.row import Row
 from .table import MAX_PAGE, Listing, Table
 
 KEPT_BYTES = 64 * 1024 * 1024

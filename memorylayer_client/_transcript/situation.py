@@ -7,7 +7,8 @@ import attrs
 from .._messages.message import ChatMessage
 from .knowledge import Knowledge, View
 from .memory import ThreadMemory
-from .rows import Row, as_stored
+from .rows.codec import as_stored
+from .rows.row import Row
 from .steps import Progress, Wanted
 
 SUMMARY_KEY = "summary_through"

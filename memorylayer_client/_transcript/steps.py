@@ -7,9 +7,9 @@ from typing import NamedTuple
 import attrs
 
 from .._messages.message import ChatMessage
-from .marks import UNMARKED, Mark
 from .result import SaveResult
-from .rows import Row, RowKey
+from .rows.marks import UNMARKED, Mark
+from .rows.row import Row, RowKey
 
 
 class Wanted(NamedTuple):

@@ -15,9 +15,10 @@ from .._core.retry import is_transient
 from .._errors import APIError, NotFoundError, ReplyTooLargeError, ServerError, TransportError
 from .._threads.records import check_thread_id
 from .._transport.protocol import Request
-from .marks import parse_time
-from .ordering import Transcript, by_index, resolve
-from .rows import Row, decode_row
+from .rows.codec import decode_row
+from .rows.marks import parse_time
+from .rows.ordering import Transcript, by_index, resolve
+from .rows.row import Row
 
 MAX_PAGE = 1000
 # The server is fastest at about 100 rows an append, and a stock nginx refuses bodies over 1 MiB.

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from scitrera_messaging_spec.memorylayer import from_memorylayer_message, to_memorylayer_payload
 
 from memorylayer_client import ChatMessage, TextPart, ToolCallPart, ToolResultPart, UnknownPart
-from memorylayer_client._transcript.rows import decode_row, encode_row, row_id
+from memorylayer_client._transcript.rows.codec import decode_row, encode_row
+from memorylayer_client._transcript.rows.row import row_id
 
 text = st.text(max_size=6)
 scalars = st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | text

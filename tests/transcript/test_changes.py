@@ -11,7 +11,7 @@ from memorylayer_client import (
     StaleHistoryError,
     TransportError,
 )
-from memorylayer_client._transcript.rows import row_id
+from memorylayer_client._transcript.rows.row import row_id
 from memorylayer_client.testing import FaultyTransport
 from tests.support import (
     ONCE,

@@ -5,9 +5,9 @@ import pytest
 
 from memorylayer_client import ChatMessage
 from memorylayer_client._transcript.knowledge import Knowledge
-from memorylayer_client._transcript.marks import Mark, Place
-from memorylayer_client._transcript.ordering import is_regular, resolve
-from memorylayer_client._transcript.rows import Row
+from memorylayer_client._transcript.rows.marks import Mark, Place
+from memorylayer_client._transcript.rows.ordering import is_regular, resolve
+from memorylayer_client._transcript.rows.row import Row
 
 
 def at(seconds):

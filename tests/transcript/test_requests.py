@@ -8,7 +8,7 @@ import attrs
 import pytest
 
 from memorylayer_client import ChatMessage, MemoryLayerError, MessageRef, Retry, TransportError
-from memorylayer_client._transcript.rows import row_id
+from memorylayer_client._transcript.rows.row import row_id
 from tests.support import (
     Killed,
     Via,

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import attrs
 
 from .marks import UNMARKED
-from .rows import Row
+from .row import Row
 
 # Overlapping appends begin closer together than this, so a longer fall in time is the clock's.
 _CLOCK_STEP = timedelta(seconds=2)

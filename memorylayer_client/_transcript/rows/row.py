@@ -1,0 +1,66 @@
+"""A stored row, and the ids that this package gives to its own."""
+
+from datetime import datetime
+
+import attrs
+
+from ..._core.ids import digest
+from ..._messages.message import ChatMessage
+from .marks import UNMARKED, Mark, Place
+
+Owner = tuple[str, str | None]
+RowKey = tuple[str, datetime]
+
+
+def row_id(workspace: str, thread_id: str, name: object, owner: Owner | None = None) -> str:
+    """Return the id under which every client of this package stores a row. A stored format.
+
+    Row ids are unique across the whole server, so it refuses a second copy. `name` is the message's
+    id for its first row, and a list for any other. `owner`, a tenant and a user, is for a thread
+    whose ids another user's thread of the same name has taken.
+    """
+    prefix = f"ml{'o' if owner else 'r'}{1 if isinstance(name, str) else 2}_"
+    return prefix + digest(workspace, thread_id, name, *(owner or ()))
+
+
+@attrs.define(eq=False, repr=False)
+class Row:
+    """A stored row. `message` is None if it cannot be decoded, and then `problem` says why.
+
+    Of a row that the server itself cannot return, not even the ids are known: they are empty.
+    """
+
+    id: str
+    index: int
+    time: datetime
+    message_id: str
+    message: ChatMessage | None
+    problem: str = ""
+    mark: Mark = UNMARKED
+
+    @property
+    def key(self) -> RowKey:
+        """Its identity. A message that is removed and saved again has its id, but a new time."""
+        return self.id, self.time
+
+    @property
+    def place(self) -> Place:
+        """Its message's place. A batch shares one time, so this keeps each batch together."""
+        return self.mark.place or Place(self.time, self.index)
+
+    @property
+    def position(self) -> int:
+        """The index that a reader must reach: its place's, or its own if the count had fallen."""
+        return min(self.mark.place.position, self.index) if self.mark.place else self.index
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return self.mark.life, self.mark.version
+
+    @property
+    def has_derived_id(self) -> bool:
+        return self.id.startswith(("mlr1_", "mlo1_", "mlr2_", "mlo2_"))
+
+    @property
+    def has_owned_id(self) -> bool:
+        return self.id.startswith(("mlo1_", "mlo2_"))
