@@ -10,7 +10,8 @@ from .._transcript.reading import SPARE_ROWS, messages_of, newest, shortfall
 from .._transcript.rows.row import Row
 from .cursors import Cursor, Edge, read_cursor, recover
 from .events import Events, FollowReset, MessageAdded, MessageRemoved
-from .feed import REMEMBERED_MESSAGES, Feed, Hub
+from .feed import REMEMBERED_MESSAGES, Feed
+from .hub import Hub
 from .polling import Circle, Pace
 from .shown import Change, Shown
 from .tail import OVERLAP_INDEXES
@@ -71,7 +72,9 @@ class Follower(Events[MessageEvent]):
 
     def _current_feed(self) -> Feed:
         """Return the feed on this event loop, which need not be the loop of the last call."""
-        feed = self._circle.shared(Hub).feed(self._thread_id, self._window, self._memory)
+        feed = self._circle.shared(Hub).feed(
+            self._thread_id, lambda hub: Feed(hub, self._thread_id, self._window, self._memory)
+        )
         if feed is not self._feed:
             # What the feed holds may be from before this caller's last write.
             self._feed, self._first_poll = feed, feed.ask()
