@@ -1,8 +1,5 @@
 """A typed async client for MemoryLayer that stores each message once and in order."""
 
-import importlib as _importlib
-import typing as _typing
-
 from ._core.api import Unset
 from ._core.exports import export_as as _export_as
 from ._core.paging import Page, Pager
@@ -29,6 +26,16 @@ from ._errors import (
     UnknownRouteError,
     UnreadableMessageError,
 )
+from ._follow.events import (
+    FollowReset,
+    MessageAdded,
+    MessageRemoved,
+    MessageUpdated,
+    ThreadRemoved,
+    ThreadUpdated,
+)
+from ._memory.hits import MemoryHit
+from ._memory.recaller import Recaller
 from ._messages.message import ChatMessage, MessageAddress, MessageRef
 from ._messages.parts import (
     ApprovalRequestPart,
@@ -49,14 +56,32 @@ from ._messages.parts import (
     ToolResultPart,
     UnknownPart,
 )
+from ._resources.catalog import Catalog, CatalogProvider, McpServer, Skill
+from ._resources.prompt_notes import PromptNote, PromptNoteProvider
+from ._resources.refinement.editor import RefinementResourceEditor
+from ._resources.refinement.models import (
+    AppendResult,
+    Edit,
+    Evidence,
+    ExternalReference,
+    Mutation,
+    Refinement,
+    RefinementRecord,
+    ResourceSnapshot,
+)
+from ._resources.refinement.records import RefinementRecordStore
+from ._resources.specifications import AgentSpecification, AgentSpecificationProvider
+from ._resources.views.bindings import WorkspaceBindingValidator
+from ._resources.views.models import ExecutionBinding, VcsState, ViewObservation, WorkspaceView
+from ._resources.views.publisher import WorkspaceViewPublisher
 from ._store import Store
 from ._threads.records import Thread
 from ._transcript.result import SaveResult
 from ._transport.credentials import ApiKey
 from ._transport.http import HttpTransport
 from ._transport.protocol import Authority, Request, Response, Transport
-
-__version__ = "0.2.0"
+from ._transport.proxy import ProxyRequest, ProxyTransport
+from ._version import __version__ as __version__
 
 __all__ = [
     "APIError",
@@ -148,20 +173,3 @@ __all__ = [
     "WorkspaceViewPublisher",
 ]
 _export_as(__name__, globals())
-
-# A worker that only keeps transcripts does not pay for the other models at start-up.
-if _typing.TYPE_CHECKING:
-    from ._follow.events import *  # noqa: F403
-    from ._other_clients import *  # noqa: F403
-    from ._transport.proxy import *  # noqa: F403
-else:
-
-    def __getattr__(name):
-        if name in __all__:
-            for path in ("._follow.events", "._transport.proxy", "._other_clients"):
-                if name in (module := _importlib.import_module(path, __name__)).__all__:
-                    return getattr(module, name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-    def __dir__():
-        return sorted({*globals(), *__all__})

@@ -12,8 +12,6 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 import anyio
 import attrs
 
-import memorylayer_client as root
-
 from ._core.api import Api, Client, Unset
 from ._core.cache import Recent
 from ._core.ids import text_list
@@ -21,6 +19,7 @@ from ._core.paging import DEFAULT_MAX_ITEMS, Pager, check_count
 from ._core.retry import DEFAULT_RETRY, Retry, logger, summary
 from ._core.workspaces import delete_workspace, ensure_workspace
 from ._errors import MemoryLayerError, PermissionDeniedError, StaleHistoryError
+from ._follow.events import FollowReset, MessageAdded, MessageRemoved, ThreadRemoved, ThreadUpdated
 from ._messages.message import ChatMessage
 from ._threads import records
 from ._threads.records import Thread
@@ -295,7 +294,7 @@ class Store(Client):
         interval: float = 0.1,
         max_interval: float = 0.75,
         skip_unreadable: bool = False,
-    ) -> "AsyncGenerator[root.MessageAdded | root.MessageRemoved, None]": ...
+    ) -> AsyncGenerator[MessageAdded | MessageRemoved, None]: ...
 
     @overload
     def follow(
@@ -306,7 +305,7 @@ class Store(Client):
         interval: float = 0.1,
         max_interval: float = 0.75,
         skip_unreadable: bool = False,
-    ) -> "AsyncGenerator[root.MessageAdded | root.MessageRemoved | root.FollowReset, None]": ...
+    ) -> AsyncGenerator[MessageAdded | MessageRemoved | FollowReset, None]: ...
 
     def follow(
         self,
@@ -317,7 +316,7 @@ class Store(Client):
         interval: float = 0.1,
         max_interval: float = 0.75,
         skip_unreadable: bool = False,
-    ) -> "AsyncGenerator[root.MessageAdded | root.MessageRemoved | root.FollowReset, None]":
+    ) -> AsyncGenerator[MessageAdded | MessageRemoved | FollowReset, None]:
         """Yield the current window, then every change, until the loop ends or access is refused.
 
         `cursor`, from an earlier event, gives what has changed since that event instead, or else
@@ -341,7 +340,7 @@ class Store(Client):
 
     def follow_threads(
         self, *, interval: float = 0.1, max_interval: float = 0.75
-    ) -> "AsyncGenerator[root.ThreadUpdated | root.ThreadRemoved, None]":
+    ) -> AsyncGenerator[ThreadUpdated | ThreadRemoved, None]:
         """Yield each thread that `threads` would list, newest first, then every change to those.
 
         It keeps `threads` current for as long as it is iterated.

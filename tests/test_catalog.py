@@ -1,7 +1,8 @@
 import anyio
 import pytest
 
-from memorylayer_client import Authority, CatalogProvider, UnknownRouteError, _catalog
+from memorylayer_client import Authority, CatalogProvider, UnknownRouteError
+from memorylayer_client._resources import catalog as _catalog
 from tests.support import Scripted, Via, reply
 
 pytestmark = pytest.mark.anyio

@@ -9,7 +9,7 @@ import attrs
 import pytest
 
 import memorylayer_client as ml
-from memorylayer_client._refinement.kinds import KINDS
+from memorylayer_client._resources.refinement.kinds import KINDS
 from memorylayer_client.keyvalue import RemoteMemory
 from tests import samples
 from tests.support import Via, get, numbered, reply

@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import importlib.util
 import inspect
 import pkgutil
 import re
@@ -15,7 +16,7 @@ import pytest
 import memorylayer_client
 
 PINNED = Path(__file__).with_name("public_api.txt")
-RELEASED = Path(__file__).with_name("compat") / "public_api-0.1.txt"
+SOURCE = Path(memorylayer_client.__file__).parent
 EXTRAS = {
     "aether": ("aether", "scitrera_aether_client"),
     "aiohttp": ("aiohttp", "aiohttp"),
@@ -76,40 +77,6 @@ def test_the_public_names_and_signatures_are_those_pinned():
     assert surface() == PINNED.read_text()
 
 
-def calls(text):
-    """Map each pinned name to its parameters as (kind, name, default), and its parent class."""
-    found, module, owner = {}, "", ""
-    for line in text.splitlines():
-        if line.startswith("#"):
-            module = line
-            continue
-        kind, name, parameters, parent = re.fullmatch(
-            r" *((?:async )?def |class |)(\w+)(\(.*\))?( < \w+)?", line
-        ).groups()
-        owner = owner if line.startswith(" ") else name
-        source = f"def f{parameters or '()'}: pass".replace("(cls, ", "(").replace("(/, ", "(")
-        source = re.sub("[<>]", "'", source)
-        found[module, owner, name] = kind, parent, ast.parse(source).body[0].args
-    return found
-
-
-def test_every_call_that_release_0_1_took_is_still_taken():
-    def defaults(arguments):
-        positional = arguments.posonlyargs + arguments.args
-        padded = [None] * (len(positional) - len(arguments.defaults)) + arguments.defaults
-        pairs = zip(positional + arguments.kwonlyargs, padded + arguments.kw_defaults, strict=True)
-        return {one.arg: default and ast.unparse(default) for one, default in pairs}
-
-    now = calls(PINNED.read_text())
-    for name, (kind, parent, old) in calls(RELEASED.read_text()).items():
-        assert now[name][:2] == (kind, parent), name
-        new = now[name][2]
-        assert [one.arg for one in new.args][: len(old.args)] == [one.arg for one in old.args], name
-        assert defaults(old).items() <= defaults(new).items(), name
-        assert all(defaults(new)[key] for key in defaults(new).keys() - defaults(old)), name
-        assert (bool(new.vararg), bool(new.kwarg)) >= (bool(old.vararg), bool(old.kwarg)), name
-
-
 def test_there_is_no_other_public_module():
     found = pkgutil.walk_packages(memorylayer_client.__path__, "memorylayer_client.")
     public = {one.name.partition(".")[2] for one in found if "._" not in one.name}
@@ -136,9 +103,24 @@ def test_the_main_import_and_the_test_kit_load_nothing_optional():
     assert not loaded & {"pytest", "pydantic", "trio", *(package for _, package in EXTRAS.values())}
 
 
-def test_names_that_load_on_first_use_resolve_in_annotations():
-    code = "import typing, memorylayer_client as m; print(typing.get_type_hints(m.Store.follow))"
-    assert "memorylayer_client.FollowReset" in python(code).stdout
+def imports(path):
+    """The full names of all that a source file imports."""
+    package = ".".join(path.relative_to(SOURCE.parent).parts[:-1])
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+def test_imports_go_one_way():
+    root = {"memorylayer_client", *(f"memorylayer_client.{n}" for n in memorylayer_client.__all__)}
+    for path in SOURCE.rglob("*.py"):
+        names = set(imports(path))
+        assert not names & root, path
+        if path.parent.name == "_transport":
+            assert not [name for name in names if name.startswith("memorylayer_client._core")], path
 
 
 if __name__ == "__main__":

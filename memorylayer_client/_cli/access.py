@@ -6,14 +6,10 @@ from pathlib import Path
 
 import attrs
 
-from memorylayer_client import (
-    AuthenticationError,
-    Authority,
-    PermissionDeniedError,
-    Recaller,
-    Store,
-    Transport,
-)
+from .._errors import AuthenticationError, PermissionDeniedError
+from .._memory.recaller import Recaller
+from .._store import Store
+from .._transport.protocol import Authority, Transport
 
 _GRANT_VARIABLE = "MEMORYLAYER_GRANT_ID"
 

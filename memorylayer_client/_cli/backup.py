@@ -9,8 +9,8 @@ from typing import IO, Any, ClassVar, Self, get_args, get_origin
 
 import attrs
 
-from memorylayer_client import MemoryHit, Thread
-
+from .._memory.hits import MemoryHit
+from .._threads.records import Thread
 from .access import CommandError
 
 FORMAT, VERSION = "memorylayer-export", 1

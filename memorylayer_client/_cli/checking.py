@@ -5,17 +5,16 @@ import os
 
 from rich.text import Text
 
-from memorylayer_client import (
+from .._errors import (
     APIError,
     AuthenticationError,
     MemoryLayerError,
     PageLimitError,
     PermissionDeniedError,
-    PromptNoteProvider,
     TransportError,
     UnknownRouteError,
 )
-
+from .._resources.prompt_notes import PromptNoteProvider
 from .access import Access, CommandError
 from .terminal import Terminal, line
 

@@ -7,8 +7,10 @@ from datetime import UTC, datetime
 import attrs
 from rich.progress import Progress
 
-from memorylayer_client import MemoryHit, PermissionDeniedError, Store, Thread
-
+from .._errors import PermissionDeniedError
+from .._memory.hits import MemoryHit
+from .._store import Store
+from .._threads.records import Thread
 from .access import Access, CommandError
 from .backup import (
     FORMAT,

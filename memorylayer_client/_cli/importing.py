@@ -16,8 +16,8 @@ import anyio.lowlevel
 import attrs
 from rich.progress import Progress
 
-from memorylayer_client import ChatMessage, Request, Response
-
+from .._messages.message import ChatMessage
+from .._transport.protocol import Request, Response
 from .access import Access, CommandError
 from .backup import (
     End,

@@ -12,8 +12,9 @@ from typing import Any
 
 import anyio
 
-from memorylayer_client import HttpTransport, MemoryLayerError, __version__
-
+from .._errors import MemoryLayerError
+from .._transport.http import HttpTransport
+from .._version import __version__
 from . import viewing
 from .access import Access, CommandError, read_grants
 from .checking import check

@@ -6,7 +6,9 @@ import json
 import sqlite3
 from collections.abc import AsyncIterator, Callable
 
-from memorylayer_client import ChatMessage, Store, UnreadableMessageError
+from .._errors import UnreadableMessageError
+from .._messages.message import ChatMessage
+from .._store import Store
 
 
 class DiskSet:

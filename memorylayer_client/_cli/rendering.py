@@ -9,19 +9,18 @@ import attrs
 from rich.console import Console
 from rich.text import Text
 
-from memorylayer_client import (
-    ChatMessage,
+from .._messages.message import ChatMessage
+from .._messages.parts import (
     FilePart,
     ImagePart,
     Part,
     ReasoningPart,
     TextPart,
-    Thread,
     TodoPart,
     ToolCallPart,
     ToolResultPart,
 )
-
+from .._threads.records import Thread
 from .terminal import block, line
 
 _ROLE_COLOURS = {"user": "green", "assistant": "blue", "system": "magenta", "tool": "yellow"}

@@ -7,8 +7,11 @@ from typing import Any
 
 import attrs
 
-from memorylayer_client import ChatMessage, MemoryHit, Recaller, Store, Thread
-
+from .._memory.hits import MemoryHit
+from .._memory.recaller import Recaller
+from .._messages.message import ChatMessage
+from .._store import Store
+from .._threads.records import Thread
 from .access import Access
 from .backup import MemoryRecord, ThreadKey, ThreadRecord
 from .reading import DiskSet, messages_of

@@ -3,8 +3,9 @@
 import contextlib
 import sys
 
-from memorylayer_client import ChatMessage, MessageAdded, MessageUpdated, UnreadableMessageError
-
+from .._errors import UnreadableMessageError
+from .._follow.events import MessageAdded, MessageUpdated
+from .._messages.message import ChatMessage
 from .access import Access, CommandError
 from .backup import ThreadRecord, fields_of
 from .reading import describe_unreadable, messages_of

@@ -4,8 +4,10 @@ import json
 import math
 from collections.abc import Mapping
 from datetime import date, time
+from decimal import Decimal
 from enum import Enum
 from typing import Any
+from uuid import UUID
 
 # The server stores deeper values, then fails to serialise them from a depth of about 255.
 MAX_DEPTH = 240
@@ -61,10 +63,6 @@ def _convert(value: Any, depth: int) -> Any:
         return int(value)
     if isinstance(value, date | time):
         return value.isoformat()
-    # Slow to import, and whoever has one has paid already.
-    from decimal import Decimal
-    from uuid import UUID
-
     if isinstance(value, UUID | Decimal):
         return str(value)
     raise _Refused(f"is of type {kind.__name__}, which JSON cannot hold; convert it first")

@@ -6,18 +6,8 @@ from typing import Any, NoReturn, TypeVar
 
 import attrs
 
-from .._core.exports import export_as
 from .._messages.message import ChatMessage
 from .._threads.records import Thread
-
-__all__ = [
-    "FollowReset",
-    "MessageAdded",
-    "MessageRemoved",
-    "MessageUpdated",
-    "ThreadRemoved",
-    "ThreadUpdated",
-]
 
 E_co = TypeVar("E_co", covariant=True)
 
@@ -96,6 +86,3 @@ class Events(AsyncGenerator[E_co, None]):
         self._closed = True
         self._let_go()
         raise error
-
-
-export_as("memorylayer_client", globals())

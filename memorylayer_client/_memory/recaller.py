@@ -10,9 +10,9 @@ from .._core.paging import DEFAULT_MAX_ITEMS, Pager, check_count
 from .._core.retry import DEFAULT_RETRY, Retry
 from .._core.revisions import Json, contend
 from .._errors import ConflictError, MemoryLayerError, NotFoundError, PreconditionFailedError
+from .._resources.views.claims import note_holder
 from .._threads import records as threads
 from .._transport.protocol import Authority, Transport
-from .._views.claims import note_holder
 from . import erasing, listing, requests, searching, writing
 from .hits import MemoryHit, MemoryType, to_hit
 from .lineage import Lineage

@@ -6,12 +6,9 @@ from collections.abc import Awaitable, Callable, Mapping
 import anyio
 import attrs
 
-from .._core.exports import export_as
 from .._errors import ReplyTooLargeError, TransportError
 from .credentials import ApiKey, Credentials, checked_headers
 from .protocol import DEFAULT_MAX_REPLY_BYTES, Authority, Request, Response
-
-__all__ = ["ProxyRequest", "ProxyTransport"]
 
 
 @attrs.frozen(kw_only=True)
@@ -97,6 +94,3 @@ class ProxyTransport:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(target={self._target!r})"
-
-
-export_as("memorylayer_client", globals())

@@ -11,8 +11,10 @@ from typing import Any
 
 import attrs
 
-from .. import ChatMessage, DecodeError, Part, ToolCallPart, ToolResultPart
 from .._core.ids import digest
+from .._errors import DecodeError
+from .._messages.message import ChatMessage
+from .._messages.parts import Part, ToolCallPart, ToolResultPart
 from ..formats import from_responses, to_responses
 from . import _native
 from ._native import Reading

@@ -17,9 +17,11 @@ from typing import Any
 
 import attrs
 
-from .. import ChatMessage, DecodeError, Part, TextPart
 from .._core.ids import digest
 from .._core.jsonable import jsonable
+from .._errors import DecodeError
+from .._messages.message import ChatMessage
+from .._messages.parts import Part, TextPart
 from ..formats import for_model
 
 _FORMAT = 2

@@ -19,7 +19,9 @@ import attrs
 from pydantic import TypeAdapter
 from pydantic_ai.conversation_store import ConversationEntry, ConversationRecord
 
-from .. import ChatMessage, DecodeError, DynamicPart, ToolResultPart
+from .._errors import DecodeError
+from .._messages.message import ChatMessage
+from .._messages.parts import DynamicPart, ToolResultPart
 from ..formats import for_model
 from . import _native
 from ._pydantic_messages import FRAMEWORK, RESULTS, from_reading, time_of

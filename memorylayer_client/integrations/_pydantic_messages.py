@@ -10,8 +10,8 @@ from typing import Any
 from pydantic_ai import messages as pai
 from pydantic_ai.conversation_store import ConversationEntry
 
-from .. import (
-    ChatMessage,
+from .._messages.message import ChatMessage
+from .._messages.parts import (
     FilePart,
     ImagePart,
     Part,

@@ -5,8 +5,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from .. import ChatMessage, Store
 from .._extras import needs_extra
+from .._messages.message import ChatMessage
+from .._store import Store
 from .._threads.records import check_thread_id
 from ._agents_items import (
     Compaction,

@@ -7,8 +7,10 @@ from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
-from .. import ChatMessage, StaleHistoryError, Store
+from .._errors import StaleHistoryError
 from .._extras import needs_extra
+from .._messages.message import ChatMessage
+from .._store import Store
 
 with needs_extra("pydantic-ai"):
     from pydantic_ai import AgentRunResult

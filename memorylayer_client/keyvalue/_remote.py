@@ -16,8 +16,8 @@ from .._core.retry import DEFAULT_RETRY, Retry
 from .._core.revisions import Collection, Json, contend
 from .._core.workspaces import ensure_workspace
 from .._errors import DecodeError, NotFoundError
+from .._resources.views.routes import observations, views
 from .._transport.protocol import Authority, Transport
-from .._views.routes import observations, views
 from ._base import FORMAT, BaseMemory, Rewrite
 
 _SUFFIX = ".named-memory"

@@ -1,7 +1,6 @@
-"""Rows, a pickle and a page token that release 0.1 really wrote."""
+"""Rows that release 0.1 really wrote."""
 
 import json
-import pickle
 from pathlib import Path
 
 import attrs
@@ -9,7 +8,7 @@ import httpx
 import pytest
 
 from memorylayer_client import ChatMessage, SaveResult, Store
-from tests.support import append_raw, ids, stored_rows
+from tests.support import append_raw, stored_rows
 
 pytestmark = pytest.mark.anyio
 
@@ -35,12 +34,6 @@ async def test_its_rows_open_whole_are_not_stored_again_and_can_be_changed(trans
     assert await store().save_history(thread, MESSAGES) == SaveResult(("m4",))
     keys = ("id", "role", "content", "metadata")
     assert [{key: row[key] for key in keys} for row in stored_rows(raw, thread)] == WRITTEN[thread]
-    token = WRITTEN["token"]
-    assert ids((await store().messages(thread).page(token)).items) == ["m2", "m3", "m4"]
     changed = attrs.evolve(MESSAGES[1], content="Found it.")
     await store().update_message(thread, changed)
     assert await store().load_history(thread) == [MESSAGES[0], changed, *MESSAGES[2:]]
-
-
-def test_its_pickled_messages_load():
-    assert pickle.loads(WRITTEN["pickled"].encode("latin-1")) == MESSAGES

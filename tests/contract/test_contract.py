@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 import memorylayer_client as ml
-from memorylayer_client._refinement.kinds import KINDS
+from memorylayer_client._resources.refinement.kinds import KINDS
 from memorylayer_client.keyvalue import RemoteMemory, SessionNote
 from memorylayer_client.testing import FaultyTransport, check_transport
 from tests import samples

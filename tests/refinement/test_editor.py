@@ -7,7 +7,7 @@ from memorylayer_client import (
     PreconditionFailedError,
     RefinementResourceEditor,
 )
-from memorylayer_client._refinement.kinds import KINDS
+from memorylayer_client._resources.refinement.kinds import KINDS
 from tests.samples import change, creation
 from tests.support import Scripted, get
 

@@ -2,7 +2,7 @@ import attrs
 import pytest
 
 from memorylayer_client import ConflictError, Evidence, RefinementRecordStore
-from memorylayer_client._refinement.rules import record_body
+from memorylayer_client._resources.refinement.rules import record_body
 from tests.samples import creation, refinement
 from tests.support import Scripted
 

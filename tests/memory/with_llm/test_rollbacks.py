@@ -13,8 +13,8 @@ import attrs
 import pytest
 
 import memorylayer_client as ml
-from memorylayer_client._refinement.kinds import KINDS
-from memorylayer_client._views import claims
+from memorylayer_client._resources.refinement.kinds import KINDS
+from memorylayer_client._resources.views import claims
 from memorylayer_client.keyvalue import RemoteMemory
 from tests import samples
 from tests.samples import change, creation

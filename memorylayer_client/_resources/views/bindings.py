@@ -5,10 +5,10 @@ import re
 from datetime import UTC, datetime
 from typing import get_args
 
-from .._core.api import Api, Client
-from .._core.converter import decode
-from .._core.ids import is_addressable
-from .._errors import BindingError
+from ..._core.api import Api, Client
+from ..._core.converter import decode
+from ..._core.ids import is_addressable
+from ..._errors import BindingError
 from .models import ExecutionBinding, ExecutionSite, ViewObservation
 from .routes import observations, views
 

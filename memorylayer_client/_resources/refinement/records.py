@@ -3,12 +3,12 @@
 import contextlib
 from collections.abc import Callable, Iterable
 
-from .._core.api import Api, Client
-from .._core.converter import decode
-from .._core.ids import text_list
-from .._core.paging import DEFAULT_MAX_ITEMS, Pager
-from .._core.revisions import Collection, Json, idempotency_key
-from .._errors import ConflictError
+from ..._core.api import Api, Client
+from ..._core.converter import decode
+from ..._core.ids import text_list
+from ..._core.paging import DEFAULT_MAX_ITEMS, Pager
+from ..._core.revisions import Collection, Json, idempotency_key
+from ..._errors import ConflictError
 from .models import AppendResult, Outcome, Phase, Refinement, RefinementRecord, ResourceKind, Scope
 from .rules import check_choice, portable_content, record_body
 

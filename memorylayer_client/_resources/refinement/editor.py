@@ -5,12 +5,12 @@ import re
 
 import attrs
 
-from .._core.api import Client
-from .._core.ids import digest
-from .._core.quirks import is_spent_idempotency_key
-from .._core.revisions import Collection, Json, Written, idempotency_key
-from .._errors import ConflictError, NotFoundError
-from .._views.claims import note_holder
+from ..._core.api import Client
+from ..._core.ids import digest
+from ..._core.quirks import is_spent_idempotency_key
+from ..._core.revisions import Collection, Json, Written, idempotency_key
+from ..._errors import ConflictError, NotFoundError
+from ..views.claims import note_holder
 from .creation import Creation
 from .kinds import KINDS, Kind
 from .models import Action, Edit, Mutation, ResourceKind

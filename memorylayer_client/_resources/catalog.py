@@ -7,13 +7,13 @@ from typing import Any, Literal
 import anyio
 import attrs
 
-from ._core.api import Api, Client
-from ._core.converter import decode, unstructure
-from ._core.create_mark import without_create_mark
-from ._core.identity import has_user
-from ._core.ids import digest
-from ._core.offsets import json_pager
-from ._core.revisions import MAX_PAGE, Json
+from .._core.api import Api, Client
+from .._core.converter import decode, unstructure
+from .._core.create_mark import without_create_mark
+from .._core.identity import has_user
+from .._core.ids import digest
+from .._core.offsets import json_pager
+from .._core.revisions import MAX_PAGE, Json
 
 _SOURCE_RANK = {"server": 0, "mirrored": 1, "filesystem": 2}
 

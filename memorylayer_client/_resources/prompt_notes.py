@@ -5,8 +5,8 @@ from typing import Any
 
 import attrs
 
-from ._core.converter import decode
-from ._core.heads import HeadsProvider
+from .._core.converter import decode
+from .._core.heads import HeadsProvider
 
 
 @attrs.frozen(kw_only=True)

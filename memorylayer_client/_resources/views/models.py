@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import attrs
 
-from .._core.ids import text_list
+from ..._core.ids import text_list
 
 ViewKind = Literal["directory", "git_worktree", "checkout", "snapshot", "overlay"]
 ExecutionSite = Literal["client", "worker", "remote"]

@@ -11,11 +11,11 @@ from datetime import UTC, datetime, timedelta
 
 import attrs
 
-from .._core.api import Api
-from .._core.ids import digest
-from .._core.revisions import Json, contend
-from .._core.workspaces import ensure_workspace
-from .._errors import NotFoundError, PermissionDeniedError
+from ..._core.api import Api
+from ..._core.ids import digest
+from ..._core.revisions import Json, contend
+from ..._core.workspaces import ensure_workspace
+from ..._errors import NotFoundError, PermissionDeniedError
 from .routes import observations, views
 
 _VIEW_ID = "memorylayer-client.claims"

@@ -9,17 +9,17 @@ import contextlib
 
 import attrs
 
-from .._core.create_mark import CREATE_MARK
-from .._core.identity import calling_user
-from .._core.ids import digest
-from .._core.offsets import json_pager
-from .._core.quirks import is_spent_idempotency_key
-from .._core.retry import is_transient
-from .._core.revisions import MAX_PAGE, Collection, Json, Written, contend
-from .._errors import APIError, ConflictError, InvalidRequestError, ServerError
-from .._memory.listing import list_all
-from .._memory.requests import require_keyed_writes, stored_user
-from .._views.claims import Claim, note_holder
+from ..._core.create_mark import CREATE_MARK
+from ..._core.identity import calling_user
+from ..._core.ids import digest
+from ..._core.offsets import json_pager
+from ..._core.quirks import is_spent_idempotency_key
+from ..._core.retry import is_transient
+from ..._core.revisions import MAX_PAGE, Collection, Json, Written, contend
+from ..._errors import APIError, ConflictError, InvalidRequestError, ServerError
+from ..._memory.listing import list_all
+from ..._memory.requests import require_keyed_writes, stored_user
+from ..views.claims import Claim, note_holder
 
 # Version 0.1 made the idempotency key from the resource's key, and put the operation in metadata.
 _OLD_KEY_PREFIX = "create-once-"

@@ -1,7 +1,7 @@
 """The routes of workspace views, which named memory builds on too."""
 
-from .._core.api import Api
-from .._core.revisions import Collection
+from ..._core.api import Api
+from ..._core.revisions import Collection
 
 _ROUTE = "/v1/workspaces/{workspace_id}/views"
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import attrs
 
-from .._agent_specifications import load_fault
-from .._core.converter import decode
-from .._core.create_mark import without_create_mark
-from .._core.jsonable import jsonable
-from .._core.revisions import Json
+from ..._core.converter import decode
+from ..._core.create_mark import without_create_mark
+from ..._core.jsonable import jsonable
+from ..._core.revisions import Json
+from ..specifications import load_fault
 from .models import Edit, ResourceSnapshot
 from .rules import check_numbers, check_schema_version, portable_content
 

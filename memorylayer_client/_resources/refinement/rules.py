@@ -10,9 +10,9 @@ from typing import Any, get_args
 
 import attrs
 
-from .._core.converter import structure, unstructure
-from .._core.jsonable import MAX_INT64, dump, jsonable
-from .._core.revisions import RESOURCE_KEY, Json
+from ..._core.converter import structure, unstructure
+from ..._core.jsonable import MAX_INT64, dump, jsonable
+from ..._core.revisions import RESOURCE_KEY, Json
 from .models import Action, EvidenceKind, Phase, Refinement, ResourceKind, Scope
 
 _OUTCOMES = {

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import attrs
 
-from .._core.converter import as_tuple
+from ..._core.converter import as_tuple
 
 Action = Literal["create", "replace", "delete", "restore"]
 ResourceKind = Literal["prompt_note", "memory", "agent_specification", "skill"]

@@ -4,14 +4,14 @@ from typing import get_args
 
 import attrs
 
-from .._core.api import Client
-from .._core.converter import decode, structure
-from .._core.ids import digest, path_segment
-from .._core.jsonable import MAX_INT64, jsonable
-from .._core.quirks import is_stale_sequence
-from .._core.revisions import MAX_PAGE, Collection, Json, contend
-from .._core.workspaces import ensure_workspace
-from .._errors import (
+from ..._core.api import Client
+from ..._core.converter import decode, structure
+from ..._core.ids import digest, path_segment
+from ..._core.jsonable import MAX_INT64, jsonable
+from ..._core.quirks import is_stale_sequence
+from ..._core.revisions import MAX_PAGE, Collection, Json, contend
+from ..._core.workspaces import ensure_workspace
+from ..._errors import (
     BindingError,
     ConflictError,
     InvalidRequestError,

@@ -5,10 +5,10 @@ from typing import Any, Literal, get_args
 
 import attrs
 
-from ._core.converter import decode
-from ._core.heads import HeadsProvider
-from ._core.revisions import Json
-from ._errors import DecodeError
+from .._core.converter import decode
+from .._core.heads import HeadsProvider
+from .._core.revisions import Json
+from .._errors import DecodeError
 
 _PermissionMode = Literal["inherit", "ask", "allow", "read_only"]
 _MAX_INSTRUCTION_BYTES = 64 * 1024

@@ -1,1 +1,0 @@
-from .._messages.message import *  # noqa: F403

@@ -1,1 +1,0 @@
-from .._messages.parts import *  # noqa: F403
