@@ -8,10 +8,54 @@ import pytest
 from hypothesis import settings
 
 from memorylayer_client import HttpTransport, Store, TransportError
-from tests.support import QUICK, Via, running_server
+from tests.postgresql import cluster
+from tests.postgresql.stand_in import running_stand_in
+from tests.support import QUICK, Via, create_workspace, running_server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--edition",
+        choices=["sqlite", "postgresql"],
+        help="run on this edition of the server alone; postgresql is the stand-in in tests/",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "both_editions: runs on SQLite and on the stand-in")
+    config.addinivalue_line("markers", "sqlite_only(reason): never runs on the stand-in")
+
+
+def pytest_generate_tests(metafunc):
+    if "edition" not in metafunc.fixturenames:
+        return
+    test, chosen = metafunc.definition, metafunc.config.getoption("edition")
+    if "postgresql" in metafunc.fixturenames:
+        editions = ["postgresql"]
+    elif chosen:
+        editions = [chosen]
+    elif test.get_closest_marker("both_editions") and not test.get_closest_marker("sqlite_only"):
+        editions = ["sqlite", "postgresql"]
+    else:
+        editions = ["sqlite"]
+    if editions != ["sqlite"]:
+        metafunc.parametrize("edition", editions, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    for test in filter(is_on_the_stand_in, items):
+        if marker := test.get_closest_marker("sqlite_only"):
+            [reason] = [*marker.args, *marker.kwargs.values()]
+            test.add_marker(pytest.mark.skip(reason=f"SQLite only: {reason}"))
+        elif config.getoption("edition") == "sqlite":
+            test.add_marker(pytest.mark.skip(reason="PostgreSQL only"))
+
+
+def is_on_the_stand_in(test):
+    return hasattr(test, "callspec") and test.callspec.params.get("edition") == "postgresql"
 
 
 def pytest_collection_finish():
@@ -25,7 +69,14 @@ def anyio_backend():
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
+def edition(request):
+    """Where this test runs: "sqlite" or "postgresql"."""
+    return getattr(request, "param", "sqlite")
+
+
+# These three do not depend on `edition`, so each starts once at most.
+@pytest.fixture(scope="session")
+def _sqlite_server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     with running_server(data_dir=folder) as started:
         started.database = folder / "memorylayer.db"
@@ -33,15 +84,45 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def users_server():
-    """A server that takes a request's authority for its user."""
+def _sqlite_users_server():
     with running_server(users=True) as started:
         yield started
 
 
+@pytest.fixture(scope="session")
+def _stand_in():
+    if not cluster.find_programs():
+        pytest.skip(cluster.MISSING)
+    with running_stand_in() as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def postgresql(edition, _stand_in):
+    """The stand-in for the PostgreSQL edition. A test that asks for it runs only there."""
+    return _stand_in
+
+
+@pytest.fixture(scope="session")
+def server(request, edition):
+    return request.getfixturevalue("_sqlite_server" if edition == "sqlite" else "_stand_in")
+
+
+@pytest.fixture(scope="session")
+def users_server(request, edition):
+    """A server that takes a request's authority for its user."""
+    if edition == "sqlite":
+        return request.getfixturevalue("_sqlite_users_server")
+    return request.getfixturevalue("_stand_in").with_users()
+
+
 @pytest.fixture
-def workspace():
-    return f"w{uuid.uuid4().hex[:12]}"
+def workspace(request):
+    """A new workspace. On the stand-in, where a write creates none, it exists already."""
+    name = f"w{uuid.uuid4().hex[:12]}"
+    if is_on_the_stand_in(request.node):
+        create_workspace(request.getfixturevalue("_stand_in").url, name)
+    return name
 
 
 @pytest.fixture

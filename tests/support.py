@@ -25,6 +25,12 @@ def local_server(*args, **options):
 running_server = local_server
 
 
+def create_workspace(url, name):
+    # Plain HTTP needs no certificate store, which is slow to load.
+    reply = httpx.post(f"{url}/v1/workspaces", json={"id": name, "name": name}, verify=False)
+    reply.raise_for_status()
+
+
 def numbered(count, prefix="m", text="text"):
     return [ChatMessage.user(f"{text} {n}", id=f"{prefix}{n}") for n in range(1, count + 1)]
 
