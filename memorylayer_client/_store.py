@@ -17,8 +17,8 @@ from ._core.cache import Recent
 from ._core.ids import text_list
 from ._core.paging import DEFAULT_MAX_ITEMS, Pager, check_count
 from ._core.retry import DEFAULT_RETRY, Retry, logger, summary
-from ._core.workspaces import delete_workspace, ensure_workspace
-from ._errors import MemoryLayerError, PermissionDeniedError, StaleHistoryError
+from ._core.workspaces import ensure_workspace
+from ._errors import MemoryLayerError, NotFoundError, PermissionDeniedError, StaleHistoryError
 from ._follow.events import FollowReset, MessageAdded, MessageRemoved, ThreadRemoved, ThreadUpdated
 from ._messages.message import ChatMessage
 from ._threads import records
@@ -31,6 +31,7 @@ from ._transcript.rereading import KEPT_BYTES, Copy
 from ._transcript.result import SaveResult
 from ._transcript.table import Receipt, Table
 from ._transport.protocol import Authority, Transport
+from ._workspace_erasure import delete_workspace
 
 if TYPE_CHECKING:
     from ._transcript.changes import Changes
@@ -462,7 +463,7 @@ class Store(Client):
 
     async def refresh(self) -> None:
         """Ensure the workspace, where the caller may, and fill `threads` from the server."""
-        with contextlib.suppress(PermissionDeniedError):
+        with contextlib.suppress(NotFoundError, PermissionDeniedError):
             await self.ensure_workspace()
         await self._snapshot.fill(self.list_threads().collect)
 

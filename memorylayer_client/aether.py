@@ -91,6 +91,7 @@ class AetherTransport(ProxyTransport):
                 request.headers,
                 request.body,
                 timeout=request.timeout,
+                app_workspace=request.workspace,
                 **on_behalf_of,
             )
         except ProxyError as error:

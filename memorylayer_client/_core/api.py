@@ -10,11 +10,14 @@ from typing import Any, Self, TypeVar
 
 import attrs
 
+from .._errors import NotFoundError
 from .._transport.protocol import Authority, Request, Transport, plain_text
 from .ids import check_workspace, path_segment
 from .jsonable import dump, jsonable
+from .quirks import is_missing_workspace
 from .replies import Loads, interpret
 from .retry import DEFAULT_RETRY, Retry, is_transient, retrying
+from .workspaces import adds_to_workspace, create_if_missing
 
 T = TypeVar("T")
 
@@ -65,13 +68,11 @@ class Api:
         body: Mapping[str, Any] | bytes | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> Request:
-        """Return a request for `route` with `ids` in its placeholders.
-
-        The workspace goes in the query, unless the route has it in the path.
-        """
+        """Return a request for `route` with `ids` in its placeholders."""
         pieces = _split_route(route).copy()
         pieces[1::2] = map(path_segment, pieces[1::2], ids)
-        pairs = [] if route.startswith("/v1/workspaces") else [("workspace_id", self.workspace)]
+        # Even where the path has it: a grant's scope is checked against the query's workspace.
+        pairs = [("workspace_id", self.workspace)]
         for name, value in (query or {}).items():
             if value is not None:
                 text = str(value).lower() if type(value) is bool else plain_text(value)
@@ -88,12 +89,23 @@ class Api:
             body=body or b"",
             authority=self.authority,
             route=route,
+            workspace=self.workspace,
         )
 
     async def once(
         self, request: Request, parse: Callable[[Any], T], loads: Loads = json.loads
     ) -> T:
-        """Send a request a single time, and return `parse` of the reply's JSON."""
+        """Have the server run a request a single time, and return `parse` of the reply's JSON.
+
+        A server that creates no workspaces by itself turns the first write away unrun. That write
+        is sent again once the workspace is there.
+        """
+        try:
+            return interpret(request, await self.transport.send(request), parse, loads)
+        except NotFoundError as error:
+            if not (is_missing_workspace(error) and adds_to_workspace(request)):
+                raise
+        await create_if_missing(self)
         return interpret(request, await self.transport.send(request), parse, loads)
 
     def call(

@@ -23,9 +23,15 @@ def is_missing_workspace(error: BaseException) -> bool:
     return isinstance(error, NotFoundError) and "workspace not found" in error.detail.lower()
 
 
+def is_refused_workspace(error: APIError) -> bool:
+    """Whether a workspace was not created. A lost race and a lack of rights are the same 500."""
+    return error.status in (403, 409) or error.detail == "Failed to create workspace"
+
+
 def is_missing_thread(error: BaseException) -> bool:
-    """Whether a 404 is about the thread, and not its workspace or one of its messages."""
-    return isinstance(error, NotFoundError) and error.detail.startswith("Thread ")
+    """Whether a 404 says that the thread is not there, and is not about one of its messages."""
+    is_named = isinstance(error, NotFoundError) and error.detail.startswith("Thread ")
+    return is_named or is_missing_workspace(error)
 
 
 def is_missing_row(error: BaseException) -> bool:
@@ -51,6 +57,11 @@ def is_garbled_record(error: BaseException) -> bool:
 def is_stale_sequence(error: BaseException) -> bool:
     """Whether an observation was refused because its sequence has not grown."""
     return isinstance(error, InvalidRequestError) and "sequence must advance" in error.detail
+
+
+def is_failed_recall(error: BaseException) -> bool:
+    """Whether a search failed inside the server, as when its workspace is missing."""
+    return isinstance(error, ServerError) and error.detail == "Failed to recall memories"
 
 
 def is_failed_memory_delete(error: BaseException) -> bool:

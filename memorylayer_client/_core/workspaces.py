@@ -1,18 +1,21 @@
-"""Creating and deleting a workspace, and naming the companions that go with it."""
+"""Creating a workspace, and naming the companions that go with it."""
 
-import contextlib
-from typing import Literal, get_args
+from typing import TYPE_CHECKING, Literal
 
 import attrs
 
-from .._errors import ConflictError, NotFoundError, ServerError
-from .api import Api, ignore
+from .._errors import APIError, NotFoundError
+from .._transport.protocol import Request
 from .ids import digest
+from .quirks import is_refused_workspace
 from .retry import retrying
+
+if TYPE_CHECKING:
+    from .api import Api
 
 CompanionKind = Literal["named-memory", "checkpoints"]
 
-_ROUTE = "/v1/workspaces/{workspace_id}"
+ROUTE = "/v1/workspaces/{workspace_id}"
 
 
 def companion(workspace: str, kind: CompanionKind) -> str:
@@ -22,35 +25,49 @@ def companion(workspace: str, kind: CompanionKind) -> str:
     return f"{stem}.{kind}"
 
 
-async def ensure_workspace(api: Api) -> None:
-    look = api.request("GET", _ROUTE, api.workspace)
-    body = {"id": api.workspace, "name": api.workspace}
-    create = api.request("POST", "/v1/workspaces", body=body)
+def adds_to_workspace(request: Request) -> bool:
+    """Whether a request stores something new. The rest read, or change what is there already."""
+    is_search = (request.route or "").endswith(("/recall", "/resolve"))
+    is_outside = request.route == "/v1/workspaces"
+    return request.method == "POST" and bool(request.body) and not is_search and not is_outside
 
-    async def exists() -> bool:
+
+async def workspace_exists(api: "Api") -> bool:
+    """Ask a single time."""
+    return await _absence(api) is None
+
+
+async def _absence(api: "Api") -> NotFoundError | None:
+    try:
+        await api.once(api.request("GET", ROUTE, api.workspace), lambda reply: reply["workspace"])
+    except NotFoundError as error:
+        return error
+    return None
+
+
+async def create_if_missing(api: "Api") -> None:
+    """Make one attempt. Raise `NotFoundError` if the workspace is missing and stays so."""
+    named = api.request("POST", "/v1/workspaces", body={"id": api.workspace, "name": api.workspace})
+    plain = attrs.evolve(named, query=())
+    # A grant's scope is checked against the workspace in the query, or else `_default`. Naming the
+    # new one helps only on a server that creates whatever a write names, and then fails the POST
+    # itself. A refusal and a passing fault are the same 500, so the usual form is tried twice.
+    creations = [plain, named, plain]
+    # On PostgreSQL a POST resets an existing workspace's name, settings and tags: look before each.
+    while (absence := await _absence(api)) is not None:
+        if not creations:
+            detail = (
+                f"workspace {api.workspace!r} does not exist, and the server refused to create it. "
+                "Create it as a caller who may: a scoped grant may only if it covers '_default'"
+            )
+            raise NotFoundError(absence.status, detail, absence.method, absence.path)
         try:
-            await api.once(look, lambda reply: reply["workspace"])
-        except NotFoundError:
-            return False
-        return True
-
-    async def attempt() -> None:
-        if await exists():
+            await api.once(creations.pop(0), lambda _reply: None)
             return
-        try:
-            await api.once(create, ignore)
-        except (ServerError, ConflictError):
-            # The losers of a race are answered 500.
-            if not await exists():
+        except APIError as error:
+            if not is_refused_workspace(error):
                 raise
 
-    await retrying(api.retry, f"creating workspace {api.workspace}", attempt)
 
-
-async def delete_workspace(api: Api) -> None:
-    """Erase the workspace and its companions. One that does not exist is no error."""
-    companions = [companion(api.workspace, kind) for kind in get_args(CompanionKind)]
-    for workspace in (*companions, api.workspace):
-        home = attrs.evolve(api, workspace=workspace)
-        with contextlib.suppress(NotFoundError):
-            await home.call(home.request("DELETE", _ROUTE, workspace), ignore)
+async def ensure_workspace(api: "Api") -> None:
+    await retrying(api.retry, f"creating workspace {api.workspace}", lambda: create_if_missing(api))

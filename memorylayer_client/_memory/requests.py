@@ -11,8 +11,12 @@ from .._core.api import Api
 from .._core.identity import has_user
 from .._core.offsets import json_pager
 from .._core.paging import Pager
+from .._core.quirks import is_failed_recall
+from .._core.retry import retrying
 from .._core.revisions import Collection, Json
-from .._errors import NotFoundError
+from .._core.workspaces import workspace_exists
+from .._errors import NotFoundError, ServerError
+from .._transport.protocol import Request
 
 ROUTE = "/v1/memories"
 MAX_LISTED = 200
@@ -97,12 +101,9 @@ class Search:
             **self.options,
             "query": _without_repeats(self.options["query"]),
         }
-        found, candidates = await self.api.call(
-            self.api.request("POST", f"{ROUTE}/recall", body=body),
-            lambda reply: (
-                [raw for raw in reply["memories"] if raw["id"] not in self.seen],
-                int(reply["total_count"]),
-            ),
+        request = self.api.request("POST", f"{ROUTE}/recall", body=body)
+        found, candidates = await retrying(
+            self.api.retry, f"POST {request.path}", lambda: self._ask(request)
         )
         self.seen.update(raw["id"] for raw in found)
         if not found or candidates <= len(found):
@@ -110,6 +111,21 @@ class Search:
             self._offset += limit * _OVERFETCH
             self.exhausted = len(self.seen) < self._offset
         return found
+
+    async def _ask(self, request: Request) -> tuple[list[Json], int]:
+        """Return the new hits, and the number of candidates that the server had."""
+
+        def parse(reply: Json) -> tuple[list[Json], int]:
+            found = [raw for raw in reply["memories"] if raw["id"] not in self.seen]
+            return found, int(reply["total_count"])
+
+        try:
+            return await self.api.once(request, parse)
+        except ServerError as error:
+            # This route hides a missing workspace, and a lack of rights, behind a 500.
+            if is_failed_recall(error) and not await workspace_exists(self.api):
+                return [], 0
+            raise
 
 
 def searchable(tags: Iterable[str]) -> list[str]:

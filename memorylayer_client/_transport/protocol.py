@@ -60,6 +60,8 @@ class Request:
     """Whom the request is for. A transport that drops it mixes users' data."""
     route: str | None = attrs.field(default=None, kw_only=True)
     """The path's template, such as `/v1/threads/{thread_id}`, for traces and metrics."""
+    workspace: str | None = attrs.field(default=None, kw_only=True)
+    """The workspace that it is about, for a gateway that grants access by workspace."""
 
     @property
     def target(self) -> str:

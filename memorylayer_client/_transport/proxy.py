@@ -29,6 +29,8 @@ class ProxyRequest:
     """The seconds after which the call is cancelled."""
     authority: Authority | None
     """Whom the request is for. It is not among the headers: the tunnel must carry it."""
+    workspace: str | None = None
+    """The workspace that it is about, for a gateway that grants access by workspace."""
 
 
 class ProxyTransport:
@@ -71,6 +73,7 @@ class ProxyTransport:
             body=request.body,
             timeout=self._timeout,
             authority=request.authority,
+            workspace=request.workspace,
         )
         name = f"{request.method} {request.path} through {self._target}"
         await anyio.lowlevel.checkpoint_if_cancelled()

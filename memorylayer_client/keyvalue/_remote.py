@@ -14,13 +14,12 @@ from .._core.api import Api, Client
 from .._core.ids import digest
 from .._core.retry import DEFAULT_RETRY, Retry
 from .._core.revisions import Collection, Json, contend
-from .._core.workspaces import ensure_workspace
+from .._core.workspaces import companion
 from .._errors import DecodeError, NotFoundError
 from .._resources.views.routes import observations, views
 from .._transport.protocol import Authority, Transport
 from ._base import FORMAT, BaseMemory, Rewrite
 
-_SUFFIX = ".named-memory"
 _PAGE_SIZE = 100  # That many of the largest values fit in one reply.
 
 
@@ -45,9 +44,7 @@ class RemoteMemory(BaseMemory, Client):
 
     @property
     def _location(self) -> str:
-        workspace = self._api.workspace
-        stem = workspace if len(workspace) <= 100 else f"{workspace[:80]}-{digest(workspace)}"
-        return stem + _SUFFIX
+        return companion(self._api.workspace, "named-memory")
 
     @property
     def _companion(self) -> Api:
@@ -102,7 +99,6 @@ class RemoteMemory(BaseMemory, Client):
         await self._records.change("PUT", digest(key), etag=etag, key=operation, body=body)
 
     async def _create_scope(self) -> None:
-        await ensure_workspace(self._companion)
         scope = {"format": FORMAT, "name": self._name, "session_id": self._session_id}
         view = {"view_id": self._view_id, "kind": "overlay", "metadata": scope}
         await views(self._companion).create(view, key=self._view_id)

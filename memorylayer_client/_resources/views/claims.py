@@ -14,7 +14,6 @@ import attrs
 from ..._core.api import Api
 from ..._core.ids import digest
 from ..._core.revisions import Json, contend
-from ..._core.workspaces import ensure_workspace
 from ..._errors import NotFoundError, PermissionDeniedError
 from .routes import observations, views
 
@@ -51,7 +50,6 @@ class Claim:
             try:
                 written = await claims.change("PUT", self.name, etag=etag, body=body)
             except NotFoundError:
-                await ensure_workspace(self.api)
                 await views(self.api).create({"view_id": _VIEW_ID, "kind": "overlay"}, key=_VIEW_ID)
                 written = await claims.change("PUT", self.name, etag=etag, body=body)
             self.record = written.resource

@@ -10,7 +10,6 @@ from ..._core.ids import digest, path_segment
 from ..._core.jsonable import MAX_INT64, jsonable
 from ..._core.quirks import is_stale_sequence
 from ..._core.revisions import MAX_PAGE, Collection, Json, contend
-from ..._core.workspaces import ensure_workspace
 from ..._errors import (
     BindingError,
     ConflictError,
@@ -106,7 +105,6 @@ class WorkspaceViewPublisher(Client):
         fields = jsonable(attrs.asdict(observation), "observation")
         named, seen = structure(wanted, WorkspaceView), structure(fields, ViewObservation)
         _check(named, seen)
-        await ensure_workspace(api)
 
         async def attempt() -> None:
             await _upsert_view(views(api), wanted)

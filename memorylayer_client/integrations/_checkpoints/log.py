@@ -24,7 +24,6 @@ import attrs
 from langgraph.checkpoint.serde.base import CipherProtocol
 
 from ..._core.retry import logger
-from ..._errors import NotFoundError
 from ..._store import Store
 from .chunks import Chunks, name_of
 from .rows import Address, Mark, Record, Row, decode, encode
@@ -178,13 +177,7 @@ class Log:
         for batch, record in _lay_out(chunks, records):
             rows.append(Row(segment.era, segment.rows + len(rows), batch, record, mark))
             mark = None
-        messages = [encode(row, self.cipher) for row in rows]
-        try:
-            await self.store.append_messages(self.name, messages)
-        except NotFoundError:
-            # A server may be set not to create a workspace on its first write.
-            await self.store.ensure_workspace()
-            await self.store.append_messages(self.name, messages)
+        await self.store.append_messages(self.name, [encode(row, self.cipher) for row in rows])
         for row in rows:
             segment.add(row)
 
