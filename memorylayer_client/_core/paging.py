@@ -19,6 +19,7 @@ T = TypeVar("T")
 DEFAULT_MAX_ITEMS = 100_000
 # A filtered listing may have many empty pages, but not endlessly many.
 _MAX_FRUITLESS_PAGES = 1000
+_MAX_TOKEN_LENGTH = 16_384
 
 
 @attrs.frozen
@@ -123,9 +124,10 @@ class Tokens:
         return json.dumps(fields, default=datetime.isoformat, separators=(",", ":"))
 
     def read(self, token: str, kind: type[T]) -> T:
-        with contextlib.suppress(ValueError):
-            fields = json.loads(token)
-            # Release 0.1's tokens name none.
-            if isinstance(fields, dict) and fields.pop("listing", self._listing) == self._listing:
-                return structure(fields, kind)
+        """Return the cursor in a token. Anyone can make one up, so `kind` must bound its fields."""
+        if isinstance(token, str) and len(token) <= _MAX_TOKEN_LENGTH:
+            with contextlib.suppress(ValueError, RecursionError):
+                fields = json.loads(token)
+                if isinstance(fields, dict) and fields.pop("listing", None) == self._listing:
+                    return structure(fields, kind)
         raise ValueError("the page token did not come from this listing")

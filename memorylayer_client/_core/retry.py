@@ -1,11 +1,13 @@
 """When to try again, and how long to wait."""
 
+import functools
 import logging
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import anyio
 import attrs
+import tenacity
 
 from .._errors import APIError, MemoryLayerError, TransportError
 from .quirks import is_garbled_record
@@ -13,6 +15,9 @@ from .quirks import is_garbled_record
 T = TypeVar("T")
 
 logger = logging.getLogger("memorylayer_client")
+
+# The server rounds its delay down to whole seconds, and coming back early costs another minute.
+ROUNDED_OFF = 1.0
 
 _not_negative = attrs.validators.ge(0.0)
 
@@ -23,13 +28,13 @@ class Retry:
 
     attempts: int = attrs.field(default=8, validator=attrs.validators.ge(1))
     """The number of tries in all, so 1 turns retries off."""
-    total_time: float = attrs.field(default=90.0, validator=_not_negative)
+    total_time: float = attrs.field(default=300.0, validator=_not_negative)
     """No attempt starts later than this after the first."""
     initial_delay: float = attrs.field(default=0.1, validator=_not_negative)
     """The first wait. Each is twice the one before, less up to half as jitter."""
     max_delay: float = attrs.field(default=5.0, validator=_not_negative)
     """The longest wait, unless the server asks for a longer one."""
-    max_retry_after: float = attrs.field(default=30.0, validator=_not_negative)
+    max_retry_after: float = attrs.field(default=120.0, validator=_not_negative)
     """A delay that the server asks for is kept to, but one above this ends the call at once."""
 
 
@@ -67,61 +72,52 @@ async def retrying(
     level: int = logging.WARNING,
 ) -> T:
     """Return the result of the first `attempt` that succeeds, repeating errors that pass `when`."""
-    started = anyio.current_time()
-    try:
-        return await attempt()
-    except MemoryLayerError as error:
-        if not when(error):
-            raise
-        first_failure = [error]
-    return await _try_again(policy, label, attempt, when, level, started, first_failure)
+    deadline = anyio.current_time() + policy.total_time
 
-
-async def _try_again(
-    policy: Retry,
-    label: str,
-    attempt: Callable[[], Awaitable[T]],
-    when: Callable[[BaseException], bool],
-    level: int,
-    started: float,
-    first_failure: list[MemoryLayerError],
-) -> T:
-    # Nearly every call succeeds at once, and pays neither for this import nor for these closures.
-    import tenacity
-
-    async def replay_then_attempt() -> T:
-        if first_failure:
-            raise first_failure.pop()
-        return await attempt()
-
-    def failure(state: tenacity.RetryCallState) -> BaseException:
-        error = state.outcome.exception() if state.outcome else None
-        assert error is not None
-        return error
-
-    def asked_for(state: tenacity.RetryCallState) -> float:
-        return getattr(failure(state), "retry_after", None) or 0.0
-
-    def out_of_time(state: tenacity.RetryCallState) -> bool:
-        # Unlike tenacity's own stops on time, this follows the event loop's clock.
-        elapsed = anyio.current_time() + state.upcoming_sleep - started
-        return elapsed > policy.total_time or asked_for(state) > policy.max_retry_after
+    def should_stop(state: tenacity.RetryCallState) -> bool:
+        return (
+            state.attempt_number >= policy.attempts
+            or _delay_asked_for(state) > policy.max_retry_after
+            # Unlike tenacity's own stops on time, this follows the event loop's clock.
+            or anyio.current_time() + state.upcoming_sleep > deadline
+        )
 
     def log(state: tenacity.RetryCallState) -> None:
-        cause, number, delay = summary(failure(state)), state.attempt_number, state.upcoming_sleep
+        cause, number, delay = summary(_failure(state)), state.attempt_number, state.upcoming_sleep
         logger.log(
             level, "%s: attempt %d failed (%s); retrying in %.2f s", label, number, cause, delay
         )
 
-    half = policy.initial_delay / 2, policy.max_delay / 2
-    backoff = tenacity.wait_exponential(*half) + tenacity.wait_random_exponential(*half)
-    out_of_attempts = tenacity.stop_after_attempt(policy.attempts)
-    result: T = await tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_exception(when),
-        wait=lambda state: max(backoff(state), asked_for(state)),
-        stop=lambda state: out_of_attempts(state) or out_of_time(state),
+    async def call() -> T:
+        return await attempt()  # Tenacity would not await what a lambda returns.
+
+    # Concurrent calls that shared one of these would mix up their outcomes.
+    attempts = tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception(
+            lambda error: isinstance(error, MemoryLayerError) and when(error)
+        ),
+        wait=functools.partial(_wait, policy),
+        stop=should_stop,
         before_sleep=log,
         sleep=anyio.sleep,
         reraise=True,
-    )(replay_then_attempt)
+    )
+    result: T = await attempts(call)
     return result
+
+
+def _failure(state: tenacity.RetryCallState) -> BaseException:
+    error = state.outcome.exception() if state.outcome else None
+    assert error is not None
+    return error
+
+
+def _delay_asked_for(state: tenacity.RetryCallState) -> float:
+    return getattr(_failure(state), "retry_after", None) or 0.0
+
+
+def _wait(policy: Retry, state: tenacity.RetryCallState) -> float:
+    half = policy.initial_delay / 2, policy.max_delay / 2
+    backoff = tenacity.wait_exponential(*half) + tenacity.wait_random_exponential(*half)
+    asked = _delay_asked_for(state)
+    return max(backoff(state), asked + ROUNDED_OFF if asked else 0.0)

@@ -110,14 +110,15 @@ async def test_waits_double_up_to_their_cap_and_the_last_error_surfaces(sleeps, 
 @pytest.mark.parametrize(
     ("limited", "wait"),
     [
-        (reply(429, b"<html>", {"Retry-After": "7"}), 7),
-        (reply(429, {"detail": "Rate limit exceeded", "retry_after": 3}), 3),
+        (reply(429, b"<html>", {"Retry-After": "7"}), 8),
+        (reply(429, {"detail": "Rate limit exceeded", "retry_after": 3}), 4),
+        (reply(429, {"detail": "Rate limit exceeded", "retry_after": 59}), 60),
         (reply(429, {"detail": "Rate limit exceeded", "retry_after": 0}), 0),
         (reply(429, b"", {"Retry-After": formatdate(0, usegmt=True)}), 0),
         (reply(429, b"", {"Retry-After": "soon"}), 0),
     ],
 )
-async def test_a_429s_delay_is_kept_to(sleeps, limited, wait):
+async def test_a_429s_delay_is_kept_to_with_the_second_that_was_rounded_off(sleeps, limited, wait):
     assert await load(Scripted(limited, EMPTY), Retry(initial_delay=0)) == []
     assert sleeps == [wait]
 
