@@ -52,6 +52,14 @@ class StandIn:
         """Within the block, the second replica stores a batch that long after taking its time."""
         return self._setting("delay", seconds)
 
+    def is_holding_a_batch(self):
+        """Whether a slowed replica has taken a batch's time, and not yet stored it."""
+        return bool(
+            self.sql("""SELECT 1 FROM pg_stat_activity
+                WHERE state = 'idle in transaction' AND query LIKE 'SELECT row_id, message_count%'
+                AND now() - state_change > '0.1 s'""")
+        )
+
     def rate_limited(self, requests=100):
         """Within the block, requests past that many in a minute are answered 429."""
         self.start_a_new_minute()

@@ -103,12 +103,9 @@ def test_a_repeated_row_id_stores_nothing_of_its_batch_even_from_another_thread(
 def test_a_slow_batch_shows_late_shares_indexes_and_sets_the_count_back(postgresql, replicas):
     first, second = replicas
     append_raw(first, "t", *rows("opening"))
-    waiting = """SELECT 1 FROM pg_stat_activity
-        WHERE state = 'idle in transaction' AND query LIKE 'SELECT row_id, message_count%'
-        AND now() - state_change > '0.1 s'"""
     with postgresql.slowed(2), ThreadPoolExecutor() as threads:
         slow = threads.submit(append_raw, second, "t", *rows("slow"))
-        while not (postgresql.sql(waiting) or slow.done()):
+        while not (postgresql.is_holding_a_batch() or slow.done()):
             time.sleep(0.02)
         append_raw(first, "t", *rows("quick", "quick"))
         assert texts(read(first)) == ["opening", "quick", "quick"]

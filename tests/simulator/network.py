@@ -1,10 +1,12 @@
-"""The model behind an unreliable network, on trio's virtual clock."""
+"""The model behind an unreliable network on trio's virtual clock, or behind a perfect one."""
+
+import random
 
 import attrs
 import trio
 
 from memorylayer_client import TransportError
-from tests.simulator.model import Model
+from tests.simulator.model import new_model
 
 TICK = 0.0002  # One statement.
 LATEST = 0.06  # How late a request can land.
@@ -19,16 +21,20 @@ class Exchange:
     call: object
     answered: trio.Event = attrs.Factory(trio.Event)
     reply: object = None
+    began: float = 0.0  # When the server took it up.
     ended: float = 0.0
     doubtful: bool = True
 
 
 class Network:
-    """`odds` maps drop, unanswered, late, 500 and rollback to their chances."""
+    """`odds` maps drop, unanswered, late, 500 and rollback to their chances.
 
-    def __init__(self, clock, chance, odds, log):
+    Only SQLite rolls back, and only PostgreSQL has a second replica, `skew` seconds ahead.
+    """
+
+    def __init__(self, clock, chance, odds, log, edition="sqlite", skew=0.0):
         self.clock, self.chance, self.odds, self.log = clock, chance, odds, log
-        self.model = Model(trio.current_time)
+        self.model = new_model(edition, trio.current_time, chance, skew)
         self.exchanges, self.calls = [], {}
         self._waiting, self._active, self._wake = [], [], trio.Event()
 
@@ -66,7 +72,9 @@ class Network:
             now = trio.current_time()
             due = [exchange for time, exchange in self._waiting if time <= now]
             self._waiting = [entry for entry in self._waiting if entry[0] > now]
-            self._active += [(one, self.model.serve(one.request)) for one in due]
+            for exchange in due:
+                exchange.began = now
+                self._active.append((exchange, self.model.serve(exchange.request)))
             if not self._active:
                 self._wake = trio.Event()
                 with trio.move_on_at(min((t for t, _ in self._waiting), default=float("inf"))):
@@ -93,6 +101,8 @@ class Network:
         """End the faults, let every request land, and undo whatever is still uncommitted."""
         rolls_back, self.odds = self.odds.get("rollback"), {}
         await trio.sleep(LATEST + 200 * TICK)
+        for exchange in [one for one, _ in self._active if one.request.method != "GET"]:
+            await exchange.answered.wait()
         self.model.roll_back() if rolls_back else self.model.commit()
 
 
@@ -103,3 +113,31 @@ class _Transport:
 
     async def send(self, request):
         return await self.network.send(request, self.sender)
+
+
+class DirectTransport:
+    """Serves each request whole and at once, with no faults, on any event loop or none.
+
+    The server's clock moves `pace` seconds a request. With a larger `skew`, PostgreSQL stores
+    some batches behind ones that were acknowledged before them.
+    """
+
+    def __init__(self, edition="sqlite", *, seed=0, skew=0.0, pace=0.01):
+        self.time, self.pace = 0.0, pace
+        self.model = new_model(edition, lambda: self.time, random.Random(seed), skew)
+
+    def answer(self, request):
+        self.time += self.pace
+        return finish(self.model.serve(request))
+
+    async def send(self, request):
+        return self.answer(request)
+
+
+def finish(statements):
+    """Run the rest of a request with nothing in between, and return its reply."""
+    try:
+        while True:
+            next(statements)
+    except StopIteration as end:
+        return end.value
