@@ -1,12 +1,10 @@
-"""The cattrs converter for every model except chat messages, which have a faster codec."""
+"""The cattrs converter for the server's JSON, which checks types where the stock one coerces."""
 
-import functools
 from collections.abc import Callable, Iterable
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_origin
+from typing import Any, Literal, TypeVar, get_origin
 
-if TYPE_CHECKING:
-    import cattrs
+import cattrs
 
 from .._errors import DecodeError
 
@@ -18,8 +16,9 @@ def as_tuple(items: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(items)
 
 
-def _exactly(*kinds: type) -> Callable[[object, object], Any]:
-    # The stock hooks coerce: null would become "None", and "false" would become True.
+def exactly(*kinds: type) -> Callable[[object, object], Any]:
+    """Return a hook that takes these types only. The stock ones turn null into "None"."""
+
     def check(value: object, _wanted: object) -> object:
         if type(value) not in kinds:
             raise TypeError(f"expected {kinds[0].__name__}, got {type(value).__name__}")
@@ -32,33 +31,30 @@ def _is_literal(kind: object) -> bool:
     return get_origin(kind) is Literal
 
 
-@functools.cache
-def _converter() -> "cattrs.Converter":
-    # Imported here so that a worker that only loads and saves does not pay for it at start-up.
-    import cattrs
-
+def strict_converter() -> cattrs.Converter:
     converter = cattrs.Converter()
     for kind in (str, int, bool):
-        converter.register_structure_hook(kind, _exactly(kind))
-    converter.register_structure_hook(float, _exactly(float, int))
+        converter.register_structure_hook(kind, exactly(kind))
+    converter.register_structure_hook(float, exactly(float, int))
     converter.register_structure_hook(datetime, lambda text, _: datetime.fromisoformat(text))
     # A newer server may have more choices, and that is no reason to fail a read.
-    converter.register_structure_hook_func(_is_literal, _exactly(str))
-    texts, is_list = converter.get_structure_hook(tuple[str, ...]), _exactly(list, tuple)
+    converter.register_structure_hook_func(_is_literal, exactly(str))
+    texts, is_list = converter.get_structure_hook(tuple[str, ...]), exactly(list, tuple)
     converter.register_structure_hook_func(
         lambda kind: kind == tuple[str, ...], lambda value, kind: texts(is_list(value, kind), kind)
     )
     return converter
 
 
+_converter = strict_converter()
+
+
 def structure(data: object, kind: type[T]) -> T:
     """Return `data` as `kind`, or raise a `ValueError` that names the fields but no values."""
     try:
-        return _converter().structure(data, kind)
+        return _converter.structure(data, kind)
     except Exception as error:
-        from cattrs import transform_error
-
-        raise ValueError("; ".join(transform_error(error)[:3])) from None
+        raise ValueError("; ".join(cattrs.transform_error(error)[:3])) from None
 
 
 def decode(data: object, kind: type[T], name: str) -> T:
@@ -71,5 +67,5 @@ def decode(data: object, kind: type[T], name: str) -> T:
 
 def unstructure(model: object) -> dict[str, Any]:
     """Return a model's fields, and those of the models inside it, as dicts."""
-    fields: dict[str, Any] = _converter().unstructure(model)
+    fields: dict[str, Any] = _converter.unstructure(model)
     return fields

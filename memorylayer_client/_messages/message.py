@@ -8,8 +8,9 @@ from typing import Any, Self
 import attrs
 
 from .._core.jsonable import jsonable
-from .codec import decoder, encode
-from .parts import OpenModel, Part, TextPart, ToolResultPart, put_defaults_on_class
+from .decoding import decode
+from .encoding import encode
+from .parts import OpenModel, Part, TextPart, ToolResultPart
 
 _FORMATS = (
     "for a provider's or a UI's message, use from_openai, from_responses, from_anthropic or "
@@ -17,7 +18,7 @@ _FORMATS = (
 )
 
 
-@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class MessageAddress(OpenModel):
     """Where a message came from. It is stored as given and does not route anything."""
 
@@ -43,7 +44,7 @@ class MessageAddress(OpenModel):
     """Tracing context."""
 
 
-@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class MessageRef(OpenModel):
     """The messages that a message answers, edits or was spawned by."""
 
@@ -64,7 +65,7 @@ def _as_parts(content: str | Iterable[str | Part]) -> tuple[Part, ...]:
     return tuple([TextPart(item) if isinstance(item, str) else item for item in items])
 
 
-@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class ChatMessage(OpenModel):
     """One message. Its `id` is its identity within a thread.
 
@@ -150,14 +151,12 @@ class ChatMessage(OpenModel):
             raise ValueError(f"a message must be a mapping, not {type(data).__name__}; {_FORMATS}")
         if _is_another_format(data):
             raise ValueError(f"this is not a message of the messaging spec; {_FORMATS}")
-        kind: Any = cls
         try:
-            message: Self = decoder(kind)(jsonable(data, "data"))
+            return decode(jsonable(data, "data"), cls)
         except ValueError as error:
             if "id" in data and "role" in data and not isinstance(data.get("content"), str):
                 raise
             raise ValueError(f"{error}; {_FORMATS}") from None
-        return message
 
     def to_dict(self) -> dict[str, Any]:
         """Return the spec's JSON, without the fields that are None."""
@@ -170,9 +169,6 @@ class ChatMessage(OpenModel):
     def text(self) -> str:
         """The text parts, one to a line."""
         return "\n".join(part.text for part in self.content if isinstance(part, TextPart))
-
-
-put_defaults_on_class(MessageAddress, MessageRef, ChatMessage)
 
 
 def _is_another_format(data: Mapping[str, Any]) -> bool:

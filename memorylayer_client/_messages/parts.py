@@ -1,12 +1,5 @@
-"""The content parts of the messaging spec, version 1.
+"""The content parts of the messaging spec, version 1."""
 
-They are plain classes with their defaults on the class, so that the codec can make a parsed JSON
-object into a part without copying it.
-"""
-
-import functools
-from collections.abc import Callable
-from operator import attrgetter
 from typing import Any, ClassVar, Literal, get_args
 
 import attrs
@@ -16,21 +9,17 @@ from .._core.converter import as_tuple
 _Progress = Literal["pending", "running", "completed", "failed", "cancelled"]
 
 
-@attrs.frozen(slots=False, repr=False, eq=False)
+@attrs.frozen(slots=False, repr=False)
 class OpenModel:
     """An object of the spec, which is open to keys that it does not list."""
 
     extra: dict[str, Any] = attrs.field(factory=dict, kw_only=True)
     """The keys that this version does not know, which are written back as they came."""
 
-    # Written once here: attrs would compile these for every class, which slows the import.
-    def __eq__(self, other: object) -> bool:
-        if other.__class__ is not self.__class__:
-            return NotImplemented
-        return _values(self) == _values(other)
-
-    def __hash__(self) -> int:
-        return hash(_values(self))
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle from an earlier release can lack fields, which then take their defaults.
+        given = {name: state[name] for name in attrs.fields_dict(type(self)) if name in state}
+        vars(self).update(vars(type(self)(**given)) | state)
 
     def __repr__(self) -> str:
         # Most fields are usually unset, and would drown the rest.
@@ -40,28 +29,7 @@ class OpenModel:
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
-def _values(model: Any) -> object:
-    return _getter(model.__class__)(model)
-
-
-@functools.cache
-def _getter(kind: Any) -> Callable[[object], object]:
-    return attrgetter(*attrs.fields_dict(kind))
-
-
-def put_defaults_on_class(*kinds: Any) -> None:
-    """Let instances do without the fields that have a default. attrs takes those off the class."""
-    for kind in kinds:
-        for field in attrs.fields(kind):
-            default = field.default
-            if make := getattr(default, "factory", None):
-                default = functools.cached_property(lambda _, make=make: make())  # type: ignore[misc]
-                default.__set_name__(kind, field.name)
-            if default is not attrs.NOTHING:
-                setattr(kind, field.name, default)
-
-
-@attrs.frozen(slots=False, repr=False, eq=False)
+@attrs.frozen(slots=False, repr=False)
 class TextPart(OpenModel):
     """Text for people to read."""
 
@@ -75,7 +43,7 @@ class TextPart(OpenModel):
     """Notes on spans of the text, such as a provider's citations."""
 
 
-@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class ImagePart(OpenModel):
     """An image, by reference or as a data URI."""
 
@@ -93,7 +61,7 @@ class ImagePart(OpenModel):
     """What it shows, in words."""
 
 
-@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class FilePart(OpenModel):
     """Any other attachment, by reference."""
 
@@ -113,7 +81,7 @@ class FilePart(OpenModel):
     """Why it is in the conversation."""
 
 
-@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class ToolCallPart(OpenModel):
     """A request to run a tool."""
 
@@ -135,7 +103,7 @@ class ToolCallPart(OpenModel):
     """Anything else that its writer keeps about it."""
 
 
-@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class ToolFailure(OpenModel):
     """Why a tool failed."""
 
@@ -145,7 +113,7 @@ class ToolFailure(OpenModel):
     """What went wrong, in words."""
 
 
-@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class ToolResultPart(OpenModel):
     """The answer to the tool call whose id is `call_id`."""
 
@@ -167,7 +135,7 @@ class ToolResultPart(OpenModel):
     """Anything else that its writer keeps about it."""
 
 
-@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class CitationPart(OpenModel):
     """A source for some of the text."""
 
@@ -187,7 +155,7 @@ class CitationPart(OpenModel):
     """Anything else that its writer keeps about it."""
 
 
-@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class DynamicPart(OpenModel):
     """A widget that frontends who know its `kind` can draw."""
 
@@ -201,7 +169,7 @@ class DynamicPart(OpenModel):
     """Whether a person can act on it."""
 
 
-@attrs.frozen(slots=False, repr=False, eq=False)
+@attrs.frozen(slots=False, repr=False)
 class ReasoningPart(OpenModel):
     """A model's thinking."""
 
@@ -213,7 +181,7 @@ class ReasoningPart(OpenModel):
     """Whether the provider withheld the text."""
 
 
-@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class SubagentPart(OpenModel):
     """A pointer to the thread in which a subagent did its work."""
 
@@ -239,7 +207,7 @@ class SubagentPart(OpenModel):
     """Anything else that its writer keeps about it."""
 
 
-@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class ControlPart(OpenModel):
     """A signal between processes, such as `cancel` or `approve`."""
 
@@ -257,7 +225,7 @@ class ControlPart(OpenModel):
     """Whatever else this kind of signal needs, as any JSON value."""
 
 
-@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class FeedbackPart(OpenModel):
     """A user's rating of another message."""
 
@@ -269,7 +237,7 @@ class FeedbackPart(OpenModel):
     """The user's reason."""
 
 
-@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class TodoItem(OpenModel):
     """One line of a checklist."""
 
@@ -283,7 +251,7 @@ class TodoItem(OpenModel):
     """What to show while it is in progress."""
 
 
-@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class TodoPart(OpenModel):
     """An agent's checklist."""
 
@@ -299,7 +267,7 @@ class TodoPart(OpenModel):
     """Anything else that its writer keeps about it."""
 
 
-@attrs.frozen(slots=False, repr=False, eq=False, kw_only=True)
+@attrs.frozen(slots=False, repr=False, kw_only=True)
 class ApprovalRequestPart(OpenModel):
     """A request for a person's permission to run a tool."""
 
@@ -323,7 +291,7 @@ class ApprovalRequestPart(OpenModel):
     """Anything else that its writer keeps about it."""
 
 
-@attrs.frozen(slots=False, repr=False, eq=False)
+@attrs.frozen(slots=False, repr=False)
 class UnknownPart(OpenModel):
     """A part of any other type, with all its keys in `extra`."""
 
@@ -349,4 +317,4 @@ Part = (
 )
 """Any part of a message. Tell them apart with `isinstance` or `match`."""
 
-put_defaults_on_class(*get_args(Part), ToolFailure, TodoItem)
+PART_TYPES = {kind.type: kind for kind in get_args(Part) if kind is not UnknownPart}

@@ -4,6 +4,7 @@ import json
 import pickle
 from decimal import Decimal
 
+import attrs
 import pytest
 import scitrera_messaging_spec as spec
 from hypothesis import given
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from scitrera_messaging_spec.memorylayer import from_memorylayer_message, to_memorylayer_payload
 
 from memorylayer_client import ChatMessage, TextPart, ToolCallPart, ToolResultPart, UnknownPart
+from memorylayer_client._messages.copying import detached
 from memorylayer_client._transcript.rows.codec import decode_row, encode_row
 from memorylayer_client._transcript.rows.row import row_id
 
@@ -208,6 +210,37 @@ def test_a_decoded_message_is_frozen_and_can_be_copied():
     assert pickle.loads(pickle.dumps(message)) == copy.deepcopy(message) == message
 
 
+def test_a_message_that_0_2_pickled_has_the_fields_that_it_left_out():
+    pickled = (
+        b"ccopy_reg\n_reconstructor\n(cmemorylayer_client\nChatMessage\nc__builtin__\nobject\n"
+        b"NtR(dVid\nVm\nsVrole\nVuser\nsb."
+    )
+    assert pickle.loads(pickled) == ChatMessage(id="m", role="user")
+
+
+def test_null_is_read_as_absent():
+    data = {"id": "m", "role": "user", "meta": None, "content": [{"type": "text", "text": None}]}
+    assert ChatMessage.from_dict(data) == ChatMessage(id="m", role="user", content="")
+
+
+def mutables(value):
+    if isinstance(value, dict | list):
+        yield id(value)
+    if attrs.has(type(value)):
+        value = list(vars(value).values())
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from mutables(item)
+
+
+@given(messages)
+def test_a_detached_message_is_equal_and_shares_no_dict_or_list(data):
+    message = ChatMessage.from_dict(data)
+    twin = detached(message)
+    assert twin == message
+    assert not set(mutables(twin)) & set(mutables(message))
+
+
 def test_values_with_one_obvious_json_form_are_converted():
     colour = enum.Enum("Colour", {"RED": "red"})
     output = {1: (colour.RED, Decimal("1.10"))}
@@ -217,11 +250,18 @@ def test_values_with_one_obvious_json_form_are_converted():
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        ({"role": "user"}, "has no id"),
-        ({"id": 1, "role": "user"}, "id: expected str"),
+        ({"role": "user"}, r"missing @ ChatMessage\.id"),
+        ({"id": 1, "role": "user"}, r"expected str, got int @ ChatMessage\.id"),
         ({"id": "m", "role": "user", "content": [{"text": "x"}]}, "type must be text"),
-        ({"id": "m", "role": "user", "content": [{"type": "tool_call", "id": "c"}]}, "has no name"),
+        (
+            {"id": "m", "role": "user", "content": [{"type": "tool_call", "id": "c"}]},
+            r"missing @ .*content\[0\]\.name",
+        ),
         ({"id": "m", "role": "user", "content": [{"type": "citation", "span": [1]}]}, "2 items"),
+        ({"id": "m", "role": "user", "content": "hi"}, "expected list, got str"),
+        ({"id": "m", "role": "user", "meta": [["a", 1]]}, "expected dict, got list"),
+        ({"id": "m", "role": "user", "ref": "m0"}, "expected dict, got str"),
+        ({"id": "m", "role": "user", "content": [{"type": "reasoning", "redacted": "no"}]}, "bool"),
         ({"id": "m", "role": "tool", "content": [{"type": "feedback", "sentiment": True}]}, "int"),
     ],
 )

@@ -6,16 +6,15 @@ from typing import Any
 import attrs
 
 from ..._core.jsonable import dump
-from ..._messages.codec import assemble, decode_part, decoder, encode
-from ..._messages.message import ChatMessage, MessageAddress, MessageRef
-from ..._messages.parts import Part, TextPart
+from ..._messages.decoding import decode
+from ..._messages.encoding import encode
+from ..._messages.message import ChatMessage
 from .marks import UNMARKED, Mark, decode_mark, encode_mark, parse_time
 from .row import Row
 
 MAX_MESSAGE_BYTES = 32 * 1024 * 1024
 
 _ROLES = ("user", "assistant", "system", "tool")
-_KNOWN_ROLES = {role: role for role in _ROLES}
 _NAMESPACE = "scitrera"
 _ORIGIN = "app_workspace"
 # Our additions to the namespace: unknown top-level keys, a sign that _ORIGIN is ours, and the mark.
@@ -100,7 +99,7 @@ def decode_row(raw: dict[str, Any]) -> Row:
     if type(own_id) is not str or type(index) is not int or type(created_at) is not str:
         raise ValueError("a row's id, index or time has the wrong type")
     meta = raw["metadata"] or {}
-    own = meta.pop(_NAMESPACE) if type(meta.get(_NAMESPACE)) is dict else {}
+    own = meta[_NAMESPACE] if type(meta.get(_NAMESPACE)) is dict else {}
     message_id = own.pop("message_id", None)
     if not message_id or type(message_id) is not str:
         # Not written through the spec, so the row's own id and time are all that it has.
@@ -110,48 +109,37 @@ def decode_row(raw: dict[str, Any]) -> Row:
     try:
         if _MARK in own:
             row.mark = decode_mark(own.pop(_MARK), own_id)
-        time, version = own.pop("created_at", None), own.pop("schema_version", None) or "1.0"
-        if type(version) is not str or not (time is None or type(time) is str):
-            raise ValueError("its created_at and schema_version must be text")
-        role, parts = _KNOWN_ROLES.get(raw["role"]) or raw["role"], _parts(raw["content"])
-        values = {"id": message_id, "role": role, "content": parts, "created_at": time}
-        if own:
-            values |= _rare_fields(own, meta)
-        # Defaults are left out, and roles shared, as a load's time goes with its memory.
-        if meta:
-            values["meta"] = meta
-        if version != "1.0":
-            values["schema_version"] = version
-        row.message = assemble(ChatMessage, values)
+        data = _spec_fields(meta, own)
+        data["id"], data["role"], data["content"] = message_id, raw["role"], _parts(raw["content"])
+        row.message = decode(data, ChatMessage)
     except (ValueError, TypeError, AttributeError, LookupError) as error:
         row.problem = str(error)
     return row
 
 
-def _parts(content: Any) -> tuple[Part, ...]:
+def _parts(content: Any) -> list[dict[str, Any]]:
     if type(content) is str:
-        return (TextPart(content),) if content else ()
-    parts: list[Part] = []
+        return [{"type": "text", "text": content}] if content else []
+    parts = []
     for block in content:
-        kind, text, data = block["type"], block.get("text"), block.get("data")
-        if not data and kind == "text" and type(text) is str:
-            parts.append(assemble(TextPart, {"text": text}))
-            continue
-        data = data or {}
-        if text is not None:
-            data.setdefault("text", text)
-        parts.append(decode_part(data.pop("type", kind), data))
-    return tuple(parts)
+        part = block.get("data") or {}
+        part.setdefault("type", block["type"])
+        if (text := block.get("text")) is not None:
+            part.setdefault("text", text)
+        parts.append(part)
+    return parts
 
 
-def _rare_fields(own: dict[str, Any], meta: dict[str, Any]) -> dict[str, Any]:
-    """Return what else the namespace holds, and put `meta` back as the caller gave it."""
-    addr, ref = decoder(MessageAddress)(own.pop("addr", None) or {}), own.pop("ref", None)
-    extra = dict(own.pop(_EXTRA, ()))
-    if own.pop(_ADDED_ORIGIN, None) or (
-        addr.workspace_id and meta.get(_ORIGIN) == addr.workspace_id
-    ):
+def _spec_fields(meta: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """Take the spec's fields out of the namespace, which leaves `meta` as the caller gave it."""
+    data = dict(own.pop(_EXTRA, ()))
+    data["created_at"], data["ref"] = own.pop("created_at", None), own.pop("ref", None)
+    data["schema_version"] = own.pop("schema_version", None) or None
+    data["addr"] = addr = own.pop("addr", None) or None
+    workspace = addr.get("workspace_id") if type(addr) is dict else None
+    if own.pop(_ADDED_ORIGIN, None) or (workspace and meta.get(_ORIGIN) == workspace):
         meta.pop(_ORIGIN, None)
-    if own:
-        meta[_NAMESPACE] = own
-    return {"addr": addr, "ref": None if ref is None else decoder(MessageRef)(ref), "extra": extra}
+    if not own and meta.get(_NAMESPACE) is own:
+        del meta[_NAMESPACE]
+    data["meta"] = meta
+    return data
