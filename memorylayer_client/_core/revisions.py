@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import attrs
 
-from .._errors import ConflictError, NotFoundError, PageLimitError
+from .._errors import ConflictError, NotFoundError, PageLimitError, PreconditionFailedError
 from .api import Api
 from .ids import digest
 from .paging import Page, Pager, check_bound, check_count
@@ -21,6 +21,9 @@ MAX_PAGE = 500
 RESOURCE_KEY = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/-]{0,199}")
 
 _MAX_PASSES = 20
+# On PostgreSQL, a change to one of these that overlaps its own earlier attempt is answered 412.
+# That attempt has ended by then, so asking once more gives the replay.
+_BLIND_TO_OVERLAPS = ("memory", "skill")
 
 
 def idempotency_key(operation_id: str) -> str:
@@ -103,10 +106,17 @@ class Collection:
     ) -> Written:
         condition = {"if-none-match": "*"} if etag is None else {"if-match": etag}
         headers = {"idempotency-key": key, **condition}
-        return await self.api.call(
-            self.api.request(method, route, *ids, body=body, headers=headers),
-            lambda reply: Written(_resource(reply[self.envelope]), reply["replayed"] is True),
-        )
+        request = self.api.request(method, route, *ids, body=body, headers=headers)
+
+        def parse(reply: Json) -> Written:
+            return Written(_resource(reply[self.envelope]), reply["replayed"] is True)
+
+        try:
+            return await self.api.call(request, parse)
+        except PreconditionFailedError:
+            if self.envelope not in _BLIND_TO_OVERLAPS:
+                raise
+        return await self.api.call(request, parse)
 
     def revisions(self, item_id: str, *, page_size: int = 100) -> Pager[Json]:
         """Return a pager, newest first. Each state has its `action` and `operation_id` added."""

@@ -1,13 +1,15 @@
 """Listing memories, newest first, with the archived ones that the server's list leaves out."""
 
 from collections.abc import Iterable
-from datetime import datetime, timedelta
+from datetime import UTC, datetime
 
 import attrs
 
 from .._core.api import Api
 from .._core.paging import Page, Pager, Tokens, check_count
+from .._core.retry import retrying
 from .._core.revisions import Json
+from .._core.workspaces import workspace_exists
 from .hits import MemoryHit, to_hit
 from .lineage import Lineage
 from .requests import MAX_LISTED, UNRANKED, Search, list_active, searchable
@@ -21,12 +23,14 @@ _PROBES = (
     "how it is done, and what happens when it fails",
     "。",
 )
+_START_OF_TIME = datetime.min.replace(tzinfo=UTC)
+_END_OF_TIME = datetime.max.replace(tzinfo=UTC)
 
 
 @attrs.frozen
 class _Cursor:
     active: str | None = None  # The token of the server's own list.
-    until: datetime | None = None  # Archived memories later than this have been given.
+    until: datetime | None = None  # Archived memories from this time on have been given.
 
 
 @attrs.frozen
@@ -51,36 +55,43 @@ def list_all(
     None among `users` stands for the caller: everyone, if the server sees no user.
     """
     active, tokens = list_active(api, tag=tag, page_size=page_size), Tokens(api, "all memories")
+    archived: list[Json] | None = None
 
     async def fetch(token: str | None) -> Page[Json]:
+        nonlocal archived
         at = _Cursor() if token is None else tokens.read(token, _Cursor)
         page = await active.page(at.active)
-        times = [*map(created, page.items), *([at.until] if at.until else [])]
-        since = min(times) if page.next_token else None
-        period = {"created_after": since, "created_before": at.until, "tags": [tag] if tag else []}
-        rows = list(page.items)
-        for user_id in dict.fromkeys(users):
-            rows += await _archived(api, period | {"user_id": user_id}, rows)
-        rows.sort(key=created, reverse=True)
-        if since is None:
-            return Page(tuple(rows), None)
-        following = _Cursor(page.next_token, since - timedelta(microseconds=1))
-        return Page(tuple(rows), tokens.write(following))
+        if token is None or archived is None:
+            # The PostgreSQL edition cannot search a period, so one search serves all the pages.
+            is_whole = token is None and page.next_token is None
+            known = list(page.items) if is_whole else await active.collect()
+            archived = await _archived(api, users, tag, known)
+        until = at.until or _END_OF_TIME
+        since = min([*map(created, page.items), until]) if page.next_token else _START_OF_TIME
+        rows = [*page.items, *(raw for raw in archived if since <= created(raw) < until)]
+        following = page.next_token and tokens.write(_Cursor(page.next_token, since))
+        return Page(tuple(sorted(rows, key=created, reverse=True)), following)
 
     label = f"memories of workspace {api.workspace}"
     return Pager(fetch, key=lambda raw: raw["id"], label=label, max_items=None)
 
 
-async def _archived(api: Api, filters: Json, known: list[Json]) -> list[Json]:
-    # A hit counts as a use and so holds off decay. Excluding the active ones spares them that.
-    seen = {raw["id"] for raw in known if filters["user_id"] in (None, raw["user_id"])}
-    found: list[Json] = []
-    for probe in _PROBES:
-        options = filters | {"query": probe, "min_relevance": 0, "include_archived": True}
-        search = Search(api, options, seen)
-        while not search.exhausted:
-            found += await search.more()
-    return [raw | UNRANKED for raw in found if raw["status"] != "active"]
+async def _archived(
+    api: Api, users: Iterable[str | None], tag: str | None, active: list[Json]
+) -> list[Json]:
+    # On SQLite a search would create a misspelt workspace.
+    if not active and not await retrying(api.retry, "listing", lambda: workspace_exists(api)):
+        return []
+    options = {"min_relevance": 0, "include_archived": True, "tags": [tag] if tag else []}
+    found: dict[str, Json] = {}
+    for user_id in dict.fromkeys(users):
+        # A hit counts as a use and so holds off decay. Excluding the active ones spares them that.
+        seen = {raw["id"] for raw in active if not user_id or raw["user_id"] in (user_id, None)}
+        for probe in _PROBES:
+            search = Search(api, options | {"query": probe, "user_id": user_id}, seen)
+            while not search.exhausted:
+                found |= {raw["id"]: raw for raw in await search.more()}
+    return [raw | UNRANKED for raw in found.values() if raw["status"] != "active"]
 
 
 async def pieces_of(rows: Pager[Json], source_id: str, source: Json | None) -> list[Json]:

@@ -46,6 +46,10 @@ def list_active(api: Api, *, tag: str | None = None, page_size: int = MAX_LISTED
 
 async def overwrite(api: Api, memory_id: str, fields: Json) -> Json:
     """Set some fields, whatever the memory's version. The route ignores the workspace."""
+    if "content" in fields and len(fields) > 1:
+        # The PostgreSQL edition drops the metadata and importance that come with a new text.
+        await overwrite(api, memory_id, {"content": fields["content"]})
+        fields = {name: value for name, value in fields.items() if name != "content"}
     request = api.request("PUT", ROUTE + "/{id}", memory_id, body=fields)
     return await api.call(request, lambda reply: dict(reply["memory"]))
 
@@ -110,7 +114,23 @@ class Search:
             # The whole window has been seen. If it cannot have been full, it was the last.
             self._offset += limit * _OVERFETCH
             self.exhausted = len(self.seen) < self._offset
-        return found
+        hits = [hit for raw in found if (hit := await self._current(raw))]
+        # The PostgreSQL edition gives archived memories whatever is asked.
+        wants_archived = self.options.get("include_archived")
+        return [raw for raw in hits if wants_archived or raw["status"] == "active"]
+
+    async def _current(self, raw: Json) -> Json | None:
+        """Return a hit, or for one from the cold tier the memory that it is still a copy of.
+
+        That tier of the PostgreSQL edition ignores users, filters and deletes, and its copies name
+        no user. They are added after the search proper, so they have no signals either.
+        """
+        if raw["user_id"] is not None or _signals(raw):
+            return raw
+        head = await memories(attrs.evolve(self.api, workspace=raw["workspace_id"])).find(raw["id"])
+        if head is None or head["deleted_at"] or head["content"] != raw["content"]:
+            return None
+        return head | {score: raw.get(score) for score in UNRANKED}
 
     async def _ask(self, request: Request) -> tuple[list[Json], int]:
         """Return the new hits, and the number of candidates that the server had."""
@@ -133,11 +153,17 @@ def searchable(tags: Iterable[str]) -> list[str]:
     return [tag for tag in tags if tag.isascii() and tag.isprintable() and not {*'"\\'} & {*tag}]
 
 
+def _signals(raw: Json) -> set[str]:
+    # A server before 0.2 has no such field, and matches by vector alone.
+    return set(raw.get("match_signals", ["vector"]) or ())
+
+
 def passed_user_filter(raw: Json) -> bool:
-    """Whether a hit is the searching user's own. A match on a name alone may be anyone's."""
-    # A server before 0.2 gives no signals, and matches by vector alone.
-    signals = raw.get("match_signals") or ["vector"]
-    return raw.get("relevance_score") is not None and not {"vector", "keyword"}.isdisjoint(signals)
+    """Whether a hit is no other user's than the searcher's. A match on a name may be anyone's.
+
+    It may still have no user: the PostgreSQL edition lets those through the filter.
+    """
+    return raw.get("relevance_score") is not None and bool({"vector", "keyword"} & _signals(raw))
 
 
 async def memory_owner(api: Api, known: Json) -> str | None:
@@ -156,8 +182,13 @@ async def memory_owner(api: Api, known: Json) -> str | None:
         "include_global": True,
         "include_global_user": True,
     }
-    hits = await Search(api, options).more(1)
-    return str(hits[0]["user_id"]) if hits and passed_user_filter(hits[0]) else ""
+    asking, count = Search(api, options), 1
+    while not asking.exhausted:
+        for raw in await asking.more(count):
+            if raw["user_id"] is not None and passed_user_filter(raw):
+                return str(raw["user_id"])
+        count = min(count * 10, MAX_HITS)
+    return ""
 
 
 def stored_user(user_id: str | None) -> str | None:

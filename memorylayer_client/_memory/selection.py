@@ -6,6 +6,7 @@ from typing import get_args
 import attrs
 
 from .._core.api import Api
+from .._core.identity import has_user
 from .._core.ids import text_list
 from .._core.revisions import Json
 from .hits import MemoryType
@@ -51,6 +52,7 @@ class Selection:
         self.include_global = include_global
         self._owner = self.user_id
         self._knows_owner = self.user_id is not None
+        self._has_user: bool | None = None
 
     @property
     def homes(self) -> list[Api]:
@@ -66,10 +68,22 @@ class Selection:
 
     async def _may_see(self, raw: Json) -> bool:
         if not self._knows_owner:
+            # A server before 0.2 gives no signals, and cannot be asked whether it sees a user.
+            if raw["user_id"] is None and "match_signals" in raw:
+                return await self._may_see_shared(raw)
             if passed_user_filter(raw):
                 return True
             self._owner, self._knows_owner = await memory_owner(self.api, raw), True
         if self._owner is None:
-            # `_global_user` is for each user's eyes alone, unless it is the workspace asked for.
-            return raw["workspace_id"] in (self.api.workspace, "_global")
+            return self._is_public(raw)
         return raw["user_id"] == self._owner or (self.include_shared and raw["user_id"] is None)
+
+    async def _may_see_shared(self, raw: Json) -> bool:
+        """For a memory with no user, it matters only whether the caller is one, and not who."""
+        if self._has_user is None:
+            self._has_user = await has_user(self.api)
+        return self.include_shared if self._has_user else self._is_public(raw)
+
+    def _is_public(self, raw: Json) -> bool:
+        # `_global_user` is for each user's eyes alone, unless it is the workspace asked for.
+        return raw["workspace_id"] in (self.api.workspace, "_global")

@@ -93,8 +93,10 @@ async def _search_for(api: Api, fields: Json) -> Json | None:
 
 
 async def _is_callers(api: Api, raw: Json, user_id: str | None) -> bool:
-    # With no user at all, a search covers everyone's memories.
-    return raw["user_id"] == stored_user(user_id) or (user_id is None and await has_user(api))
+    if user_id is None and await has_user(api):
+        # Only a proxy knows them. The search has left out other users, but perhaps not the shared.
+        return raw["user_id"] is not None
+    return bool(raw["user_id"] == stored_user(user_id))
 
 
 async def reword(api: Api, head: Json, content: str) -> Json:

@@ -49,7 +49,10 @@ class StandIn:
         return self._setting("skew", seconds)
 
     def slowed(self, seconds):
-        """Within the block, the second replica stores a batch that long after taking its time."""
+        """Within the block, the second replica stores a batch that long after taking its time.
+
+        A change to a memory or a skill waits as long for its lock.
+        """
         return self._setting("delay", seconds)
 
     def is_holding_a_batch(self):
@@ -126,6 +129,7 @@ def _replica(number, folder, database_url, python, port=0):
     env = {
         "PYTHONPATH": os.pathsep.join([str(folder), str(HERE.parent.parent)]),
         "MEMORYLAYER_STORAGE_BACKEND": "stand-in",
+        "MEMORYLAYER_MEMORY_SERVICE": "stand-in",
         "MEMORYLAYER_RATE_LIMIT_SERVICE": "stand-in",
         "MEMORYLAYER_WORKSPACE_IMPLICIT_CREATE": "false",
         "MEMORYLAYER_CACHE_SERVICE": "noop",
