@@ -7,20 +7,16 @@ import argparse
 import asyncio
 import contextlib
 import json
-import os
 import random
-import signal
-import sqlite3
 import sys
-import tempfile
 import time
 from collections import Counter
-from pathlib import Path
 
-from memorylayer_client.local import LocalServer
+from tests.support import create_workspace
 
 from . import campaign_changes as changes
-from .faulty_proxy import FaultyProxy
+from . import editions
+from .proxies import FaultyProxy
 
 WRITERS, THREADS, WORKER_KILLS, SERVER_KILLS = 6, 2, 12, 2
 FOLLOWER_GRACE = 10
@@ -28,8 +24,8 @@ TURNS_PER_CHANGE = 6
 
 
 class Campaign:
-    def __init__(self, sdk: str, options: argparse.Namespace, folder: Path) -> None:
-        self.sdk, self.options, self.folder = sdk, options, folder
+    def __init__(self, sdk: str, options: argparse.Namespace, server: editions.Server) -> None:
+        self.sdk, self.options, self.server = sdk, options, server
         self.turns = -(-options.messages // (2 * WRITERS))
         self.done = dict.fromkeys((f"s{options.seed}w{n}" for n in range(WRITERS)), 0)
         # The official SDK has none of the calls that these make.
@@ -80,19 +76,19 @@ class Campaign:
     async def watcher(self, thread_id: str) -> None:
         shown = self.watched[thread_id]
         async for line in self.lines(f"watcher of {thread_id}", thread_id, changing=True):
-            message_id, shown[message_id] = json.loads(line)
-            if shown[message_id] is None:
-                del shown[message_id]
+            match json.loads(line):
+                case "reset":
+                    shown.clear()
+                case [message_id, None]:
+                    del shown[message_id]
+                case [message_id, text]:
+                    shown[message_id] = text
 
     async def follower(self, thread_id: str) -> None:
         async for message_id in self.lines(f"follower of {thread_id}", thread_id):
             self.followed[message_id] += 1
 
-    async def start_server(self, port: int) -> LocalServer:
-        server = LocalServer(self.folder, python=self.options.server_python, port=port)
-        return await self.stack.enter_async_context(server)
-
-    async def saboteur(self, server: LocalServer, port: int) -> None:
+    async def saboteur(self) -> None:
         chance = random.Random(self.options.seed)
         victims = ["server"] * SERVER_KILLS + chance.choices(list(self.done), k=WORKER_KILLS)
         victims += 2 * [*self.editors, *self.racers]
@@ -100,9 +96,7 @@ class Campaign:
             while sum(self.done.values()) < progress * self.turns * WRITERS:
                 await asyncio.sleep(0.01)
             if victim == "server":
-                os.kill(server.pid, signal.SIGKILL)
-                await asyncio.sleep(0.5)
-                server = await self.start_server(port)
+                await asyncio.to_thread(self.server.crash)
             elif victim in self.running:
                 with contextlib.suppress(ProcessLookupError):
                     self.running[victim].kill()
@@ -113,9 +107,7 @@ class Campaign:
             asyncio.timeout(self.options.time_limit),
             asyncio.TaskGroup() as tasks,
         ):
-            server = await self.start_server(0)
-            port = int(server.url.rpartition(":")[2])
-            proxy = FaultyProxy(port, self.options.seed)
+            proxy = FaultyProxy(editions.port_of(self.server.url), self.options.seed)
             listener = await asyncio.start_server(proxy.serve, "127.0.0.1", 0)
             self.stack.callback(listener.close)
             self.url = f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
@@ -124,21 +116,18 @@ class Campaign:
             followers += [tasks.create_task(self.watcher(name)) for name in self.watched]
             threads = self.editors | dict.fromkeys(self.racers, changes.RACE_THREAD)
             writers += [self.changer(name, thread_id) for name, thread_id in threads.items()]
-            await asyncio.wait(map(tasks.create_task, [self.saboteur(server, port), *writers]))
+            await asyncio.wait(map(tasks.create_task, [self.saboteur(), *writers]))
             await asyncio.sleep(FOLLOWER_GRACE)
             for follower in followers:
                 follower.cancel()
             if self.editors:
-                direct = f"http://127.0.0.1:{port}"
                 self.changes = await changes.audit(
-                    direct, self.editors, self.racers, self.steps, self.watched
+                    self.server.url, self.editors, self.racers, self.steps, self.watched
                 )
         return proxy.faults
 
     def audit(self) -> dict[str, int]:
-        with contextlib.closing(sqlite3.connect(self.folder / "memorylayer.db")) as database:
-            rows = database.execute("SELECT metadata FROM chat_messages ORDER BY rowid").fetchall()
-        names = [json.loads(metadata)["scitrera"]["message_id"] for [metadata] in rows]
+        names = self.server.message_ids()
         stored = Counter(name for name in names if name.partition("-")[0] in self.done)
         sent = {name: [f"{name}-{n}" for n in range(2 * self.turns)] for name in self.done}
         every = [message_id for ids in sent.values() for message_id in ids]
@@ -159,12 +148,15 @@ class Campaign:
 async def main(options: argparse.Namespace) -> bool:
     results = {}
     for sdk in options.sdk:
-        with tempfile.TemporaryDirectory() as folder:
-            campaign, started = Campaign(sdk, options, Path(folder)), time.monotonic()
+        with editions.running(options) as server:
+            create_workspace(server.url, changes.WORKSPACE)
+            campaign, started = Campaign(sdk, options, server), time.monotonic()
             faults = await campaign.run()
             results[sdk] = campaign.audit()
         count, seconds = 2 * campaign.turns * WRITERS, time.monotonic() - started
-        print(f"{sdk}: {count} messages in {seconds:.0f} s, seed {options.seed}")
+        print(
+            f"{sdk} on {options.edition}: {count} messages in {seconds:.0f} s, seed {options.seed}"
+        )
         print(f"  requests by fault: {dict(sorted(faults.items()))}\n  {results[sdk]}", flush=True)
     return any(results.get("ours", {}).values())
 
@@ -177,5 +169,5 @@ if __name__ == "__main__":
         "--sdk", nargs="+", choices=["ours", "official"], default=["ours", "official"]
     )
     parser.add_argument("--time-limit", type=float, default=1800, help="seconds for each SDK")
-    parser.add_argument("--server-python")
+    editions.add_options(parser)
     sys.exit(asyncio.run(main(parser.parse_args())))

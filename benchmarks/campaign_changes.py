@@ -13,6 +13,7 @@ from collections.abc import Iterator
 
 from memorylayer_client import (
     ChatMessage,
+    FollowReset,
     HttpTransport,
     MemoryLayerError,
     MessageAdded,
@@ -105,6 +106,8 @@ async def watch(store: Store, thread_id: str) -> None:
     async for event in store.follow(thread_id):
         if isinstance(event, MessageAdded):
             print(json.dumps([event.message.id, event.message.text]), flush=True)
+        elif isinstance(event, FollowReset):
+            print(json.dumps("reset"), flush=True)
         else:
             print(json.dumps([event.message_id, None]), flush=True)
 

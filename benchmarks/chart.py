@@ -1,5 +1,8 @@
 """The bar chart in the docs."""
 
+from collections.abc import Mapping
+from xml.sax.saxutils import escape
+
 _BARS = {
     "official": ("Official SDK", "#adb5bd"),
     "httpx": ("Ours, HttpTransport", "#748ffc"),
@@ -9,16 +12,16 @@ _BARS = {
 _GROUP_HEIGHT = 29 + 19 * len(_BARS)
 
 
-def draw(results: dict[str, dict[str, float]]) -> str:
+def draw(results: Mapping[str, Mapping[str, float]]) -> str:
     """Return an SVG with one group of bars for each kind of work, scaled to its longest."""
     height = 50 + _GROUP_HEIGHT * len(results)
     shapes = [
         f'<rect width="700" height="{height}" fill="white"/>',
-        '<text x="16" y="26" font-weight="bold" >Client CPU time (less is better)</text>',
+        '<text x="16" y="26" font-weight="bold">Client CPU time (less is better)</text>',
     ]
     for group, (label, times) in enumerate(results.items()):
         top = 54 + _GROUP_HEIGHT * group
-        shapes.append(f'<text x="16" y="{top}" font-weight="bold">{label}</text>')
+        shapes.append(f'<text x="16" y="{top}" font-weight="bold">{escape(label)}</text>')
         for row, (name, (title, colour)) in enumerate(_BARS.items()):
             y, width = top + 8 + 19 * row, 430 * times[name] / max(times.values())
             figure = f"{times[name]:.0f}" if times[name] >= 100 else f"{times[name]:.3g}"

@@ -14,6 +14,7 @@ from memorylayer_client import ChatMessage, HttpTransport, Store, Transport
 from memorylayer_client.aiohttp import AiohttpTransport
 
 WORKSPACE = "bench"
+WINDOW = 200  # What a Store loads by default.
 
 _WORDS = "The parcel left the depot on Tuesday and should reach the customer by Friday. "
 
@@ -32,31 +33,59 @@ def sample(number: int) -> dict[str, Any]:
     return {"id": f"message-{number}", "role": role, "created_at": time, "content": content}
 
 
+def plain_sample(number: int) -> dict[str, Any]:
+    """A message of 650 characters, from the user and the assistant by turns."""
+    content = [{"type": "text", "text": (_WORDS * 9)[:650]}]
+    return sample(number) | {"role": ["user", "assistant"][number % 2], "content": content}
+
+
 class Contender(Protocol):
     def message(self, data: dict[str, Any]) -> Any:
         """Return the message in the form that this client's users hold it."""
 
-    async def load(self, thread_id: str, count: int) -> list[Any]: ...
+    async def load(self, thread_id: str, count: int) -> list[Any]:
+        """Return the newest `count` messages, with nothing of the thread in a cache."""
 
     async def save(self, thread_id: str, transcript: list[Any], new: int) -> None:
         """Store the last `new` messages. Only our client has to work out which those are."""
 
+    async def turn(self, thread_id: str, new: list[Any]) -> None:
+        """Load the newest 200 messages, and store two more."""
+        history = await self.load(thread_id, WINDOW)
+        assert len(history) == WINDOW
+        await self.save(thread_id, history + new, len(new))
 
-class Ours:
+    async def exclusive_turn(self, thread_id: str, new: list[Any]) -> None:
+        """Only our client can fit a context or save exclusively. The others take a plain turn."""
+        await self.turn(thread_id, new)
+
+
+class Ours(Contender):
     def __init__(self, transport: Transport) -> None:
-        self.store = Store(transport, workspace=WORKSPACE)
+        self.transport, self.store = transport, Store(transport, workspace=WORKSPACE)
 
     def message(self, data: dict[str, Any]) -> Any:
         return ChatMessage.from_dict(data)
 
     async def load(self, thread_id: str, count: int) -> list[Any]:
-        return await self.store.load_history(thread_id, window=count)
+        return await Store(self.transport, workspace=WORKSPACE).load_history(
+            thread_id, window=count
+        )
 
     async def save(self, thread_id: str, transcript: list[Any], new: int) -> None:
         await self.store.save_history(thread_id, transcript)
 
+    async def turn(self, thread_id: str, new: list[Any]) -> None:
+        history = await self.store.load_history(thread_id)
+        assert len(history) == WINDOW
+        await self.store.save_history(thread_id, history + new)
 
-class Official:
+    async def exclusive_turn(self, thread_id: str, new: list[Any]) -> None:
+        context = await self.store.load_context(thread_id, max_tokens=8000)
+        await self.store.save_history(thread_id, context + new, exclusive=True)
+
+
+class Official(Contender):
     def __init__(self, client: MemoryLayerClient) -> None:
         self.client = client
 
@@ -64,15 +93,15 @@ class Official:
         return spec.ChatMessage.model_validate(data)
 
     async def load(self, thread_id: str, count: int) -> list[Any]:
-        rows = await self.client.get_messages(thread_id, limit=count)
-        return [from_memorylayer_message(row.model_dump()) for row in rows]
+        rows = await self.client.get_messages(thread_id, limit=count, order="desc")
+        return [from_memorylayer_message(row.model_dump()) for row in reversed(rows)]
 
     async def save(self, thread_id: str, transcript: list[Any], new: int) -> None:
         rows = to_memorylayer_payloads(transcript[-new:])
         await self.client.append_messages(thread_id, rows, ownership="workspace")
 
 
-class Floor:
+class Floor(Contender):
     """A default httpx client and `json`, with no types, checks or guarantees."""
 
     def __init__(self, client: httpx.AsyncClient) -> None:
@@ -82,8 +111,9 @@ class Floor:
         return to_memorylayer_payloads([spec.ChatMessage.model_validate(data)])[0]
 
     async def load(self, thread_id: str, count: int) -> list[Any]:
-        reply = await self.client.get(f"/{thread_id}/messages", params={"limit": count})
-        return json.loads(reply.content)["messages"]
+        page = {"limit": count, "order": "desc"}
+        reply = await self.client.get(f"/{thread_id}/messages", params=page)
+        return json.loads(reply.content)["messages"][::-1]
 
     async def save(self, thread_id: str, transcript: list[Any], new: int) -> None:
         reply = await self.client.post(

@@ -17,7 +17,9 @@ from memorylayer_client import (
     Response,
     Store,
 )
-from memorylayer_client.local import LocalServer
+from tests.support import create_workspace
+
+from . import editions
 
 FOLLOWERS, WINDOW, THREAD_LENGTH = 200, 200, 1000
 SETTLING_TIME, IDLE_TIME = 4.0, 25.0
@@ -161,12 +163,16 @@ PARTS = {part.__name__: part for part in (one_thread, many_threads, image, appen
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
-    names = parser.parse_args().parts or list(PARTS)
+    editions.add_options(parser)
+    options = parser.parse_args()
+    names = options.parts or list(PARTS)
     if unknown := set(names) - PARTS.keys():
         parser.error(f"there is no part {unknown.pop()}")
-    async with LocalServer(startup_timeout=180) as server, HttpTransport(server.url) as transport:
-        for name in names:
-            await PARTS[name](Backend(transport, name))
+    with editions.running(options) as server:
+        async with HttpTransport(server.url) as transport:
+            for name in names:
+                create_workspace(server.url, name)
+                await PARTS[name](Backend(transport, name))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
-"""Measures client CPU time beside the official SDK and bare httpx, on the real server."""
+"""Measures a whole turn, cold loads and the import beside the official SDK, on the real server."""
 
 import argparse
+import asyncio
 import compileall
 import functools
 import gc
+import itertools
 import platform
 import random
 import statistics
@@ -12,24 +14,26 @@ import sys
 import time
 import tracemalloc
 import uuid
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple
-
-import anyio
+from typing import Any, NamedTuple
 
 import memorylayer_client
 from memorylayer_client import ChatMessage, HttpTransport, Store
 from memorylayer_client.local import LocalServer
 
 from .chart import draw
-from .contenders import WORKSPACE, Contender, contenders, sample
+from .contenders import WINDOW, WORKSPACE, Contender, contenders, plain_sample, sample
+from .editions import port_of
+from .proxies import CountingProxy
 
 Job = Callable[[], Awaitable[object]]
+# Given a contender's name and its client, this returns its job.
+Work = Callable[[str, Contender], Job]
+Sample = Callable[[int], dict[str, Any]]
 
-PARTS = ["import", "load", "turn", "bursts", "growth"]
-# Longer than any client, or the server, keeps an idle connection.
-IDLE_SECONDS = 6.0
+PARTS = ["import", "turn", "context", "load", "growth"]
+THREAD_LENGTH = 1000
 IMPORTS = {
     "httpx": "from memorylayer_client import ChatMessage, HttpTransport, Store",
     "aiohttp": "from memorylayer_client import ChatMessage, Store, aiohttp",
@@ -51,88 +55,72 @@ async def timed(job: Job) -> Timing:
     return Timing(1000 * (time.process_time() - cpu), 1000 * (time.perf_counter() - wall))
 
 
-def medians(samples: Mapping[str, list[Timing]]) -> dict[str, Timing]:
-    """Each contender's medians, leaving out the round that warmed it up."""
+async def race(
+    jobs: Mapping[str, Job], rounds: int, before: Callable[[str], None] = lambda _name: None
+) -> dict[str, Timing]:
+    """Each job's medians. They run in a new order each round, after a round to warm up."""
+    chance, samples = random.Random(0), {name: list[Timing]() for name in jobs}
+    for _ in range(rounds + 1):
+        for name in chance.sample(list(jobs), len(jobs)):
+            before(name)
+            gc.collect()  # So that no job pays for the garbage of the one before.
+            samples[name].append(await timed(jobs[name]))
     return {
         name: Timing(*map(statistics.median, zip(*taken[1:], strict=True)))
         for name, taken in samples.items()
     }
 
 
-def shuffled(names: Collection[str], rounds: int) -> Iterator[str]:
-    """The names in a new order each round, with one more round to warm up."""
-    chance = random.Random(0)
-    for _ in range(rounds + 1):
-        yield from chance.sample(list(names), len(names))
+async def traffic(url: str, work: Work, runs: int) -> dict[str, list[list[int]]]:
+    """The size of each reply in each run, after one to warm up. A proxy counts them, untimed."""
+    proxy, counted = CountingProxy(port_of(url)), dict[str, list[list[int]]]()
+    async with (
+        await asyncio.start_server(proxy.serve, "127.0.0.1", 0) as listener,
+        contenders(f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}") as clients,
+    ):
+        for name, client in clients.items():
+            job, counted[name] = work(name, client), []
+            await job()
+            for _ in range(runs):
+                proxy.reply_sizes.clear()
+                await job()
+                counted[name].append(proxy.reply_sizes.copy())
+    return counted
 
 
-def collect_garbage(_name: str) -> None:
-    gc.collect()  # So that no job pays for the garbage of the one before.
+async def new_thread(url: str, size: int, message: Sample) -> str:
+    """Write a thread as a chat does, two messages at a time."""
+    thread_id = uuid.uuid4().hex
+    async with HttpTransport(url) as transport:
+        store = Store(transport, workspace=WORKSPACE)
+        for first in range(0, size, 2):
+            pair = [ChatMessage.from_dict(message(n)) for n in (first, first + 1)]
+            await store.append_messages(thread_id, pair)
+    return thread_id
 
 
-async def race(
-    jobs: Mapping[str, Job], rounds: int, before: Callable[[str], None] | None = None
-) -> dict[str, Timing]:
-    samples: dict[str, list[Timing]] = {name: [] for name in jobs}
-    for name in shuffled(jobs, rounds):
-        if before:
-            before(name)
-        samples[name].append(await timed(jobs[name]))
-    return medians(samples)
+def turns(threads: Mapping[str, str], *, exclusive: bool = False) -> Work:
+    """Each contender takes turns on its own thread. Making the two messages is part of a turn."""
+    numbers = itertools.count(100_000, 2)
+
+    async def turn(name: str, client: Contender) -> None:
+        first = next(numbers)
+        new = [client.message(plain_sample(n)) for n in (first, first + 1)]
+        await (client.exclusive_turn if exclusive else client.turn)(threads[name], new)
+
+    return lambda name, client: functools.partial(turn, name, client)
 
 
-async def bursts(jobs: Mapping[str, Job], rounds: int) -> list[dict[str, Timing]]:
-    """Time each job after its client has been idle, and again straight afterwards."""
-    after_idling: dict[str, list[Timing]] = {name: [] for name in jobs}
-    back_to_back: dict[str, list[Timing]] = {name: [] for name in jobs}
-    last_used = dict.fromkeys(jobs, anyio.current_time())
-    for name in shuffled(jobs, rounds):
-        await anyio.sleep_until(last_used[name] + IDLE_SECONDS)
-        for samples in (after_idling, back_to_back):
-            collect_garbage(name)
-            samples[name].append(await timed(jobs[name]))
-        last_used[name] = anyio.current_time()
-    return [medians(after_idling), medians(back_to_back)]
+def loads(thread_id: str, count: int) -> Work:
+    """Each contender loads the end of the same thread."""
+
+    async def load(client: Contender) -> None:
+        assert len(await client.load(thread_id, count)) == count
+
+    return lambda _name, client: functools.partial(load, client)
 
 
-async def new_thread(client: Contender, size: int) -> tuple[str, list[object]]:
-    thread_id, transcript = uuid.uuid4().hex, [client.message(sample(n)) for n in range(size)]
-    await client.save(thread_id, transcript, size)
-    return thread_id, transcript
-
-
-async def loads(clients: dict[str, Contender], threads: int, size: int) -> dict[str, Job]:
-    """Return a job for each client that loads some threads, all at once."""
-    ids = [(await new_thread(clients["httpx"], size))[0] for _ in range(threads)]
-
-    async def load(client: Contender, thread_id: str) -> None:
-        assert len(await client.load(thread_id, size)) == size
-
-    async def load_all(client: Contender) -> None:
-        async with anyio.create_task_group() as tasks:
-            for thread_id in ids:
-                tasks.start_soon(load, client, thread_id)
-
-    return {name: functools.partial(load_all, client) for name, client in clients.items()}
-
-
-async def turns(client: Contender, size: int, count: int, *, threads: int = 1) -> Job:
-    """Return a job that saves one two-message turn, to each of some threads in rotation."""
-    work = [await new_thread(client, size) for _ in range(threads)]
-    plan = [
-        (*work[n % threads], [client.message(sample(size + 2 * n + k)) for k in (0, 1)])
-        for n in range(count + 1)
-    ]
-
-    async def turn() -> None:
-        thread_id, transcript, messages = plan.pop(0)
-        transcript += messages
-        await client.save(thread_id, transcript, 2)
-
-    return turn
-
-
-def imports(rounds: int) -> dict[str, Timing]:
+def imports(rounds: int) -> dict[str, float]:
     compileall.compile_dir(Path(memorylayer_client.__file__).parent, quiet=1)
     taken: dict[str, list[float]] = {name: [] for name in IMPORTS}
     for _ in range(rounds):
@@ -141,25 +129,18 @@ def imports(rounds: int) -> dict[str, Timing]:
                 f"import time; t = time.process_time(); {statement}; print(time.process_time() - t)"
             )
             taken[name].append(1000 * float(subprocess.check_output([sys.executable, "-c", code])))
-    return {name: Timing(statistics.median(times), float("nan")) for name, times in taken.items()}
+    return {name: statistics.median(times) for name, times in taken.items()}
 
 
-async def growth(url: str, ours: Contender) -> None:
-    print("\n| Growth, on HttpTransport | Large | Small | Ratio |\n|---|---|---|---|")
-    jobs = {
-        "2000": await turns(ours, 2000, 100, threads=2),
-        "20": await turns(ours, 20, 100, threads=20),
-    }
-    long, short = (await race(jobs, 100)).values()
-    compare("A turn at 2,000 messages against 20: CPU ms", long.cpu, short.cpu)
-
-    saved: dict[str, str] = {}
+async def growth(url: str, ours: Contender, rounds: int) -> None:
+    print("\n| 20,000 messages against 2,000, on HttpTransport | Large | Small | Ratio |")
+    print("|---" * 4 + "|")
+    sizes, saved = ("2000", "20000"), dict[str, str]()
     transcript: list[ChatMessage] = []
 
     def new_transcript(size: str) -> None:
-        # A message remembers its digest, so each run gets objects that have never been saved.
-        transcript[:] = [ChatMessage.from_dict(sample(n)) for n in range(int(size))]
-        gc.collect()
+        # Each run gets objects that have never been saved.
+        transcript[:] = [ChatMessage.from_dict(plain_sample(n)) for n in range(int(size))]
 
     async def save(size: str) -> None:
         saved[size] = uuid.uuid4().hex
@@ -169,11 +150,11 @@ async def growth(url: str, ours: Contender) -> None:
         await Store(transport, workspace=WORKSPACE, window=None).load_history(saved[size])
 
     async with HttpTransport(url) as transport:
-        for label, work, rounds, before in [
-            ("First save", save, 7, new_transcript),
-            ("Load", load, 21, collect_garbage),
+        for label, work, before in [
+            ("First save", save, new_transcript),
+            ("Whole load", load, lambda _size: transcript.clear()),
         ]:
-            jobs = {size: functools.partial(work, size) for size in ("2000", "20000")}
+            jobs = {size: functools.partial(work, size) for size in sizes}
             small, large = (await race(jobs, rounds, before)).values()
             peaks = []
             for size, job in jobs.items():
@@ -182,50 +163,82 @@ async def growth(url: str, ours: Contender) -> None:
                 await job()
                 peaks.append(tracemalloc.get_traced_memory()[1] / 2**20)
                 tracemalloc.stop()
-            transcript.clear()
-            compare(f"{label}, 20,000 against 2,000: CPU ms", large.cpu, small.cpu)
-            compare(f"{label}, 20,000 against 2,000: peak MiB", peaks[1], peaks[0])
+            compare(f"{label}: CPU ms", large.cpu, small.cpu)
+            compare(f"{label}: peak MiB", peaks[1], peaks[0])
+    turn = turns(saved)
+    small, large = (await race({size: turn(size, ours) for size in sizes}, 20 * rounds)).values()
+    compare("A turn: CPU ms", large.cpu, small.cpu)
 
 
 def compare(label: str, large: float, small: float) -> None:
     print(f"| {label} | {large:.2f} | {small:.2f} | {large / small:.2f}x |", flush=True)
 
 
+class Report:
+    """Prints a table, row by row. The bars are for the default transport, HttpTransport."""
+
+    def __init__(self) -> None:
+        self.cpu: dict[str, Mapping[str, float]] = {}
+        print(f"Python {platform.python_version()} on {platform.machine()}.", end=" ")
+        print("Times are medians, and in brackets is the official SDK's divided by ours.\n")
+        print("| Work | HttpTransport | AiohttpTransport | Official | Floor | Bar |")
+        print("|---" * 6 + "|")
+
+    def times(self, label: str, clock: str, times: Mapping[str, float], bar: float = 0) -> None:
+        if clock == "CPU":
+            self.cpu[label] = times
+        cells = {name: f"{taken:.1f}" for name, taken in times.items()}
+        for ours in ("httpx", "aiohttp"):
+            cells[ours] += f" ({times['official'] / times[ours]:.2f}x)"
+        is_met = times["official"] / times["httpx"] >= bar
+        self._row(f"{label}: {clock} ms", cells, f"{bar:g}x" if bar else "", is_met)
+
+    def amounts(self, label: str, amounts: Mapping[str, float], bar: float = 0) -> None:
+        cells = {name: f"{round(amount, 1):g}" for name, amount in amounts.items()}
+        self._row(label, cells, f"at most {bar}" if bar else "", amounts["httpx"] <= bar)
+
+    def _row(self, label: str, cells: Mapping[str, str], bar: str, is_met: bool) -> None:
+        verdict = bar and f"{bar}: {'met' if is_met else 'MISSED'}"
+        print(f"| {label} | {' | '.join(cells.values())} | {verdict} |", flush=True)
+
+
 async def main(options: argparse.Namespace) -> None:
-    print(f"Python {platform.python_version()} on {platform.machine()}; medians in ms\n")
-    print("| Work | httpx | aiohttp | Official | Floor | Official / httpx | Official / aiohttp |")
-    print("|---" * 7 + "|")
-    results: dict[str, dict[str, Timing]] = {}
+    async def measure(
+        label: str, work: Work, rounds: int, *, less_cpu: float = 0, requests: int = 0, kb: int = 0
+    ) -> None:
+        """The keywords are the bars."""
+        timings = await race({name: work(name, one) for name, one in clients.items()}, rounds)
+        report.times(label, "CPU", {name: one.cpu for name, one in timings.items()}, less_cpu)
+        report.times(label, "wall", {name: one.wall for name, one in timings.items()})
+        counted = (await traffic(url, work, max(rounds // 6, 1))).items()
+        most = {name: max(map(len, runs)) for name, runs in counted}
+        report.amounts(f"{label}: most requests", most, requests)
+        most_read = {name: max(map(sum, runs)) / 1000 for name, runs in counted}
+        report.amounts(f"{label}: most kB read", most_read, kb)
 
-    def report(label: str, timings: dict[str, Timing]) -> None:
-        results[label] = timings
-        for clock in ("cpu", "wall")[: 1 if label == "Import" else 2]:
-            times = {name: getattr(timing, clock) for name, timing in timings.items()}
-            cells = [f"{taken:.2f}" for taken in times.values()]
-            cells += [f"{times['official'] / times[ours]:.2f}x" for ours in ("httpx", "aiohttp")]
-            print(f"| {label}: {clock} | {' | '.join(cells)} |", flush=True)
+    async def a_thread_each() -> dict[str, str]:
+        return {name: await new_thread(url, THREAD_LENGTH, plain_sample) for name in clients}
 
+    report, rounds = Report(), options.rounds
     if "import" in options.only:
-        report("Import", imports(201))
-    async with (
-        LocalServer(python=options.server_python) as server,
-        contenders(server.url) as clients,
-    ):
-        if "load" in options.only:
-            jobs = await loads(clients, 1, 1000)
-            report("Load 1,000 messages", await race(jobs, 41, collect_garbage))
-        if "turn" in options.only:
-            jobs = {name: await turns(client, 20, 400) for name, client in clients.items()}
-            report("Save a turn", await race(jobs, 400))
-        if "bursts" in options.only:
-            after_idling, back_to_back = await bursts(await loads(clients, 500, 4), options.bursts)
-            report("500 loads at once, back to back", back_to_back)
-            report("500 loads at once, after six idle seconds", after_idling)
-        if "growth" in options.only:
-            await growth(server.url, clients["httpx"])
+        report.times("Import", "CPU", imports(max(rounds // 2, 1)), bar=1)
+    async with LocalServer(python=options.server_python, startup_timeout=180) as server:
+        url = server.url
+        async with contenders(url) as clients:
+            if "turn" in options.only:
+                work = turns(await a_thread_each())
+                await measure("A turn", work, rounds, less_cpu=1.8, requests=4, kb=20)
+            if "context" in options.only:
+                work = turns(await a_thread_each(), exclusive=True)
+                await measure("A context and an exclusive save", work, rounds, requests=6, kb=20)
+            if "load" in options.only:
+                for count, message in [(THREAD_LENGTH, sample), (WINDOW, plain_sample)]:
+                    work = loads(await new_thread(url, THREAD_LENGTH, message), count)
+                    await measure(f"A cold load of {count:,} messages", work, rounds, less_cpu=2)
+            if "growth" in options.only:
+                await growth(url, clients["httpx"], max(rounds // 20, 1))
     if options.chart:
-        cpu = {label: {name: t.cpu for name, t in row.items()} for label, row in results.items()}
-        options.chart.write_text(draw(cpu))
+        options.chart.write_text(draw(report.cpu))
 
 
 if __name__ == "__main__":
@@ -233,5 +246,5 @@ if __name__ == "__main__":
     parser.add_argument("--server-python")
     parser.add_argument("--chart", type=Path, help="write an SVG chart here")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--bursts", type=int, default=21, help="rounds of bursts (default: 21)")
-    anyio.run(main, parser.parse_args())
+    parser.add_argument("--rounds", type=int, default=60, help="of turns and loads (default: 60)")
+    asyncio.run(main(parser.parse_args()))

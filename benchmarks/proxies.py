@@ -1,4 +1,4 @@
-"""A TCP proxy on loopback that loses, delays and refuses a share of the requests."""
+"""TCP proxies on loopback. One loses, delays and refuses some requests, and one counts."""
 
 import asyncio
 import contextlib
@@ -15,6 +15,13 @@ async def read_message(reader: asyncio.StreamReader) -> bytes:
     return head + await reader.readexactly(int(length[1]) if length else 0)
 
 
+async def forward(port: int, request: bytes) -> bytes:
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    with contextlib.closing(writer):
+        writer.write(request)
+        return await read_message(reader)
+
+
 def refusal(status: str) -> bytes:
     return f"HTTP/1.1 {status} Sorry\r\nRetry-After: 0\r\nContent-Length: 0\r\n\r\n".encode()
 
@@ -25,12 +32,6 @@ class FaultyProxy:
         self.chance = random.Random(seed)
         self.faults: Counter[str] = Counter()
         self.connections: set[asyncio.Task | None] = set()
-
-    async def forward(self, request: bytes) -> bytes:
-        reader, writer = await asyncio.open_connection("127.0.0.1", self.upstream_port)
-        with contextlib.closing(writer):
-            writer.write(request)
-            return await read_message(reader)
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # asyncio holds tasks weakly, and a late delivery outlives its connection.
@@ -44,8 +45,23 @@ class FaultyProxy:
                     writer.close()
                     await asyncio.sleep(self.chance.uniform(0.01, 1))
                 reply = (
-                    b"" if fault in ("drop", "429", "503 before") else await self.forward(request)
+                    b""
+                    if fault in ("drop", "429", "503 before")
+                    else await forward(self.upstream_port, request)
                 )
                 if fault in ("drop", "lost reply", "late"):
                     return
                 writer.write(refusal(fault[:3]) if fault else reply)
+
+
+class CountingProxy:
+    def __init__(self, upstream_port: int) -> None:
+        self.upstream_port = upstream_port
+        self.reply_sizes: list[int] = []  # In bytes, headers included.
+
+    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer), contextlib.suppress(OSError, asyncio.IncompleteReadError):
+            while True:
+                reply = await forward(self.upstream_port, await read_message(reader))
+                self.reply_sizes.append(len(reply))
+                writer.write(reply)
