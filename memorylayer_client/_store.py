@@ -21,7 +21,7 @@ from ._core.workspaces import ensure_workspace
 from ._errors import MemoryLayerError, NotFoundError, PermissionDeniedError, StaleHistoryError
 from ._follow.events import FollowReset, MessageAdded, MessageRemoved, ThreadRemoved, ThreadUpdated
 from ._messages.message import ChatMessage
-from ._threads import records
+from ._threads import creation, listing, records
 from ._threads.records import Thread
 from ._threads.snapshot import Snapshots
 from ._transcript.access import Access
@@ -221,6 +221,7 @@ class Store(Client):
         again with the same messages. `strict=False` also takes roles and statuses that the spec
         does not list, to copy what another client stored.
         """
+        await records.check_new_thread_id(self._home, thread_id)
         with self._changing(thread_id) as thread:
             result = await thread.save(
                 _listed(messages), update=update, exclusive=exclusive, strict=strict
@@ -230,6 +231,7 @@ class Store(Client):
 
     async def append_messages(self, thread_id: str, messages: Iterable[ChatMessage]) -> SaveResult:
         """Append messages without reading the thread first. It too is safe to repeat."""
+        await records.check_new_thread_id(self._home, thread_id)
         with self._changing(thread_id) as thread:
             result = await thread.append(_listed(messages))
         await self._note_append(thread_id, thread.receipt)
@@ -254,6 +256,7 @@ class Store(Client):
         A new message whose id the thread holds is updated in its place.
         """
         old = [name for name in text_list("old_ids", old_ids) if name]
+        await records.check_new_thread_id(self._home, thread_id)
         with self._changing(thread_id) as thread:
             result = await thread.replace(old, _listed(new_messages))
         await self._note_append(thread_id, thread.receipt)
@@ -361,7 +364,7 @@ class Store(Client):
     ) -> Thread:
         """Return a new thread, or a sub-thread of `parent_id`. The server chooses its id."""
         return self._note(
-            await records.create_thread(
+            await creation.create_thread(
                 self._home, title=title, parent_id=parent_id, metadata=metadata
             )
         )
@@ -405,9 +408,9 @@ class Store(Client):
     ) -> Pager[Thread]:
         """Return a pager of the top-level threads, or one thread's sub-threads, newest first.
 
-        A thread that is updated during the walk comes at the end, if it has not come already.
+        A thread that is updated during the walk comes once, in its old place or at the end.
         """
-        return records.list_threads(
+        return listing.list_threads(
             self._home,
             parent_id=parent_id,
             include_archived=include_archived,
@@ -419,8 +422,7 @@ class Store(Client):
         """Set the title, and return the thread."""
         if not isinstance(title, str):
             raise ValueError(f"title must be text, not {type(title).__name__}")
-        body = {"title": title}
-        return self._note(await records.change_thread(self._home, "PUT", thread_id, body=body))
+        return self._note(await records.rename_thread(self._home, thread_id, title))
 
     async def update_thread(self, thread_id: str, *, metadata: Mapping[str, Any]) -> Thread:
         """Replace the thread's metadata whole, and return the thread."""
@@ -441,10 +443,7 @@ class Store(Client):
 
     async def delete_thread(self, thread_id: str) -> None:
         """Delete the thread with its messages and sub-threads. A missing one is no error."""
-        family = [records.check_thread_id(thread_id)]
-        for member in family:
-            children = records.list_threads(self._home, parent_id=member, include_archived=True)
-            family += [child.id async for child in children if child.id not in family]
+        family = await listing.family_of(self._home, thread_id)
         async with contextlib.AsyncExitStack() as held:
             for member in family:
                 memory = held.enter_context(self._thread(member)).memory
@@ -485,7 +484,7 @@ class Store(Client):
         It makes one small request, with no retries, and changes nothing.
         """
         once = attrs.evolve(self._home, retry=attrs.evolve(self._home.retry, attempts=1))
-        await records.list_threads(once, page_size=1).page()
+        await listing.ThreadList(once).slice(0, 1)
 
     def _note(self, thread: Thread) -> Thread:
         self._snapshot.put(thread.id, thread)

@@ -12,23 +12,23 @@ from typing import Any, TypeVar
 
 import anyio
 
-from .._core.api import Api
 from .._threads.records import get_thread
 from .list_watch import ListWatch
-from .polling import Pace, Poller
+from .polling import Pace, Poller, PollingApi
 
 F = TypeVar("F", bound="ThreadPoller")
 
 _FEW_THREADS = 6
 _SWEEPS_A_SECOND = 8
 _LONGEST_SWEEP = 25.0
+_SWEEPS_SHARE = 1 / 8  # Of the requests that a rate limit leaves to polls.
 _GOLDEN_RATIO = (5**0.5 - 1) / 2  # Its multiples spread evenly, however many are taken.
 
 
 class Hub:
     """The threads that one circle follows, and the lists that they are in."""
 
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: PollingApi) -> None:
         self.api = api
         self._feeds: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._lists: weakref.WeakValueDictionary[str, ListWatch] = weakref.WeakValueDictionary()
@@ -57,6 +57,10 @@ class Hub:
     def next_sweep(self, phase: float) -> float:
         period, now = min(len(self._feeds) / _SWEEPS_A_SECOND, _LONGEST_SWEEP), anyio.current_time()
         return now + period - (now - phase * period) % period
+
+    def affordable_sweep(self, phase: float) -> float:
+        """The least time between a feed's sweeps, under the rate limit as it is now."""
+        return len(self._feeds) * self.api.allowance.spacing / _SWEEPS_SHARE * (0.5 + phase)
 
 
 class ThreadPoller(Poller):
@@ -98,13 +102,14 @@ class ThreadPoller(Poller):
             await super().turn(pace)
 
     def _routinely_due(self, pace: Pace) -> float:
-        if not ((watch := self._list_to_go_by) and watch.is_trusted):
+        if not ((watch := self._list_to_go_by) and watch.covers(self._thread_id, self.exists)):
             return super()._routinely_due(pace)
         if self.own_writes != self._own_writes_read:
             return self._polled_at + pace.interval
         if self._changed_at == self._polled_at and self.has_made(2):
             return self._polled_at + pace.max_interval  # What was seen may yet be rolled back.
-        return max(self._sweep_at, self._polled_at + pace.max_interval)
+        rest = max(pace.max_interval, self._hub.affordable_sweep(self._phase))
+        return max(self._sweep_at, self._polled_at + rest)
 
     async def _poll(self) -> bool:
         if self._list is None and self._hub.is_crowded:

@@ -2,41 +2,65 @@
 
 import weakref
 from datetime import UTC, datetime, timedelta
+from typing import Protocol
 
 import anyio
 
-from .._core.api import Api
 from .._core.retry import is_transient
 from .._errors import MemoryLayerError
-from .._threads.records import Thread, thread_slice
-from .polling import Poller
+from .._threads.listing import MAX_PAGE, SAMPLE, Entry, Order, ThreadList
+from .._threads.records import Thread
+from .polling import Pace, Poller, PollingApi
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
-_LIST_PAGE, _LONGEST_LIST_PAGE = 8, 200
+_SMALL_PAGE = 8
 # A thread gets the time at which its append began, so it can enter the list below the top.
 _LONGEST_APPEND = 2.0
+# Reading this many records of a list costs about as much as polling one thread.
+_RECORDS_A_POLL = 20
+
+
+class Watched(Protocol):
+    @property
+    def exists(self) -> bool: ...
+
+    def ask(self) -> int: ...
 
 
 class ListWatch(Poller):
-    """Reads the top of a thread list, and makes the feeds of the threads that have changed due."""
+    """Makes the feeds of the threads that have changed due.
 
-    def __init__(self, api: Api, parent_id: str | None) -> None:
+    In a list by last update those are at the top. Any other is read down to the last thread that
+    is followed, or as far as is cheaper than a poll of each.
+    """
+
+    def __init__(self, api: PollingApi, parent_id: str | None) -> None:
         super().__init__(api, f"the threads of workspace {api.workspace!r}")
-        self.feeds: weakref.WeakValueDictionary[str, Poller] = weakref.WeakValueDictionary()
-        self._parent_id = parent_id
+        self.feeds: weakref.WeakValueDictionary[str, Watched] = weakref.WeakValueDictionary()
+        self._list = ThreadList(api, parent_id)
         self._seen: list[Thread] | None = None
-        self._size = _LONGEST_LIST_PAGE
+        self._reached: set[str] | None = None  # The threads read, if others can change unseen.
+        self._size = MAX_PAGE
         # The newest update, and when it was first seen. No unseen one can be before the horizon.
         self._top, self._top_seen_at, self._horizon = _EPOCH, 0.0, _EPOCH
 
-    @property
-    def is_trusted(self) -> bool:
-        return self._seen is not None
+    def covers(self, thread_id: str, exists: bool) -> bool:
+        """Whether a write to this thread would be noticed. A new thread is at the top."""
+        if self._seen is None:
+            return False
+        return self._reached is None or thread_id in self._reached or not exists
+
+    def _routinely_due(self, pace: Pace) -> float:
+        if self._list.order is Order.BY_UPDATE:
+            return super()._routinely_due(pace)
+        rest = pace.after_reading(len(self._seen or ()))
+        return max(super()._routinely_due(pace), self._polled_at + rest)
 
     async def _poll(self) -> bool:
         started = anyio.current_time()
         try:
-            threads, changed = await self._read()
+            by_update = self._list.order is Order.BY_UPDATE
+            threads, changed = await (self._read_top() if by_update else self._read_down())
         except MemoryLayerError as error:
             if is_transient(error):
                 raise
@@ -50,20 +74,42 @@ class ListWatch(Poller):
         doubt = max(_LONGEST_APPEND - max(started - self._top_seen_at, 0), 0)
         self._seen, self._horizon = threads, self._top - timedelta(seconds=doubt)
         recent = sum(thread.updated_at > self._horizon for thread in threads)
-        self._size = min(recent + _LIST_PAGE, _LONGEST_LIST_PAGE)
+        self._size = min(recent + _SMALL_PAGE, MAX_PAGE)
         return bool(feeds)
 
-    async def _read(self) -> tuple[list[Thread], list[str]]:
+    async def _read_top(self) -> tuple[list[Thread], list[str]]:
         """Return the top of the list, and the threads that may have changed since the last poll."""
-        for size in dict.fromkeys([self._size, _LONGEST_LIST_PAGE]):
-            threads = await thread_slice(self._api, 0, size, parent_id=self._parent_id)
+        for size in dict.fromkeys([self._size, MAX_PAGE]):
+            threads = await self._list.slice(0, size)
+            self._reached = None
             if self._seen is None:
                 break
             if len(threads) < size or threads[-1].updated_at <= self._horizon:
                 oldest = min([self._horizon, *(thread.updated_at for thread in self._seen)])
-                new = set(map(_state, threads)).difference(map(_state, self._seen))
-                return threads, [name for name, time, _ in new if time >= oldest]
+                return threads, [name for name, time, _ in self._news(threads) if time >= oldest]
         return threads, list(self.feeds)
+
+    async def _read_down(self) -> tuple[list[Thread], list[str]]:
+        """Like `_read_top`, for a list in which a write moves nothing."""
+        followed = {name for name, feed in self.feeds.items() if feed.exists}
+
+        def is_enough(entries: list[Entry]) -> bool:
+            return (
+                self._list.order is Order.BY_UPDATE
+                or len(entries) >= _RECORDS_A_POLL * len(followed)
+                or followed <= {entry.thread.id for entry in entries}
+            )
+
+        entries, is_whole = await self._list.scan(is_enough)
+        threads = [entry.thread for entry in entries]
+        if self._list.order is None and len(threads) >= SAMPLE:
+            await self._list.guess_order()
+        sees_all = is_whole or self._list.order is Order.BY_UPDATE
+        self._reached = None if sees_all else {thread.id for thread in threads}
+        return threads, [name for name, _, _ in self._news(threads)]
+
+    def _news(self, threads: list[Thread]) -> set[tuple[str, datetime, int]]:
+        return set(map(_state, threads)).difference(map(_state, self._seen or ()))
 
 
 def _state(thread: Thread) -> tuple[str, datetime, int]:

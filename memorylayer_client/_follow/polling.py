@@ -23,11 +23,13 @@ from .._core.replies import Loads
 from .._core.retry import Retry, is_transient, logger, retrying, summary
 from .._errors import MemoryLayerError
 from .._transport.protocol import Request
+from .allowance import Allowance
 
 T = TypeVar("T")
 
 _MAX_OUTAGE_DELAY = 2.0
 _ATTEMPTS = 4
+_RECORDS_AN_INTERVAL, _MOST_INTERVALS = 150, 1.5
 
 _in_use: "RunVar[weakref.WeakValueDictionary[Hashable, Any]]" = RunVar("pollers")
 
@@ -43,15 +45,24 @@ class Pace:
         if not 0 < self.interval <= self.max_interval:
             raise ValueError("interval must be above 0, and no more than max_interval")
 
+    def after_reading(self, records: int) -> float:
+        """The least time between polls that each read so many records of a list."""
+        return self.max_interval * min(records / _RECORDS_AN_INTERVAL, _MOST_INTERVALS)
+
 
 @attrs.frozen
-class _PollingApi(Api):
+class PollingApi(Api):
     """Repeats a request only if its path has been answering. The poller waits out an outage.
 
     Catching up can take dozens of requests. If each fault began it again, it might never end.
     """
 
     _failing: set[str] = attrs.field(factory=set, init=False, eq=False)
+
+    @property
+    def allowance(self) -> Allowance:
+        assert isinstance(self.transport, Allowance)
+        return self.transport
 
     async def call(
         self,
@@ -84,24 +95,36 @@ class Circle:
     store: object
     api: Api
 
-    def shared(self, kind: Callable[[Api], T]) -> T:
+    def shared(self, kind: Callable[[PollingApi], T]) -> T:
         """Return the one `kind` that they have on this event loop, for as long as one holds it."""
-        if (in_use := _in_use.get(None)) is None:
-            _in_use.set(in_use := weakref.WeakValueDictionary())
-        key = kind, self.store, self.api.workspace, self.api.authority, os.getpid()
-        if (found := in_use.get(key)) is None:
-            found = in_use[key] = kind(_PollingApi(*attrs.astuple(self.api, recurse=False)))
-        return found
+        key = kind, self.store, self.api.workspace, self.api.authority
+        return _one_of(key, lambda: kind(self._polling_api()))
+
+    def _polling_api(self) -> PollingApi:
+        # The server counts a user's requests together, whatever their Store, workspace or grant.
+        api = self.api
+        allowance = _one_of((id(api.transport), api.user_id), lambda: Allowance(api.transport))
+        return PollingApi(allowance, api.workspace, api.authority, api.retry)
+
+
+def _one_of(key: Hashable, make: Callable[[], T]) -> T:
+    if (in_use := _in_use.get(None)) is None:
+        _in_use.set(in_use := weakref.WeakValueDictionary())
+    found: T | None = in_use.get((key, os.getpid()))
+    if found is None:
+        found = in_use[key, os.getpid()] = make()
+    return found
 
 
 class Poller(ABC):
-    def __init__(self, api: Api, label: str) -> None:
+    def __init__(self, api: PollingApi, label: str) -> None:
         self._api, self._label = api, label
         self._lock = anyio.Lock(fast_acquire=True)
         self._polled_at = self._changed_at = -math.inf
         # Polls are numbered as they begin.
         self._begun = self._ended = self._succeeded = 0
         self._wanted = 1
+        self._ticket: int | None = None
         self._failures, self._retry_after = 0, 0.0
 
     @abstractmethod
@@ -139,6 +162,10 @@ class Poller(ABC):
         async with self._lock:
             if self._ended != ended:
                 return
+            # The ticket outlasts a cancelled wait, so a caller with a short timeout gets its turn.
+            self._ticket = self._ticket or self._api.allowance.take_ticket()
+            await self._api.allowance.admit(self._ticket)
+            self._ticket = None
             self._begun += 1
             try:
                 changed = await self._poll()

@@ -1,45 +1,50 @@
-"""Following the list of threads, at one small request a poll.
+"""Following the list of threads.
 
-A new or updated thread comes to the top of the list, so most polls read its first page. Deleting,
-archiving and restoring move nothing. In a longer list they show as a shift of its end, and the rare
-pair that cancels out is found by a page that roves through it. Either has the list read again.
+In a list by last update, a new or updated thread comes to the top, so most polls read a small first
+page. Deleting, archiving and restoring move nothing. In a longer list they show as a shift of its
+end, and the rare pair that cancels out is found by a page that roves through it. Either has the
+list read again.
+
+In any other list a change can be anywhere. Each poll reads the newest threads, and every so often
+one reads them all.
 """
 
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 
-from .._core.api import Api
-from .._core.paging import DEFAULT_MAX_ITEMS
-from .._threads import records
-from .._threads.records import Thread, thread_slice
+from .._threads.listing import MAX_PAGE, SAMPLE, Order, ThreadList, by_last_update, thread_key
+from .._threads.records import Thread
 from .._threads.snapshot import Snapshot
 from .events import Events, ThreadRemoved, ThreadUpdated
-from .polling import Circle, Pace, Poller
+from .polling import Circle, Pace, Poller, PollingApi
 
-_PAGE, _LONGEST_PAGE = 20, 200
+_PAGE = SAMPLE
 
 ThreadEvent = ThreadUpdated | ThreadRemoved
 
 
-def _key(thread: Thread) -> tuple[str | None, str]:
-    return thread.user_id, thread.id  # A caller with no user lists every user's threads.
-
-
 def _merged(fresh: Iterable[Thread], old: Iterable[Thread]) -> list[Thread]:
-    found = {_key(thread): thread for thread in fresh}
-    rest = [thread for thread in old if _key(thread) not in found]
-    return sorted([*found.values(), *rest], key=lambda thread: thread.updated_at, reverse=True)
+    found = {thread_key(thread): thread for thread in fresh}
+    rest = [thread for thread in old if thread_key(thread) not in found]
+    return by_last_update([*found.values(), *rest])
 
 
 class ThreadFeed(Poller):
     """`latest` has the threads by id, newest first. It is replaced whenever they change."""
 
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: PollingApi) -> None:
         super().__init__(api, f"the threads of workspace {api.workspace!r}")
         self.snapshot = Snapshot()
         self.latest: dict[str, Thread] = {}
+        self._list = ThreadList(api)
         self._threads: list[Thread] = []
         self._agreed: tuple[Thread, ...] | None = None
+
+    def _routinely_due(self, pace: Pace) -> float:
+        if self._list.order is Order.BY_UPDATE:
+            return super()._routinely_due(pace)
+        rest = pace.after_reading(len(self._threads))
+        return max(super()._routinely_due(pace), self._polled_at + rest)
 
     async def _poll(self) -> bool:
         visible = self.snapshot.visible()
@@ -57,6 +62,24 @@ class ThreadFeed(Poller):
     async def _read(self, visible: tuple[Thread, ...]) -> list[Thread]:
         if not self.has_made(1):
             return await self._all()
+        if self._list.order is None and len(self._threads) >= SAMPLE:
+            await self._list.guess_order()
+        if self._list.order is Order.BY_UPDATE:
+            return await self._read_by_update(visible)
+        if self._begun % max(len(self._threads) // MAX_PAGE, 1) == 0:
+            return await self._confirmed(self._all)
+        # What this Store has done itself need not wait to be found.
+        known = self._threads if visible == self._agreed else visible
+        return await self._confirmed(lambda: self._with_newest_made(known))
+
+    async def _with_newest_made(self, known: Iterable[Thread]) -> list[Thread]:
+        entries, is_whole = await self._list.scan(lambda entries: len(entries) >= MAX_PAGE // 2)
+        if is_whole or self._list.order is Order.BY_UPDATE:
+            return by_last_update(self._list.unexpired(entries)) if is_whole else await self._all()
+        oldest = min(entry.thread.created_at for entry in entries)
+        return _merged(self._list.unexpired(entries), (t for t in known if t.created_at < oldest))
+
+    async def _read_by_update(self, visible: tuple[Thread, ...]) -> list[Thread]:
         threads, offset = self._threads, self._deep_offset()
         if offset and visible == self._agreed and await self._is_unchanged(threads, offset):
             return threads
@@ -78,12 +101,12 @@ class ThreadFeed(Poller):
         return length - 1 if step else rounds * _PAGE % (length - 1) + 1
 
     async def _is_unchanged(self, threads: list[Thread], offset: int) -> bool:
-        page = await thread_slice(self._api, offset, _PAGE)
+        page = await self._list.slice(offset, _PAGE)
         return page == threads[offset : offset + _PAGE]
 
     async def _with_new_top(self) -> list[Thread]:
-        for size in (_PAGE, _LONGEST_PAGE):
-            top = await thread_slice(self._api, 0, size)
+        for size in (_PAGE, MAX_PAGE):
+            top = await self._list.slice(0, size)
             if len(top) < size:
                 return top
             if top == self._threads[:size]:
@@ -93,13 +116,15 @@ class ThreadFeed(Poller):
         return await self._all()
 
     async def _all(self) -> list[Thread]:
-        pager = records.list_threads(self._api, max_items=DEFAULT_MAX_ITEMS)
-        return _merged(await pager.collect(), ())
+        entries, _ = await self._list.scan()
+        return by_last_update(self._list.unexpired(entries))
 
     async def _confirmed(self, read: Callable[[], Awaitable[list[Thread]]]) -> list[Thread]:
         """Beside a rollback a page can be short, so a thread is gone only if two reads agree."""
         threads = await read()
-        if threads is self._threads or set(map(_key, self._threads)) <= set(map(_key, threads)):
+        if threads is self._threads or set(map(thread_key, self._threads)) <= set(
+            map(thread_key, threads)
+        ):
             return threads
         return _merged(await read(), threads)
 

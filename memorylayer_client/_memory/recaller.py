@@ -12,6 +12,7 @@ from .._core.revisions import Json, contend
 from .._errors import ConflictError, MemoryLayerError, NotFoundError, PreconditionFailedError
 from .._resources.views.claims import note_holder
 from .._threads import records as threads
+from .._threads.creation import create_thread
 from .._transport.protocol import Authority, Transport
 from . import erasing, listing, requests, searching, writing
 from .hits import MemoryHit, MemoryType, to_hit
@@ -226,9 +227,7 @@ class Recaller(Client):
         """
         home = threads.home(self._api, self._ownership)
         if not thread_id:
-            return await threads.create_thread(
-                home, title=title, parent_id=parent_id, metadata=None
-            )
+            return await create_thread(home, title=title, parent_id=parent_id, metadata=None)
         thread = await threads.require_thread(home, thread_id)
         if parent_id is not None and thread.parent_id != parent_id:
             detail = f"its parent is {thread.parent_id!r}, not {parent_id!r}"

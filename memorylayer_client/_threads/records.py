@@ -1,31 +1,31 @@
-"""Thread records and the requests that manage them."""
+"""A thread's record, and the requests that read or change one."""
 
-import os
 import unicodedata
-from collections.abc import Mapping
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import Any
 
-import anyio
 import attrs
 
 from .._core.api import Api, ignore
 from .._core.converter import structure
-from .._core.create_mark import CREATE_MARK, without_create_mark
+from .._core.create_mark import without_create_mark
 from .._core.identity import USER_HOME
 from .._core.ids import path_segment
-from .._core.paging import Pager, Tokens
 from .._core.quirks import is_missing_thread
-from .._core.retry import is_transient, never_ran, retrying
-from .._errors import MemoryLayerError, NotFoundError, TransportError
-
-_MAX_PAGE = 200
+from .._core.retry import retrying
+from .._errors import NotFoundError, ServerError, TransportError
+from .._transport.protocol import Request
 
 _ROUTE = "/v1/threads/{thread_id}"
 _TITLE_LENGTH = 60
 _GO_PLACEHOLDER_TITLE = "New chat"
-_RECOVERY_PAGE = 20
-_CLOCK_SLACK = 0.25
+# PostgreSQL indexes at most 2,704 bytes, which the id shares with its workspace and user.
+_MAX_NEW_ID_BYTES = 2000
+
+# The PostgreSQL edition adds this to the metadata when a title is set.
+_TITLE_SOURCE = "title_source"
+# Where it has, this key holds what the application itself had under that name, if anything.
+_OWN_TITLE_SOURCE = "memorylayer_client_own_title_source"
 
 
 @attrs.frozen(kw_only=True)
@@ -71,9 +71,18 @@ def check_thread_id(thread_id: str) -> str:
     return thread_id
 
 
+async def check_new_thread_id(api: Api, thread_id: str) -> None:
+    """Refuse an id that not every edition can store, unless its thread is there already."""
+    size = len(check_thread_id(thread_id).encode())
+    if size > _MAX_NEW_ID_BYTES and await get_thread(api, thread_id) is None:
+        raise ValueError(
+            f"a new thread's id must be at most {_MAX_NEW_ID_BYTES} bytes of UTF-8, not {size}"
+        )
+
+
 def derive_title(text: str) -> str:
     """Return the start of a text on one line, cut between words where it has any."""
-    title = " ".join(text.split())
+    title = " ".join(text.replace("\0", "").split())
     if len(title) <= _TITLE_LENGTH:
         return title
     end = title.rfind(" ", _TITLE_LENGTH // 2, _TITLE_LENGTH)
@@ -89,7 +98,7 @@ def _continues(char: str) -> bool:
     return unicodedata.category(char)[0] == "M" or char == "\u200d" or "🏻" <= char <= "🏿"
 
 
-def _thread(api: Api, raw: dict[str, Any]) -> Thread:
+def thread_from(api: Api, raw: dict[str, Any]) -> Thread:
     if api.user_id is not None and raw["user_id"] not in (None, api.user_id):
         raise TransportError(
             "the server answered with a thread of another user than the authority's; "
@@ -97,15 +106,31 @@ def _thread(api: Api, raw: dict[str, Any]) -> Thread:
             permanent=True,
         )
     metadata = without_create_mark(raw["metadata"])
+    if isinstance(own := metadata.pop(_OWN_TITLE_SOURCE, None), dict):
+        metadata.pop(_TITLE_SOURCE, None)
+        metadata.update(own)
     renamed = {"parent_id": raw["parent_thread"], "archived": raw["hidden_at"] is not None}
     return structure(raw | renamed | {"metadata": metadata}, Thread)
+
+
+async def send_record(api: Api, request: Request) -> Thread:
+    """Send a request once, and return the thread in its reply."""
+    try:
+        return await api.once(request, lambda reply: thread_from(api, reply["thread"]))
+    except ServerError as error:
+        if error.status == 500 and b"\\u0000" in request.body.replace(b"\\\\", b""):
+            raise ValueError(
+                "this server cannot store the NUL character in a thread's title or metadata"
+            ) from error
+        raise
 
 
 async def change_thread(
     api: Api, method: str, thread_id: str, action: str = "", body: dict[str, Any] | None = None
 ) -> Thread:
     request = api.request(method, _ROUTE + action, check_thread_id(thread_id), body=body)
-    return await api.call(request, lambda reply: _thread(api, reply["thread"]))
+    label = f"{method} {request.path}"
+    return await retrying(api.retry, label, lambda: send_record(api, request))
 
 
 async def require_thread(api: Api, thread_id: str) -> Thread:
@@ -127,7 +152,7 @@ async def revive_thread(
     """Return the tenant and user, and the expiry. Only this route shows an expired thread."""
 
     def parse(reply: Any) -> tuple[tuple[str, str | None], datetime | None]:
-        thread, expiry = _thread(api, reply["thread"]), reply["thread"]["expires_at"]
+        thread, expiry = thread_from(api, reply["thread"]), reply["thread"]["expires_at"]
         time = datetime.fromisoformat(expiry) if expiry else None
         return (thread.tenant_id, thread.user_id), time and time.replace(tzinfo=time.tzinfo or UTC)
 
@@ -139,15 +164,40 @@ async def revive_thread(
         raise
 
 
+async def rename_thread(api: Api, thread_id: str, title: str) -> Thread:
+    return await _set_title(api, await require_thread(api, thread_id), title)
+
+
+async def _set_title(api: Api, before: Thread, title: str) -> Thread:
+    """Set the title, and leave `Thread.metadata` as it was."""
+    thread = await change_thread(api, "PUT", before.id, body={"title": title})
+    own = {name: value for name, value in before.metadata.items() if name == _TITLE_SOURCE}
+    if thread.metadata.get(_TITLE_SOURCE) != "user" or own.get(_TITLE_SOURCE) == "user":
+        return thread
+    # That edition merges the metadata that comes with a title, so this undoes nobody's update.
+    body = {"title": title, "metadata": {_OWN_TITLE_SOURCE: own}}
+    noted, was_merged = await api.call(
+        api.request("PUT", _ROUTE, before.id, body=body),
+        lambda reply: (
+            thread_from(api, reply["thread"]),
+            _TITLE_SOURCE in reply["thread"]["metadata"],
+        ),
+    )
+    if was_merged:
+        return noted
+    # It was the application that set the key just now, on a server that replaces metadata whole.
+    return await change_thread(api, "PUT", before.id, body={"metadata": thread.metadata})
+
+
 async def touch_thread(api: Api, thread_id: str, text: str) -> Thread:
     if not isinstance(text, str):
         raise ValueError(f"first_user_text must be text, not {type(text).__name__}")
-    request = api.request("GET", _ROUTE, check_thread_id(thread_id))
+    title, request = derive_title(text), api.request("GET", _ROUTE, check_thread_id(thread_id))
     thread, idle_action = await api.call(
-        request, lambda reply: (_thread(api, reply["thread"]), reply["thread"]["idle_action"])
+        request, lambda reply: (thread_from(api, reply["thread"]), reply["thread"]["idle_action"])
     )
-    if thread.title in (None, "", thread_id, _GO_PLACEHOLDER_TITLE) and text.strip():
-        return await change_thread(api, "PUT", thread_id, body={"title": derive_title(text)})
+    if thread.title in (None, "", thread_id, _GO_PLACEHOLDER_TITLE) and title:
+        return await _set_title(api, thread, title)
     # Only a PUT with a field moves `updated_at`, and sending the title could undo a rename.
     return await change_thread(api, "PUT", thread_id, body={"idle_action": idle_action or ""})
 
@@ -158,110 +208,3 @@ async def delete_thread(api: Api, thread_id: str) -> None:
     except NotFoundError as error:
         if not is_missing_thread(error):
             raise
-
-
-async def thread_slice(
-    api: Api, offset: int, limit: int, *, parent_id: str | None = None
-) -> list[Thread]:
-    """Return a stretch of the list by position, for pollers that compare it with what they know."""
-    query = {"parent_thread": parent_id, "offset": offset, "limit": limit}
-    request = api.request("GET", "/v1/threads", query=query)
-    return await api.call(request, lambda reply: [_thread(api, raw) for raw in reply["threads"]])
-
-
-def list_threads(
-    api: Api,
-    *,
-    parent_id: str | None = None,
-    include_archived: bool = False,
-    page_size: int = _MAX_PAGE,
-    max_items: int | None = None,
-    marked: dict[str, str] | None = None,
-) -> Pager[Thread]:
-    """Return a pager of threads. `marked` collects each one's create mark."""
-    if parent_id is not None:
-        check_thread_id(parent_id)
-    filters = {"parent_thread": parent_id, "include_hidden": include_archived}
-
-    def parse(reply: Any) -> list[Thread]:
-        if marked is not None:
-            marked.update((raw["id"], raw["metadata"].get(CREATE_MARK)) for raw in reply["threads"])
-        return [_thread(api, raw) for raw in reply["threads"]]
-
-    async def fetch(offset: int, limit: int) -> list[Thread]:
-        query = {**filters, "offset": offset, "limit": limit}
-        return await api.call(api.request("GET", "/v1/threads", query=query), parse)
-
-    from .._core.offsets import offset_pager  # A worker that lists nothing starts without it.
-
-    return offset_pager(
-        fetch,
-        key=lambda thread: f"{thread.user_id}/{thread.id}",
-        time=lambda thread: thread.updated_at,
-        tokens=Tokens(api, "threads", parent_id),
-        label=f"threads of workspace {api.workspace}",
-        page_size=page_size,
-        server_limit=_MAX_PAGE,
-        max_items=max_items,
-    )
-
-
-async def create_thread(
-    api: Api, *, title: str | None, parent_id: str | None, metadata: Mapping[str, Any] | None
-) -> Thread:
-    mark = os.urandom(16).hex()
-    body = {
-        "title": title,
-        "parent_thread": parent_id,
-        "ownership": "user" if api.workspace == USER_HOME else "workspace",
-        "metadata": {**(metadata or {}), CREATE_MARK: mark},
-    }
-    request = api.request("POST", "/v1/threads", body=body)
-    if parent_id is not None:
-        # The server answers an unknown parent with a 500.
-        await require_thread(api, parent_id)
-    failures: list[BaseException] = []
-    started = anyio.current_time()
-
-    async def made_so_far() -> list[Thread]:
-        """The list is by last update, so ours are among those updated since this call began."""
-        if all(map(never_ran, failures)):
-            return []
-        marks: dict[str, str] = {}
-        siblings = list_threads(
-            api, parent_id=parent_id, include_archived=True, page_size=_RECOVERY_PAGE, marked=marks
-        )
-        ours, horizon = [], None
-        async for thread in siblings:
-            elapsed = timedelta(seconds=anyio.current_time() - started + _CLOCK_SLACK)
-            horizon = horizon or thread.updated_at - elapsed
-            if thread.updated_at < horizon:
-                break
-            if marks[thread.id] == mark:
-                ours.append(thread)
-                if len(ours) == len(failures) + bool(created):
-                    break
-        return ours
-
-    async def attempt() -> Thread:
-        if found := await made_so_far():
-            twins.extend(found[:-1])
-            return found[-1]
-        try:
-            created.append(await api.once(request, lambda reply: _thread(api, reply["thread"])))
-        except MemoryLayerError as error:
-            failures.append(error)
-            raise
-        return created[0]
-
-    def worth_repeating(error: BaseException) -> bool:
-        return error in failures and is_transient(error)  # A listing has had its own retries.
-
-    created: list[Thread] = []
-    twins: list[Thread] = []
-    thread = await retrying(api.retry, "creating a thread", attempt, worth_repeating)
-    # An attempt that was given up on may have landed since.
-    for twin in await made_so_far() if created else twins:
-        if twin.id != thread.id:
-            await delete_thread(api, twin.id)
-    return thread

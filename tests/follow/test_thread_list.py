@@ -14,6 +14,7 @@ async def threads(store, count):
 
 
 @pytest.mark.parametrize("count", [5, 20, 45])
+@pytest.mark.both_editions
 async def test_the_list_comes_first_and_then_every_change(new_store, store, count):
     async def expect(*names):
         assert await take(events, len(names), quiet=0.5) == list(names)
@@ -37,6 +38,7 @@ async def test_the_list_comes_first_and_then_every_change(new_store, store, coun
     await expect(f"-{made[4]}", "t3")
 
 
+@pytest.mark.sqlite_only("a list by creation has to be read whole")
 async def test_any_number_of_idle_followers_make_one_small_request_a_poll(
     transport, new_store, store
 ):
@@ -53,6 +55,7 @@ async def test_any_number_of_idle_followers_make_one_small_request_a_poll(
     assert {len(names) for names in seen} == {85}
 
 
+@pytest.mark.both_editions
 async def test_this_stores_own_changes_show_at_the_next_poll_and_are_never_undone(store):
     made = await threads(store, 30)
     async with running(store.follow_threads()) as [seen]:
@@ -77,3 +80,31 @@ async def test_one_short_page_removes_no_thread(transport, new_store, store):
     lies.append(True)
     assert await take(events, 0) == []
     assert not lies
+
+
+async def test_in_a_long_list_by_creation_every_change_is_found(
+    postgresql, store, new_store, workspace
+):
+    await store.create_thread("first")
+    postgresql.sql(f"""
+        INSERT INTO threads (id, title, workspace_id, tenant_id, metadata, message_count,
+            context_id, last_decomposed_index, ownership, created_at, updated_at)
+        SELECT 't' || n, 't' || n, workspace_id, tenant_id, metadata, 0, context_id, 0, ownership,
+            created_at - n * interval '1 s', created_at - n * interval '1 s'
+        FROM threads, generate_series(1, 620) n WHERE workspace_id = '{workspace}'
+    """)
+    backend = new_store()
+    async with running(backend.follow_threads()) as [seen]:
+        await anyio.sleep(0.1)
+        assert len(seen) == 621
+        await store.append_messages("t150", numbered(1))
+        await backend.archive_thread("t610")
+        await anyio.sleep(1.2)
+        assert seen[621:] == ["-t610", "t150"]
+        await store.append_messages("t600", numbered(1))
+        postgresql.sql(f"""
+            UPDATE threads SET expires_at = now() WHERE workspace_id = '{workspace}' AND id = 't5'
+        """)
+        await anyio.sleep(4)
+        assert sorted(seen[623:]) == ["-t5", "t600"]
+    assert backend.threads == tuple(await store.list_threads().collect())

@@ -6,9 +6,20 @@ import pytest
 from memorylayer_client import Authority, NotFoundError, Request, Store, TransportError
 from memorylayer_client._threads.records import derive_title
 from memorylayer_client.testing import FaultyTransport
-from tests.support import ONCE, Meter, Via, gather, get, ids, is_write, numbered
+from tests.support import (
+    ONCE,
+    Meter,
+    Via,
+    append_raw,
+    foreign_row,
+    gather,
+    get,
+    ids,
+    is_write,
+    numbered,
+)
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.both_editions]
 
 
 async def test_a_thread_can_be_made_renamed_archived_restored_and_deleted(store):
@@ -57,6 +68,7 @@ async def test_an_awkward_id_reaches_exactly_its_own_thread(store, name):
     assert ids(await store.load_history("a")) == ["m1"]
 
 
+@pytest.mark.sqlite_only("only it can delete a workspace")
 async def test_a_name_from_an_enum_stands_for_its_value(store, transport, workspace):
     names = enum.Enum("Names", {"SUPPORT": "help-desk", "TEAM": workspace}, type=str)
     meter = Meter(transport)
@@ -81,11 +93,6 @@ async def test_an_id_that_would_reach_something_else_is_refused(transport, new_s
         with pytest.raises(ValueError, match="thread id"):
             await method(name)
     assert recorder.requests == []
-
-
-async def test_listing_goes_past_the_servers_page(store):
-    made = [await store.create_thread() for _ in range(205)]
-    assert await store.list_threads().collect() == made[::-1]
 
 
 @pytest.mark.parametrize("change", ["add", "delete", "update"])
@@ -166,6 +173,69 @@ async def test_metadata_is_replaced_whole(store):
     assert (await store.update_thread(thread.id, metadata={})).metadata == {}
 
 
+@pytest.mark.parametrize("own", [{}, {"title_source": "model"}, {"title_source": "user"}])
+async def test_a_new_title_leaves_the_metadata_as_it_was(store, own):
+    metadata = {"pinned": True, **own}
+    thread = await store.create_thread(metadata=metadata)
+    assert (await store.touch_thread(thread.id, "Hello")).metadata == metadata
+    assert (await store.rename_thread(thread.id, "Plans")).metadata == metadata
+    assert [one.metadata async for one in store.list_threads()] == [metadata]
+    assert (await store.update_thread(thread.id, metadata=own)).metadata == own
+    assert (await store.rename_thread(thread.id, "Trips")).metadata == own
+
+
+@pytest.mark.parametrize("after", [1, 2])
+@pytest.mark.parametrize("update", [{"b": 2}, {"b": 2, "title_source": "user"}])
+async def test_a_rename_keeps_what_is_stored_beside_it(transport, new_store, store, after, update):
+    async def send(request):
+        response = await meter.send(request)
+        if len(meter.requests) == after:
+            await store.update_thread(thread.id, metadata=update)
+        return response
+
+    thread, meter = await store.create_thread(metadata={"a": 1}), Meter(transport)
+    await new_store(Via(send)).rename_thread(thread.id, "Plans")
+    stored = await store.get_thread(thread.id)
+    assert (stored.title, stored.metadata.get("a"), stored.metadata["b"]) == ("Plans", None, 2)
+
+
+async def test_a_nul_is_kept_or_refused_at_once(transport, new_store, edition):
+    store = new_store(meter := Meter(transport))
+    thread = await store.create_thread("\\u0000")
+    for call, field, expected in [
+        (store.create_thread("a\0"), "title", "a\0"),
+        (store.create_thread(metadata={"\0": 1}), "metadata", {"\0": 1}),
+        (store.rename_thread(thread.id, "\\\0"), "title", "\\\0"),
+        (store.update_thread(thread.id, metadata={"a": ["\0"]}), "metadata", {"a": ["\0"]}),
+    ]:
+        meter.reset()
+        if edition == "sqlite":
+            assert getattr(await call, field) == expected
+        else:
+            with pytest.raises(ValueError, match="NUL"):
+                await call
+        assert sum(map(is_write, meter.requests)) == 1
+    assert (await store.touch_thread((await store.create_thread()).id, "a\0b")).title == "ab"
+
+
+LONG_ID = "".join(chr(0x4E00 + number * 7919 % 20_000) for number in range(1000))
+
+
+async def test_a_new_thread_needs_an_id_that_every_edition_can_store(store):
+    await store.save_history(LONG_ID[:666], numbered(1))
+    for write in (store.save_history, store.append_messages):
+        with pytest.raises(ValueError, match="at most 2000 bytes"):
+            await write(LONG_ID, numbered(1))
+    assert ids(await store.list_threads().collect()) == [LONG_ID[:666]]
+
+
+@pytest.mark.sqlite_only("only it can hold such a thread")
+async def test_a_thread_that_has_a_longer_id_already_can_be_written_to(store, raw):
+    append_raw(raw, LONG_ID, foreign_row("old")).raise_for_status()
+    await store.append_messages(LONG_ID, numbered(1))
+    assert ids(await store.load_history(LONG_ID)) == ["old", "m1"]
+
+
 async def test_ping_is_one_request_that_raises_what_a_call_would(transport, new_store):
     faulty = FaultyTransport(transport, script=[None, "drop"])
     await new_store(faulty).ping()
@@ -174,6 +244,7 @@ async def test_ping_is_one_request_that_raises_what_a_call_would(transport, new_
     assert [request.method for request in faulty.requests] == ["GET", "GET"]
 
 
+@pytest.mark.sqlite_only("only it can delete a workspace")
 async def test_a_store_forgets_what_a_deleted_workspace_held(store):
     await store.refresh()
     await store.save_history("t", numbered(1))

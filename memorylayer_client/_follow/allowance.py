@@ -1,0 +1,125 @@
+"""The share of a rate limit that one user's polls may spend, so that writes find room.
+
+It is a token bucket. A poll takes a ticket and waits until the bucket has paid for it. The poll's
+further requests go on credit, which the tickets behind it pay off, so that a poll is seldom held up
+halfway. With no limit in sight, nothing waits.
+"""
+
+import contextlib
+import math
+import time
+from collections import deque
+from collections.abc import Mapping
+from email.utils import parsedate_to_datetime
+
+import anyio
+
+from .._core.replies import refusal
+from .._core.retry import ROUNDED_OFF
+from .._transport.protocol import Request, Response, Transport
+
+_BURST = _CREDIT = 5
+# Until the first reply has told of any limit, many new followers must not use it up.
+_FIRST_SPACING = 0.02
+_LONGEST_SLEEP = 1.0  # The spacing can change during a wait.
+_LONGEST_WINDOW = 3600.0
+
+_KEPT_FOR_WRITES = 1 / 3
+_FEWEST_POLLS_A_WINDOW = 4
+
+# For a limit that only its refusals show.
+_SHORTEST_WINDOW = 5.0
+_WINDOWS_TO_DOUBLE = 10
+_REMEMBERED_REQUESTS = 1000
+
+
+class Allowance:
+    """The transport that polls go through. It learns the limit from their replies."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self.spacing = _FIRST_SPACING
+        """The seconds that it takes to earn a request."""
+        self._issued = self._admitted = self._prepaid = 0
+        self._earned = float(_BURST)  # The tickets up to this number are paid for.
+        self._earned_at = self._paused_until = anyio.current_time()
+        self._limit = self._window = 0.0
+        self._sent: deque[float] = deque(maxlen=_REMEMBERED_REQUESTS)
+        self._refused_at, self._spacing_after_refusal = -math.inf, 0.0
+
+    def take_ticket(self) -> int:
+        self._earn()
+        self._issued += 1
+        return self._issued
+
+    async def admit(self, ticket: int) -> None:
+        """Wait until a poll may begin. That pays for its first request."""
+        await self._until_earned(ticket)
+        self._admitted, self._prepaid = max(self._admitted, ticket), self._prepaid + 1
+
+    async def send(self, request: Request) -> Response:
+        if self._prepaid:
+            self._prepaid -= 1
+        else:
+            await self._until_earned(self._admitted - _CREDIT)
+            self._earned -= 1
+        self._sent.append(anyio.current_time())
+        response = await self._transport.send(request)
+        self._earn()
+        self._learn(request, response)
+        return response
+
+    def _earn(self) -> None:
+        now = anyio.current_time()
+        if now >= self._paused_until:
+            elapsed = now - max(self._earned_at, self._paused_until)
+            gain = elapsed / self.spacing if self.spacing else math.inf
+            self._earned, self._earned_at = min(self._earned + gain, self._issued + _BURST), now
+
+    async def _until_earned(self, ticket: int) -> None:
+        while True:
+            self._earn()
+            pause = self._paused_until - anyio.current_time()
+            wait = max(pause, (ticket - self._earned) * self.spacing)
+            if wait < 0.001:
+                return
+            await anyio.sleep(min(wait, _LONGEST_SLEEP))
+
+    def _learn(self, request: Request, response: Response) -> None:
+        now, stated = anyio.current_time(), _stated_limit(response.headers)
+        if stated:
+            limit, remaining, resets_in = stated
+            self._window = max(resets_in, self._window if limit == self._limit else 1.0)
+            self._limit = limit
+            # What remains counts the user's writes and other processes too, so polls yield to both.
+            spare = remaining - limit * _KEPT_FOR_WRITES
+            self.spacing = self._window / max(spare, min(_FEWEST_POLLS_A_WINDOW, limit / 2))
+        if response.status == 429:
+            delay = min(refusal(request, response).retry_after or 0.0, _LONGEST_WINDOW)
+            if not stated and now >= self._paused_until:
+                self._halve_the_rate(max(delay, _SHORTEST_WINDOW))
+            self._paused_until = max(self._paused_until, now + delay + ROUNDED_OFF)
+        elif not stated and response.status < 500:  # A proxy's error page says nothing of a limit.
+            doublings = (now - self._refused_at) / (_WINDOWS_TO_DOUBLE * max(self._window, 1.0))
+            self.spacing = self._spacing_after_refusal * 0.5**doublings
+
+    def _halve_the_rate(self, window: float) -> None:
+        """Without headers, only trying a little faster shows that the limit was raised."""
+        now = anyio.current_time()
+        sent = sum(at > now - window for at in self._sent)
+        self._window, self._refused_at = window, now
+        self.spacing = self._spacing_after_refusal = window / max(sent / 2, _FEWEST_POLLS_A_WINDOW)
+
+
+def _stated_limit(headers: Mapping[str, str]) -> tuple[float, float, float] | None:
+    """Return the limit, the requests that remain of it, and the seconds until it starts afresh."""
+    try:
+        limit, remaining, reset = (
+            int(headers[f"x-ratelimit-{name}"][:20]) for name in ("limit", "remaining", "reset")
+        )
+    except (KeyError, ValueError):
+        return None
+    now = time.time()
+    with contextlib.suppress(KeyError, ValueError, OverflowError):
+        now = parsedate_to_datetime(headers["date"]).timestamp()  # The clock that `reset` is by.
+    return (limit, remaining, min(reset - now, _LONGEST_WINDOW)) if limit > 0 else None

@@ -1,0 +1,81 @@
+"""Creating a thread exactly once, on a route that takes neither an id nor an idempotency key.
+
+The request carries a random mark in its metadata. If its reply is lost, the mark finds the thread.
+"""
+
+import os
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+import anyio
+
+from .._core.api import Api
+from .._core.create_mark import CREATE_MARK
+from .._core.identity import USER_HOME
+from .._core.retry import is_transient, never_ran, retrying
+from .._errors import MemoryLayerError
+from .listing import SAMPLE, Entry, Order, ThreadList
+from .records import Thread, delete_thread, require_thread, send_record
+
+# How far the clocks of a server's replicas may be apart.
+_CLOCK_SLACK = 30.0
+
+
+async def create_thread(
+    api: Api, *, title: str | None, parent_id: str | None, metadata: Mapping[str, Any] | None
+) -> Thread:
+    mark = os.urandom(16).hex()
+    body = {
+        "title": title,
+        "parent_thread": parent_id,
+        "ownership": "user" if api.workspace == USER_HOME else "workspace",
+        "metadata": {**(metadata or {}), CREATE_MARK: mark},
+    }
+    request = api.request("POST", "/v1/threads", body=body)
+    if parent_id is not None:
+        # The server answers an unknown parent with a 500.
+        await require_thread(api, parent_id)
+    siblings = ThreadList(api, parent_id, include_archived=True)
+    failures: list[BaseException] = []
+    created: list[Thread] = []
+    twins: list[Thread] = []
+    started = anyio.current_time()
+
+    def ours(entries: list[Entry]) -> list[Thread]:
+        return [entry.thread for entry in entries if entry.create_mark == mark]
+
+    def is_far_enough(entries: list[Entry]) -> bool:
+        """By creation or by last update, ours are among those since this call began."""
+        time = (siblings.order or Order.BY_CREATION).time
+        times = [time(entry.thread) for entry in entries]
+        elapsed = timedelta(seconds=anyio.current_time() - started + _CLOCK_SLACK)
+        has_all = len(ours(entries)) == len(failures) + len(created)
+        return has_all or (bool(times) and max(times) - min(times) > elapsed)
+
+    async def made_so_far() -> list[Thread]:
+        if all(map(never_ran, failures)):
+            return []
+        entries, _ = await siblings.scan(is_far_enough, page_size=SAMPLE)
+        return ours(entries)
+
+    async def attempt() -> Thread:
+        if found := await made_so_far():
+            twins.extend(found[:-1])
+            return found[-1]
+        try:
+            created.append(await send_record(api, request))
+        except MemoryLayerError as error:
+            failures.append(error)
+            raise
+        return created[0]
+
+    def worth_repeating(error: BaseException) -> bool:
+        return error in failures and is_transient(error)  # A listing has had its own retries.
+
+    thread = await retrying(api.retry, "creating a thread", attempt, worth_repeating)
+    # An attempt that was given up on may have landed since.
+    for twin in await made_so_far() if created else twins:
+        if twin.id != thread.id:
+            await delete_thread(api, twin.id)
+    return thread
