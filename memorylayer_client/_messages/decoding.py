@@ -28,8 +28,19 @@ def decode(data: object, kind: type[M]) -> M:
     try:
         return _converter.structure(data, kind)
     except Exception as error:
-        problems = cattrs.transform_error(error, kind.__name__, _reason)
-        raise ValueError("; ".join(problems[:3])) from None
+        raise _explained(error, kind.__name__) from None
+
+
+def decode_parts(data: list[Any]) -> list[Part]:
+    """Like `decode`, for a message's content."""
+    try:
+        return _parts_hook(data, None)
+    except Exception as error:
+        raise _explained(error, "content") from None
+
+
+def _explained(error: Exception, name: str) -> ValueError:
+    return ValueError("; ".join(cattrs.transform_error(error, name, _reason)[:3]))
 
 
 def _reason(error: BaseException, _kind: object) -> str:
@@ -45,23 +56,26 @@ def _model_hook(kind: Any) -> _Hook:
         for name, annotation in types.items()
     }
     structure = make_dict_structure_fn(kind, _converter, **hooks)
+    names = frozenset(types)
 
     def hook(data: Any, _kind: object) -> Any:
-        known: dict[str, Any] = {}
-        for name, value in _an_object(data, dict).items():
-            if name not in types:
-                known.setdefault("extra", {})[name] = value
-            elif value is not None:
-                known[name] = value
-        return structure(known, kind)
+        if type(data) is not dict or not names.issuperset(data) or None in data.values():
+            data = _sorted_out(_an_object(data, dict), names)
+        return structure(data, kind)
 
     return hook
 
 
+def _sorted_out(data: dict[str, Any], names: frozenset[str]) -> dict[str, Any]:
+    known = {name: value for name, value in data.items() if name in names and value is not None}
+    extra = {name: value for name, value in data.items() if name not in names}
+    return known | {"extra": extra} if extra else known
+
+
 def _part(data: Any, _kind: object) -> Any:
-    name = _an_object(data, dict).pop("type", None)
+    name = data.pop("type", None) if type(data) is dict else None
     if type(name) is not str:
-        raise ValueError("a part's type must be text")
+        raise ValueError("a part must be a dict, and its type must be text")
     kind = PART_TYPES.get(name)
     return _model_hook(kind)(data, kind) if kind else UnknownPart(name, extra=data)
 
@@ -91,3 +105,4 @@ _converter.register_structure_hook_factory(
 )
 _converter.register_structure_hook(Part, _part)
 _converter.register_structure_hook_factory(_is_a(tuple), _tuple_hook)
+_parts_hook: Callable[[Any, Any], list[Part]] = _converter.get_structure_hook(list[Part])

@@ -44,6 +44,9 @@ class MessageAddress(OpenModel):
     """Tracing context."""
 
 
+NO_ADDRESS = MessageAddress()
+
+
 @attrs.frozen(slots=False, repr=False, kw_only=True)
 class MessageRef(OpenModel):
     """The messages that a message answers, edits or was spawned by."""
@@ -80,7 +83,7 @@ class ChatMessage(OpenModel):
     """Its parts, in order. A string given here becomes a `TextPart`."""
     created_at: str | None = None
     """The writer's time, in ISO 8601. It has no effect on the order."""
-    addr: MessageAddress = attrs.field(factory=MessageAddress)
+    addr: MessageAddress = NO_ADDRESS
     """Where it came from."""
     meta: dict[str, Any] = attrs.field(factory=dict)
     """The caller's own JSON."""

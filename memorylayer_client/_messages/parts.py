@@ -1,6 +1,6 @@
 """The content parts of the messaging spec, version 1."""
 
-from typing import Any, ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, NoReturn, get_args
 
 import attrs
 
@@ -9,11 +9,25 @@ from .._core.converter import as_tuple
 _Progress = Literal["pending", "running", "completed", "failed", "cancelled"]
 
 
+class _NoKeys(dict[str, Any]):
+    def _refuse(self, *_args: object, **_kwargs: object) -> NoReturn:
+        raise TypeError("messages and parts are frozen; set `extra` with attrs.evolve")
+
+    __setitem__ = __ior__ = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ()
+
+
+# An empty dict that stays so. With it, a text or an empty address can be shared by its holders.
+NO_KEYS = _NoKeys()
+
+
 @attrs.frozen(slots=False, repr=False)
 class OpenModel:
     """An object of the spec, which is open to keys that it does not list."""
 
-    extra: dict[str, Any] = attrs.field(factory=dict, kw_only=True)
+    extra: dict[str, Any] = attrs.field(default=NO_KEYS, kw_only=True)
     """The keys that this version does not know, which are written back as they came."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:

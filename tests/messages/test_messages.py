@@ -11,12 +11,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scitrera_messaging_spec.memorylayer import from_memorylayer_message, to_memorylayer_payload
 
-from memorylayer_client import ChatMessage, TextPart, ToolCallPart, ToolResultPart, UnknownPart
+from memorylayer_client import (
+    ChatMessage,
+    MessageAddress,
+    TextPart,
+    ToolCallPart,
+    ToolResultPart,
+    UnknownPart,
+)
 from memorylayer_client._messages.copying import detached
 from memorylayer_client._transcript.rows.codec import decode_row, encode_row
 from memorylayer_client._transcript.rows.row import row_id
 
-text = st.text(max_size=6)
+# Other readers see a NUL as ␀.
+text = st.text(st.characters(codec="utf-8", exclude_characters="\x00"), max_size=6)
 scalars = st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | text
 values = st.recursive(
     scalars,
@@ -95,7 +103,7 @@ PARTS = {
 }
 messages = st.fixed_dictionaries(
     {
-        "id": st.text(min_size=1, max_size=6),
+        "id": text.filter(bool),
         "role": st.sampled_from(["user", "assistant", "system", "tool"]),
         # The spec's reader fills these two in from the row when they are absent.
         "created_at": st.just("2026-01-02T03:04:05Z"),
@@ -117,7 +125,10 @@ def test_the_spec_reads_what_we_write(data):
     theirs = spec.ChatMessage.model_validate(data)
     if theirs.addr.workspace_id:
         theirs.meta["app_workspace"] = theirs.addr.workspace_id
-    assert from_memorylayer_message(row) == theirs
+    read = from_memorylayer_message(row)
+    if "scitrera" in read.meta:
+        assert list(read.meta.pop("scitrera")) == ["memorylayer_client_exact"]
+    assert read == theirs
 
 
 @given(messages)
@@ -218,13 +229,19 @@ def test_a_message_that_0_2_pickled_has_the_fields_that_it_left_out():
     assert pickle.loads(pickled) == ChatMessage(id="m", role="user")
 
 
+def test_nobody_can_fill_the_empty_extra_that_models_share():
+    with pytest.raises(TypeError, match=r"attrs\.evolve"):
+        ChatMessage.user("a").addr.extra["k"] = 1
+    assert MessageAddress().extra == {}
+
+
 def test_null_is_read_as_absent():
     data = {"id": "m", "role": "user", "meta": None, "content": [{"type": "text", "text": None}]}
     assert ChatMessage.from_dict(data) == ChatMessage(id="m", role="user", content="")
 
 
 def mutables(value):
-    if isinstance(value, dict | list):
+    if type(value) in (dict, list):
         yield id(value)
     if attrs.has(type(value)):
         value = list(vars(value).values())

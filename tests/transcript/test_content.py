@@ -2,7 +2,9 @@ import json
 import uuid
 from datetime import UTC, datetime
 
+import attrs
 import pytest
+import scitrera_messaging_spec.memorylayer as spec
 
 from memorylayer_client import (
     ChatMessage,
@@ -12,10 +14,13 @@ from memorylayer_client import (
     UnknownPart,
     UnreadableMessageError,
 )
+from memorylayer_client.formats import from_openai, to_openai
 from memorylayer_client.testing import FaultyTransport
-from tests.support import append_raw, foreign_row, ids, is_write, numbered, stored_ids
+from tests.support import append_raw, foreign_row, ids, is_write, numbered, stored_ids, stored_rows
 
 pytestmark = pytest.mark.anyio
+
+ONLY_SQLITE_TAKES_IT = pytest.mark.sqlite_only("PostgreSQL returns text that looks like JSON")
 
 
 def nested(depth):
@@ -25,6 +30,70 @@ def nested(depth):
     return value
 
 
+AWKWARD = {
+    "zebra": "a\x00b␀",
+    "k\x00": [1e16, 10**16, 1e23, -1.5e300, 0.0, -0.0, 2**80, 1e-7, 5e-324],
+    "k␀": [{"b": 1, "a": 2}, {"a": 1, "b": 2}, {"b": "\x00", "a": "␀"}],
+    "é": {},
+    "ab": None,
+}
+
+
+def exactly(messages):
+    """Equality alone overlooks the order of keys, and takes -0.0 for 0."""
+    return json.dumps([message.to_dict() for message in messages])
+
+
+@pytest.mark.both_editions
+async def test_nul_floats_and_the_order_of_keys_come_back_exactly(new_store):
+    sent = [
+        ChatMessage.assistant("\x00", ToolCallPart(id="c\x00", name="f", args=AWKWARD)),
+        ChatMessage.tool("c\x00", [AWKWARD, AWKWARD], meta=AWKWARD),
+        ChatMessage(
+            id="m", role="user", content=[UnknownPart("\x00", extra=AWKWARD)], extra=AWKWARD
+        ),
+    ]
+    await new_store().save_history("t", sent)
+    assert exactly(await new_store().load_history("t")) == exactly(sent)
+    again = await new_store().save_history("t", sent)
+    assert (again.appended, again.changed) == ((), ())
+
+
+@pytest.mark.both_editions
+async def test_a_message_with_nul_in_its_id_can_be_updated_and_replaced(new_store):
+    first, twin = ChatMessage.user("one", id="a\x00"), ChatMessage.user("two", id="a␀")
+    await new_store().save_history("t", [first, twin])
+    changed = attrs.evolve(first, content="\x00", meta={"big": 1e23})
+    await new_store().update_message("t", changed)
+    assert await new_store().load_history("t") == [changed, twin]
+    other = ChatMessage.user("three")
+    await new_store().replace_messages("t", [first.id], [other])
+    assert sorted(ids(await new_store().load_history("t"))) == sorted([twin.id, other.id])
+
+
+@pytest.mark.both_editions
+@pytest.mark.parametrize(
+    "arguments", ['{"query":"a\\u0000","n":1e+16,"by":{"z":-0.0,"a":1}}', '{"to": "Oslo", "a": 1}']
+)
+async def test_a_providers_argument_string_comes_back_byte_for_byte(new_store, arguments):
+    call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    await new_store().save_history("t", from_openai([{"role": "assistant", "tool_calls": [call]}]))
+    assert to_openai(await new_store().load_history("t"))[0]["tool_calls"] == [call]
+
+
+@pytest.mark.both_editions
+async def test_another_clients_changed_copy_loads_as_that_client_wrote_it(store, raw):
+    await store.save_history("t", [ChatMessage.tool("c", {"text": "a\x00", "n": 1e23})])
+    copy = spec.from_memorylayer_message(stored_rows(raw, "t")[0])
+    copy.content[0].output = output = {"m": 10**23 + 1, "note": "b␀"}
+    append_raw(raw, "copies", spec.to_memorylayer_payload(copy)).raise_for_status()
+    [loaded] = await store.load_history("copies")
+    assert (json.dumps(loaded.content[0].output), loaded.meta) == (json.dumps(output), {})
+    await store.save_history("relayed", [ChatMessage.from_dict(copy.model_dump())])
+    assert (await store.load_history("relayed"))[0].content == loaded.content
+
+
+@pytest.mark.both_editions
 async def test_nul_is_kept_and_only_a_lone_surrogate_is_replaced(new_store):
     sent = [ChatMessage.user("a\x00b"), ChatMessage.user("日本\ud83d語😀", meta={"\ud83d": 1})]
     await new_store().save_history("t", sent)
@@ -88,12 +157,14 @@ async def test_bad_content_is_refused_before_any_write(transport, new_store, met
     assert not any(map(is_write, recorder.requests))
 
 
+@pytest.mark.both_editions
 async def test_the_deepest_value_that_is_accepted_can_be_read(new_store):
     sent = [ChatMessage.tool("c", nested(240), meta={"deep": nested(239)})]
     await new_store().save_history("t", sent)
     assert await new_store().load_history("t") == sent
 
 
+@pytest.mark.both_editions
 async def test_a_new_client_loads_equal_messages(new_store):
     calls = [ToolCallPart(id=f"c{n}", name="f", args={"n": n, "big": 2**80}) for n in (1, 2)]
     sent = [
@@ -117,7 +188,7 @@ async def test_rows_from_the_official_sdk_load_and_are_not_saved_again(new_store
     assert (await new_store().save_history("t", loaded)).appended == ()
 
 
-@pytest.fixture(params=["by the server", "by us"])
+@pytest.fixture(params=[pytest.param("by the server", marks=ONLY_SQLITE_TAKES_IT), "by us"])
 def spoiled(request, raw):
     """A thread of m1 to m9 with an undecodable row after m3."""
     content = json.dumps([{"a": 1}])

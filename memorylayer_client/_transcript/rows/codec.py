@@ -6,9 +6,11 @@ from typing import Any
 import attrs
 
 from ..._core.jsonable import dump
-from ..._messages.decoding import decode
+from ..._messages.decoding import decode, decode_parts
 from ..._messages.encoding import encode
-from ..._messages.message import ChatMessage
+from ..._messages.message import NO_ADDRESS, ChatMessage, MessageAddress, MessageRef
+from ..._messages.parts import NO_KEYS, Part
+from .exact import protect, restore, unordered
 from .marks import UNMARKED, Mark, decode_mark, encode_mark, parse_time
 from .row import Row
 
@@ -17,9 +19,11 @@ MAX_MESSAGE_BYTES = 32 * 1024 * 1024
 _ROLES = ("user", "assistant", "system", "tool")
 _NAMESPACE = "scitrera"
 _ORIGIN = "app_workspace"
-# Our additions to the namespace: unknown top-level keys, a sign that _ORIGIN is ours, and the mark.
-_EXTRA, _ADDED_ORIGIN, _MARK = "extra_fields", "added_app_workspace", "memorylayer_client_mark"
-_SPECS_KEYS = {"schema_version", "message_id", "created_at", "addr", "ref"}
+_SPECS_KEYS = ("schema_version", "message_id", "created_at", "addr", "ref")
+# Our additions to the namespace: unknown top-level keys, a sign that _ORIGIN is ours, the mark,
+# and the hints of `exact.py`.
+_EXTRA, _ADDED_ORIGIN = "extra_fields", "added_app_workspace"
+_MARK, _HINTS = "memorylayer_client_mark", "memorylayer_client_exact"
 _RESERVED = {*_SPECS_KEYS, _EXTRA, _ADDED_ORIGIN, _MARK}
 _FIELDS = attrs.fields_dict(ChatMessage).keys() - {"extra"}
 
@@ -43,10 +47,12 @@ def encode_row(
             raise ValueError("its id holds a lone surrogate")
         if strict and data["role"] not in _ROLES:
             raise ValueError(f"its role must be one of {_ROLES}")
-        blocks, metadata = [_block(part) for part in data["content"]], _metadata(data, origin)
-        if mark is not UNMARKED:
-            metadata[_NAMESPACE][_MARK] = encode_mark(mark, row_id)
-        body = dump({"id": row_id, "role": data["role"], "content": blocks, "metadata": metadata})
+        metadata = _metadata(data, origin, None if mark is UNMARKED else encode_mark(mark, row_id))
+        blocks = list(map(_block, message.content, data["content"]))
+        row = {"id": row_id, "role": data["role"], "content": blocks, "metadata": metadata}
+        if hints := protect(row):
+            row["metadata"][_NAMESPACE][_HINTS] = hints
+        body = dump(row)
     except ValueError as error:
         raise ValueError(f"message {message.id!r:.80}: {error}") from None
     if len(body) > MAX_MESSAGE_BYTES:
@@ -66,31 +72,43 @@ def as_stored(message: ChatMessage) -> ChatMessage:
     return decode_row(raw | {"message_index": 0, "created_at": "2000-01-01"}).message or message
 
 
-def _block(part: dict[str, Any]) -> dict[str, Any]:
-    data = dict(part)
+def _block(part: Part, data: dict[str, Any]) -> dict[str, Any]:
     block = {"type": data.pop("type")}
     if block["type"] == "text":
         block["text"] = data.pop("text", "")
-    return block | {"data": data} if data or block["type"] != "text" else block
+    if data or block["type"] != "text":
+        block["data"] = data if len(part.extra) > 1 else unordered(data)
+    return block
 
 
-def _metadata(data: dict[str, Any], origin: str | None) -> dict[str, Any]:
+def _metadata(
+    data: dict[str, Any], origin: str | None, mark: dict[str, Any] | None
+) -> dict[str, Any]:
     meta, addr = data.get("meta", {}), data.get("addr", {})
     callers = meta.get(_NAMESPACE, {})
     if not isinstance(callers, dict) or not _RESERVED.isdisjoint(callers):
         raise ValueError(f"meta[{_NAMESPACE!r}] must be a dict without {sorted(_RESERVED)}")
+    # A message that another client read from one of our rows has that row's hints.
+    callers.pop(_HINTS, None)
     own = {**callers, "message_id": data["id"]}
-    own |= {name: data[name] for name in ("schema_version", "created_at", "ref") if name in data}
+    own |= {name: data[name] for name in ("schema_version", "created_at") if name in data}
+    if "ref" in data:
+        own["ref"] = unordered(data["ref"])
     if addr:
-        own["addr"] = addr
+        own["addr"] = unordered(addr)
     if extra := {name: value for name, value in data.items() if name not in _FIELDS}:
         own[_EXTRA] = extra
-    metadata = {**meta, _NAMESPACE: own}
+    if mark:
+        if "retires" in mark:
+            mark["retires"] = unordered(mark["retires"])
+        own[_MARK] = unordered(mark)
+    metadata = dict(meta)
     if addr.get("workspace_id"):
         metadata.setdefault(_ORIGIN, addr["workspace_id"])
     elif origin and _ORIGIN not in metadata:
         metadata[_ORIGIN], own[_ADDED_ORIGIN] = origin, True
-    return metadata
+    metadata[_NAMESPACE] = own if len(callers) > 1 else unordered(own)
+    return metadata if len(meta) > 1 else unordered(metadata)
 
 
 def decode_row(raw: dict[str, Any]) -> Row:
@@ -98,8 +116,10 @@ def decode_row(raw: dict[str, Any]) -> Row:
     own_id, index, created_at = raw["id"], raw["message_index"], raw["created_at"]
     if type(own_id) is not str or type(index) is not int or type(created_at) is not str:
         raise ValueError("a row's id, index or time has the wrong type")
-    meta = raw["metadata"] or {}
-    own = meta[_NAMESPACE] if type(meta.get(_NAMESPACE)) is dict else {}
+    own = _namespace(raw)
+    if _HINTS in own:
+        restore(raw, own.pop(_HINTS))
+        own = _namespace(raw)
     message_id = own.pop("message_id", None)
     if not message_id or type(message_id) is not str:
         # Not written through the spec, so the row's own id and time are all that it has.
@@ -109,12 +129,15 @@ def decode_row(raw: dict[str, Any]) -> Row:
     try:
         if _MARK in own:
             row.mark = decode_mark(own.pop(_MARK), own_id)
-        data = _spec_fields(meta, own)
-        data["id"], data["role"], data["content"] = message_id, raw["role"], _parts(raw["content"])
-        row.message = decode(data, ChatMessage)
+        row.message = _message(message_id, raw, own)
     except (ValueError, TypeError, AttributeError, LookupError) as error:
         row.problem = str(error)
     return row
+
+
+def _namespace(raw: dict[str, Any]) -> dict[str, Any]:
+    own = (raw["metadata"] or {}).get(_NAMESPACE)
+    return own if type(own) is dict else {}
 
 
 def _parts(content: Any) -> list[dict[str, Any]]:
@@ -123,23 +146,35 @@ def _parts(content: Any) -> list[dict[str, Any]]:
     parts = []
     for block in content:
         part = block.get("data") or {}
-        part.setdefault("type", block["type"])
-        if (text := block.get("text")) is not None:
-            part.setdefault("text", text)
+        if "type" not in part:
+            part["type"] = block["type"]
+        if (text := block.get("text")) is not None and "text" not in part:
+            part["text"] = text
         parts.append(part)
     return parts
 
 
-def _spec_fields(meta: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+def _message(message_id: str, raw: dict[str, Any], own: dict[str, Any]) -> ChatMessage:
     """Take the spec's fields out of the namespace, which leaves `meta` as the caller gave it."""
-    data = dict(own.pop(_EXTRA, ()))
-    data["created_at"], data["ref"] = own.pop("created_at", None), own.pop("ref", None)
-    data["schema_version"] = own.pop("schema_version", None) or None
-    data["addr"] = addr = own.pop("addr", None) or None
-    workspace = addr.get("workspace_id") if type(addr) is dict else None
-    if own.pop(_ADDED_ORIGIN, None) or (workspace and meta.get(_ORIGIN) == workspace):
+    role, meta = raw["role"], raw["metadata"] or {}
+    time, version = own.pop("created_at", None), own.pop("schema_version", None) or "1.0"
+    if type(role) is not str or type(version) is not str or not (time is None or type(time) is str):
+        raise ValueError("its role, created_at and schema_version must be text")
+    addr, ref, extra = own.pop("addr", None), own.pop("ref", None), own.pop(_EXTRA, None)
+    addr = decode(addr, MessageAddress) if addr else NO_ADDRESS
+    repeats_addr = addr.workspace_id and meta.get(_ORIGIN) == addr.workspace_id
+    if own.pop(_ADDED_ORIGIN, None) or repeats_addr:
         meta.pop(_ORIGIN, None)
     if not own and meta.get(_NAMESPACE) is own:
         del meta[_NAMESPACE]
-    data["meta"] = meta
-    return data
+    return ChatMessage(
+        id=message_id,
+        role=role,
+        content=decode_parts(_parts(raw["content"])),
+        created_at=time,
+        addr=addr,
+        meta=meta,
+        ref=None if ref is None else decode(ref, MessageRef),
+        schema_version=version,
+        extra=dict(extra) if extra else NO_KEYS,
+    )
