@@ -18,6 +18,7 @@ from ._core.ids import text_list
 from ._core.paging import DEFAULT_MAX_ITEMS, Pager, check_count
 from ._core.retry import DEFAULT_RETRY, Retry, logger, summary
 from ._core.workspaces import ensure_workspace
+from ._erasure.workspace import delete_workspace
 from ._errors import MemoryLayerError, NotFoundError, PermissionDeniedError, StaleHistoryError
 from ._follow.events import FollowReset, MessageAdded, MessageRemoved, ThreadRemoved, ThreadUpdated
 from ._messages.message import ChatMessage
@@ -31,7 +32,6 @@ from ._transcript.rereading import KEPT_BYTES, Copy
 from ._transcript.result import SaveResult
 from ._transcript.table import Receipt, Table
 from ._transport.protocol import Authority, Transport
-from ._workspace_erasure import delete_workspace
 
 if TYPE_CHECKING:
     from ._transcript.changes import Changes
@@ -471,12 +471,15 @@ class Store(Client):
         await ensure_workspace(self._api)
 
     async def delete_workspace(self) -> None:
-        """Erase the workspace for every user, with its named memory and checkpoints."""
+        """Erase the workspace for every user, with its named memory and checkpoints.
+
+        If the server keeps anything, the rest is erased and a `MemoryLayerError` names it.
+        """
         try:
             await delete_workspace(self._api)
         finally:
             self._memories.forget()
-        self._snapshots.empty(self._api.workspace)
+            self._snapshots.empty(self._api.workspace)
 
     async def ping(self) -> None:
         """Return if this Store can read its threads, or else raise what a real call would.

@@ -177,8 +177,8 @@ class Recaller(Client):
             # Once deleted, a memory with no key can be neither restored nor erased.
             await erasing.erase(self._api, memory_id)
             return True
-        if not key.startswith(writing.KEY_PREFIX):
-            await note_holder(self._api, "memory", key, head)
+        # No list shows a forgotten memory, and erasing the workspace may have to find it.
+        await note_holder(self._api, "memory", key, head)
         await erasing.delete(self._api, memory_id)
         return True
 

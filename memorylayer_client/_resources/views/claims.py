@@ -17,7 +17,7 @@ from ..._core.revisions import Json, contend
 from ..._errors import NotFoundError, PermissionDeniedError
 from .routes import observations, views
 
-_VIEW_ID = "memorylayer-client.claims"
+VIEW_ID = "memorylayer-client.claims"
 _LEASE = timedelta(minutes=5)
 
 
@@ -33,7 +33,7 @@ class Claim:
     async def read(cls, api: Api, kind: str, key: str, user_id: str | None) -> "Claim":
         claim = cls(api, digest(kind, key, user_id), None)
         with contextlib.suppress(PermissionDeniedError):
-            claim.record = await observations(api, _VIEW_ID).find(claim.name)
+            claim.record = await observations(api, VIEW_ID).find(claim.name)
         return claim
 
     @property
@@ -44,13 +44,13 @@ class Claim:
         body = {"generation": uuid.uuid4().hex, "sequence": 0, "metadata": state}
         body["observed_at"] = datetime.now(UTC).isoformat()
         etag = self.record["etag"] if self.record else None
-        claims = observations(self.api, _VIEW_ID)
+        claims = observations(self.api, VIEW_ID)
         # A caller who may not write views goes without the protection, and not without the create.
         with contextlib.suppress(PermissionDeniedError):
             try:
                 written = await claims.change("PUT", self.name, etag=etag, body=body)
             except NotFoundError:
-                await views(self.api).create({"view_id": _VIEW_ID, "kind": "overlay"}, key=_VIEW_ID)
+                await views(self.api).create({"view_id": VIEW_ID, "kind": "overlay"}, key=VIEW_ID)
                 written = await claims.change("PUT", self.name, etag=etag, body=body)
             self.record = written.resource
 
@@ -70,3 +70,12 @@ async def note_holder(api: Api, kind: str, key: str, resource: Json) -> None:
             await claim.write(holder=resource["id"])
 
     await contend(api, f"noting the holder of {kind} {key!r}", attempt)
+
+
+async def holders(api: Api) -> list[str]:
+    """Return the ids of the memories and skills that hold a key, which may be deleted or erased."""
+    try:
+        records = await observations(api, VIEW_ID).heads(None)
+    except NotFoundError:
+        return []
+    return [raw["metadata"]["holder"] for raw in records if "holder" in raw["metadata"]]
