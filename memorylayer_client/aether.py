@@ -1,5 +1,6 @@
 """Reaching MemoryLayer through an Aether gateway. Needs the `[aether]` extra, and asyncio."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
@@ -7,14 +8,15 @@ from urllib.parse import unquote
 import anyio
 import sniffio
 
-from ._errors import TransportError
+from ._core.quirks import is_unparsed_body
+from ._errors import PayloadTooLargeError, TransportError
 from ._extras import needs_extra
 from ._transport.credentials import ApiKey
 from ._transport.protocol import DEFAULT_MAX_REPLY_BYTES, Request, Response
 from ._transport.proxy import ProxyRequest, ProxyTransport
 
 with needs_extra("aether"):
-    from scitrera_aether_client.proxy import ProxyError, proxy_http_async
+    from scitrera_aether_client.proxy import PROXY_BODY_CHUNK_SIZE, ProxyError, proxy_http_async
 
 __all__ = ["AetherTransport"]
 
@@ -96,7 +98,8 @@ class AetherTransport(ProxyTransport):
             )
         except ProxyError as error:
             if error.kind_name == "PAYLOAD_TOO_LARGE":
-                return Response(413, {}, b"Aether answered PAYLOAD_TOO_LARGE")
+                detail, path = "Aether answered PAYLOAD_TOO_LARGE", request.path.partition("?")[0]
+                raise PayloadTooLargeError(None, detail, request.method, path) from None
             # The gateway's own text is left out, since it may quote the grant.
             refused = error.kind_name in _NEVER_RUN
             raise TransportError(
@@ -104,4 +107,23 @@ class AetherTransport(ProxyTransport):
                 maybe_delivered=not refused,
                 permanent=refused,
             ) from None
-        return Response(reply.status_code, reply.headers, reply.body)
+        response = Response(reply.status_code, reply.headers, reply.body)
+        # A large body goes in chunks. The gateway may shed one, and neither end notices.
+        was_chunked = len(request.body) > PROXY_BODY_CHUNK_SIZE
+        if was_chunked and is_unparsed_body(response.status, response.body):
+            raise TransportError("Aether lost a part of the request", maybe_delivered=False)
+        if _is_incomplete(response):
+            raise TransportError("Aether lost a part of the reply")
+        return response
+
+
+def _is_incomplete(response: Response) -> bool:
+    # The length also shows a gap inside one string, after which the JSON is still valid.
+    if (length := response.headers.get("content-length", "")).isdecimal():
+        return len(response.body) < int(length)
+    if response.body and "application/json" in response.headers.get("content-type", ""):
+        try:
+            json.loads(response.body)
+        except ValueError:
+            return True
+    return False

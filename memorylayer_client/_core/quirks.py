@@ -54,6 +54,12 @@ def is_garbled_record(error: BaseException) -> bool:
     return isinstance(error, APIError) and re.match(_GARBLED_RECORD, error.detail) is not None
 
 
+def is_unparsed_body(status: int, body: bytes) -> bool:
+    """Whether a reply says that the request's body was not JSON, so that no route ran."""
+    broken_syntax = status == 422 and b'"type":"json_invalid"' in body
+    return broken_syntax or (status == 400 and b"There was an error parsing the body" in body)
+
+
 def is_stale_sequence(error: BaseException) -> bool:
     """Whether an observation was refused because its sequence has not grown."""
     return isinstance(error, InvalidRequestError) and "sequence must advance" in error.detail

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 import anyio
 import attrs
 
-from .._errors import ReplyTooLargeError, TransportError
+from .._errors import PayloadTooLargeError, ReplyTooLargeError, TransportError
 from .credentials import ApiKey, Credentials, checked_headers
 from .protocol import DEFAULT_MAX_REPLY_BYTES, Authority, Request, Response
 
@@ -80,7 +80,7 @@ class ProxyTransport:
         with anyio.move_on_after(self._timeout) as deadline:
             try:
                 response = await self._call(envelope)
-            except TransportError:
+            except (TransportError, PayloadTooLargeError):
                 raise
             except Exception as error:
                 raise TransportError(f"{name}: {type(error).__name__}") from error

@@ -1,7 +1,8 @@
 """Stands where an Aether gateway would, between the real client and the real server.
 
 It routes proxy calls and knows one kind of grant: `grant-for-<user>`. It has none of a gateway's
-access control, TLS or quotas. Prints its port, and runs until its standard input closes.
+access control, TLS or quotas. An `x-shed` header, such as `request 0` or `reply 1`, makes it drop
+that chunk. Prints its port, and runs until its standard input closes.
 """
 
 import asyncio
@@ -23,6 +24,7 @@ class Relay(aether_pb2_grpc.AetherGatewayServicer):
     def __init__(self):
         self.services = {}
         self.calls = {}
+        self.shed = {}
 
     async def Connect(self, incoming, context):
         async def read():
@@ -59,7 +61,8 @@ class Relay(aether_pb2_grpc.AetherGatewayServicer):
             caller.put_nowait(pb.DownstreamMessage(proxy_http_response=message.proxy_http_response))
         elif message.HasField("proxy_http_body_chunk"):
             chunk = message.proxy_http_body_chunk
-            if ends := self.calls.get(chunk.request_id):
+            name = f"{'request' if chunk.is_request else 'reply'} {chunk.seq}"
+            if (ends := self.calls.get(chunk.request_id)) and self.shed[chunk.request_id] != name:
                 ends[chunk.is_request].put_nowait(pb.DownstreamMessage(proxy_http_body_chunk=chunk))
 
     def forward(self, request, caller):
@@ -75,6 +78,7 @@ class Relay(aether_pb2_grpc.AetherGatewayServicer):
             authority.resolved.max_access_level = 40
             authority.resolved.workspace_scope.append("*")
         self.calls[request.request_id] = caller, found[0]
+        self.shed[request.request_id] = request.headers.get("x-shed")
         found[0].put_nowait(pb.DownstreamMessage(proxy_http_request=request))
 
 

@@ -1,3 +1,4 @@
+import attrs
 import pytest
 from scitrera_aether_client import AsyncServiceClient
 from scitrera_aether_client.proto import aether_pb2
@@ -12,7 +13,7 @@ from memorylayer_client import (
     aether,
 )
 from memorylayer_client.aether import AetherTransport
-from tests.support import numbered
+from tests.support import QUICK, Via, is_append, numbered
 
 pytestmark = pytest.mark.anyio
 
@@ -58,8 +59,70 @@ async def test_a_batch_that_is_too_large_is_halved(aether_client, workspace, mon
     store = Store(AetherTransport(aether_client), workspace=workspace)
     await store.save_history("t", sent := numbered(20, text="x" * 1000))
     assert await store.load_history("t") == sent
-    with pytest.raises(PayloadTooLargeError, match="Aether"):
+    with pytest.raises(PayloadTooLargeError, match="Aether") as caught:
         await store.append_messages("t", numbered(1, "large", "x" * 10_000))
+    assert caught.value.status is None
+
+
+def shedding(client, chunk, when):
+    """A transport on which the relay drops one chunk of the first call that passes `when`."""
+
+    async def send(request):
+        if when(request) and not transport.failures:
+            request = attrs.evolve(request, headers={**request.headers, "x-shed": chunk})
+        try:
+            return await AetherTransport(client).send(request)
+        except TransportError as error:
+            transport.failures.append(error.maybe_delivered)
+            raise
+
+    transport = Via(send)
+    transport.failures = []
+    return transport
+
+
+@pytest.mark.parametrize("letter", ["x", "日"])
+@pytest.mark.parametrize("chunk", ["request 0", "reply 0", "reply 1"])
+async def test_a_message_that_loses_a_chunk_on_its_way_is_stored_once(
+    aether_client, workspace, chunk, letter
+):
+    transport = shedding(aether_client, chunk, is_append)
+    store = Store(transport, workspace=workspace, retry=QUICK)
+    await store.save_history("t", sent := numbered(1, text=letter * 600_000))
+    assert transport.failures == [chunk.startswith("reply")]
+    assert await store.load_history("t") == sent
+
+
+async def test_a_reply_with_a_gap_inside_one_text_is_read_again(aether_client, workspace):
+    sent = numbered(1, text="x" * 600_000)
+    await Store(AetherTransport(aether_client), workspace=workspace).save_history("t", sent)
+    transport = shedding(aether_client, "reply 1", lambda request: request.method == "GET")
+    assert await Store(transport, workspace=workspace, retry=QUICK).load_history("t") == sent
+    assert transport.failures == [True]
+
+
+async def test_a_broken_reply_with_no_length_counts_as_perhaps_delivered(
+    aether_client, monkeypatch
+):
+    async def cut(*args, **options):
+        headers = {"Content-Type": "application/json"}
+        return aether_pb2.ProxyHttpResponse(status_code=200, headers=headers, body=b'{"a": [')
+
+    monkeypatch.setattr(aether, "proxy_http_async", cut)
+    assert await verdict(AetherTransport(aether_client)) == (True, False)
+
+
+async def test_the_envelope_names_the_workspace(aether_client, workspace, monkeypatch):
+    async def record(*args, **options):
+        named.add(options["app_workspace"])
+        return await forward(*args, **options)
+
+    named, forward = set(), aether.proxy_http_async
+    monkeypatch.setattr(aether, "proxy_http_async", record)
+    store = Store(AetherTransport(aether_client), workspace=workspace)
+    await store.ensure_workspace()
+    await store.save_history("t", numbered(1))
+    assert named == {workspace}
 
 
 async def test_without_a_connection_a_request_fails_as_not_delivered(aether_client):
