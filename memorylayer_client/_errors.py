@@ -101,11 +101,18 @@ class APIError(MemoryLayerError):
     """The request was refused."""
 
     def __init__(
-        self, status: int, detail: str, method: str, path: str, *, retry_after: float | None = None
+        self,
+        status: int | None,
+        detail: str,
+        method: str,
+        path: str,
+        *,
+        retry_after: float | None = None,
     ) -> None:
-        super().__init__(f"{method} {path} answered {status}: {detail}")
+        outcome = "was refused" if status is None else f"answered {status}"
+        super().__init__(f"{method} {path} {outcome}: {detail}")
         self.status = status
-        """The reply's HTTP status."""
+        """The reply's HTTP status. None if the client or a tunnel refused, and not the server."""
         self.detail = detail
         """The server's reason, or the start of a proxy's page."""
         self.method = method

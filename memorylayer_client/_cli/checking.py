@@ -11,6 +11,8 @@ from .._errors import (
     MemoryLayerError,
     PageLimitError,
     PermissionDeniedError,
+    RateLimitError,
+    ServerError,
     TransportError,
     UnknownRouteError,
 )
@@ -65,7 +67,7 @@ def _diagnosis(error: MemoryLayerError, has_key: bool) -> str:
             return "the proxy wants credentials"
         case APIError(status=500):
             return "the server fails; if it has users, its front door must set X-Auth-Tenant-ID"
-        case APIError(status=status) if status > 500 or status == 429:
+        case ServerError() | RateLimitError():
             return "the server, or a proxy in front of it, is down or overloaded"
     return "MEMORYLAYER_URL is not the root of a MemoryLayer server"
 

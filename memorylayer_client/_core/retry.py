@@ -9,7 +9,7 @@ import anyio
 import attrs
 import tenacity
 
-from .._errors import APIError, MemoryLayerError, TransportError
+from .._errors import APIError, MemoryLayerError, ServerError, TransportError
 from .quirks import is_garbled_record
 
 T = TypeVar("T")
@@ -46,7 +46,9 @@ def is_transient(error: BaseException) -> bool:
     if isinstance(error, APIError):
         if is_garbled_record(error):
             return True
-        return error.status in (408, 429) or (error.status >= 500 and error.status != 501)
+        return error.status in (408, 429) or (
+            isinstance(error, ServerError) and error.status != 501
+        )
     return isinstance(error, TransportError) and not error.permanent
 
 
@@ -59,7 +61,7 @@ def never_ran(error: BaseException) -> bool:
 
 def summary(error: BaseException) -> str:
     """The cause, for the log, free of anything that the server echoed."""
-    if isinstance(error, APIError):
+    if isinstance(error, APIError) and error.status is not None:
         return f"{error.method} {error.path} answered {error.status}"
     return str(error) if isinstance(error, TransportError) else type(error).__name__
 

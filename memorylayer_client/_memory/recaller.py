@@ -155,9 +155,9 @@ class Recaller(Client):
 
         head = await contend(self._api, "updating a memory", attempt)
         if head is None:
-            raise NotFoundError(404, f"Memory not found: {memory_id}", "GET", path)
+            raise NotFoundError(None, f"Memory not found: {memory_id}", "GET", path)
         if head["content"] != content:
-            raise PreconditionFailedError(412, "it has changed since it was read", "PUT", path)
+            raise PreconditionFailedError(None, "it has changed since it was read", "PUT", path)
         return await self._hit(head)
 
     async def forget(self, memory_id: str, *, erase: bool = False) -> bool:
@@ -231,5 +231,5 @@ class Recaller(Client):
         thread = await threads.require_thread(home, thread_id)
         if parent_id is not None and thread.parent_id != parent_id:
             detail = f"its parent is {thread.parent_id!r}, not {parent_id!r}"
-            raise ConflictError(409, detail, "GET", f"/v1/threads/{thread_id}")
+            raise ConflictError(None, detail, "GET", f"/v1/threads/{thread_id}")
         return thread

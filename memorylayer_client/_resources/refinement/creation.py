@@ -138,4 +138,4 @@ class Creation:
         detail = (
             f"{self.collection.envelope} {self.name!r} exists, or was deleted and can be restored"
         )
-        raise ConflictError(409, detail, "POST", self.collection.route)
+        raise ConflictError(None, detail, "POST", self.collection.route)

@@ -86,7 +86,7 @@ class RefinementResourceEditor(Client):
         head = await collection.get(item_id)
         if head.get(kind.key_field) != edit.resource_key:
             detail = f"its key is {head.get(kind.key_field)!r}, not {edit.resource_key!r}"
-            raise ConflictError(409, detail, method, path)
+            raise ConflictError(None, detail, method, path)
         if edit.action == "delete" and edit.resource_kind in _CLAIMED:
             await note_holder(self._api, kind.envelope, edit.resource_key, head)
         # The id that created a memory or a skill may serve one edit as well, under this key.
@@ -111,7 +111,7 @@ class RefinementResourceEditor(Client):
             written = Written(past, replayed=True)
         before = head if head["etag"] == etag else await _revision(collection, item_id, etag=etag)
         if before is None:
-            raise ConflictError(409, "the expected revision is not in its history", method, path)
+            raise ConflictError(None, "the expected revision is not in its history", method, path)
         return before, written
 
 

@@ -75,7 +75,7 @@ async def _put_observation(collection: Collection, wanted: Json, seen: ViewObser
         and not (is_repeat and last is history[0])
     ):
         detail = f"sequence {seen.sequence} does not follow {last['sequence']}"
-        raise StaleObservationError(400, detail, "PUT", path)
+        raise StaleObservationError(None, detail, "PUT", path)
     etag = history[0]["etag"] if history else None
     if history and history[0]["deleted_at"]:
         etag = (await collection.change("POST", name, "/restore", etag=etag)).resource["etag"]
@@ -87,7 +87,7 @@ async def _put_observation(collection: Collection, wanted: Json, seen: ViewObser
             if not is_stale_sequence(error):
                 raise
             # A racer got in first. Looking again shows whether it published this very observation.
-            raise ConflictError(409, error.detail, error.method, error.path) from None
+            raise ConflictError(error.status, error.detail, error.method, error.path) from None
 
 
 class WorkspaceViewPublisher(Client):
