@@ -1,6 +1,7 @@
 import functools
 import gc
 import uuid
+import zlib
 
 import attrs
 import httpx
@@ -14,6 +15,9 @@ from tests.support import QUICK, Via, create_workspace, running_server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+# Besides those marked `both_editions`, one test in four of these folders runs on both by default.
+SAMPLED_FOLDERS = ()  # ("transcript", "follow", "integrations", "cli")
 
 
 def pytest_addoption(parser):
@@ -37,12 +41,22 @@ def pytest_generate_tests(metafunc):
         editions = ["postgresql"]
     elif chosen:
         editions = [chosen]
-    elif test.get_closest_marker("both_editions") and not test.get_closest_marker("sqlite_only"):
+    elif runs_on_both_editions(test):
         editions = ["sqlite", "postgresql"]
     else:
         editions = ["sqlite"]
     if editions != ["sqlite"]:
         metafunc.parametrize("edition", editions, indirect=True)
+
+
+def runs_on_both_editions(test):
+    if test.get_closest_marker("sqlite_only"):
+        return False
+    # Going by the name, a test's lot does not change when others are added.
+    is_sampled = (
+        test.path.parent.name in SAMPLED_FOLDERS and zlib.crc32(test.name.encode()) % 4 == 0
+    )
+    return is_sampled or test.get_closest_marker("both_editions") is not None
 
 
 def pytest_collection_modifyitems(config, items):

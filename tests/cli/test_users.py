@@ -84,6 +84,7 @@ async def test_a_user_without_a_grant_is_named(door, cli, backup, workspace, tmp
     assert "secret-1" not in result.out + result.err + refused.err
 
 
+@pytest.mark.sqlite_only("the stand-in's two URLs lead to one database")
 async def test_a_server_without_users_is_given_no_users_thread(
     door, cli, backup, server, transport, workspace, monkeypatch
 ):

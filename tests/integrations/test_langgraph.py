@@ -40,10 +40,14 @@ def new_saver(make):
 
 
 @pytest.fixture
-def stored(server, workspace):
+def stored(server, edition, workspace):
     """The text of the rows that the server's database has for the saver."""
 
     def read():
+        if edition == "postgresql":
+            query = f"""SELECT content::text || messages.metadata::text FROM messages
+                JOIN threads ON thread = row_id WHERE workspace_id = '{workspace}.checkpoints'"""
+            return [text for [text] in server.sql(query)]
         query = "SELECT content || metadata FROM chat_messages WHERE workspace_id = ?"
         with contextlib.closing(sqlite3.connect(server.database)) as database:
             return [text for (text,) in database.execute(query, [f"{workspace}.checkpoints"])]
@@ -324,7 +328,7 @@ async def test_state_is_in_no_thread_list_transcript_or_recall(new_saver, store,
     assert await store.list_threads().collect() == await store.load_history("t") == []
     assert await make(Recaller).recall("zebra crossing") == []
     # The server rolls back only under writes to memories, skills and the like.
-    assert all(request.route.startswith("/v1/threads") for request in seen.requests)
+    assert {request.route.split("/")[2] for request in seen.requests} <= {"threads", "workspaces"}
 
 
 async def test_the_workspace_is_created_where_a_write_does_not_do_it(new_saver, transport):

@@ -36,12 +36,16 @@ class Balancer:
         with contextlib.closing(client), contextlib.suppress(*ended):
             while True:
                 try:
-                    head = await requests.readuntil(b"\r\n\r\n")
+                    first = await requests.readexactly(1)
                 finally:
                     # A client sends its next request only once it has the whole reply.
                     if relay:
                         relay.cancel()
                         replica.close()
+                if not first.isalpha():  # Such as a TLS handshake, whose head would never end.
+                    client.write(b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\n\r\n")
+                    return
+                head = first + await requests.readuntil(b"\r\n\r\n")
                 length = _CONTENT_LENGTH.search(head)
                 body = await requests.readexactly(int(length[1]) if length else 0)
                 replies, replica = await self._connect(head)

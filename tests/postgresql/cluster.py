@@ -61,5 +61,6 @@ def running_cluster():
 def run_sql(url, statements):
     """The rows of the result, as lists of text."""
     psql = [find_programs() / "psql", "--no-psqlrc", "-qAt", "-v", "ON_ERROR_STOP=1", url]
+    psql += ["--field-separator=\x1f", "--record-separator-zero"]
     output = subprocess.run(psql, input=statements, stdout=subprocess.PIPE, text=True, check=True)
-    return [line.split("|") for line in output.stdout.splitlines()]
+    return [row.split("\x1f") for row in output.stdout.split("\0")[:-1]]
