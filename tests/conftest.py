@@ -16,7 +16,7 @@ from tests.support import QUICK, Via, create_workspace, running_server
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
-# Besides those marked `both_editions`, one test in four of these folders runs on both by default.
+# Besides those marked `both_editions`, one test in six of these folders runs on both by default.
 SAMPLED_FOLDERS = ()  # ("transcript", "follow", "integrations", "cli")
 
 
@@ -54,7 +54,7 @@ def runs_on_both_editions(test):
         return False
     # Going by the name, a test's lot does not change when others are added.
     is_sampled = (
-        test.path.parent.name in SAMPLED_FOLDERS and zlib.crc32(test.name.encode()) % 4 == 0
+        test.path.parent.name in SAMPLED_FOLDERS and zlib.crc32(test.name.encode()) % 6 == 0
     )
     return is_sampled or test.get_closest_marker("both_editions") is not None
 
