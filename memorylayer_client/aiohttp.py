@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import io
 import math
 import socket
@@ -20,7 +19,6 @@ from ._transport.direct import DEFAULT_TIMEOUT, DirectTransport, Failure, refuse
 from ._transport.pools import KEEP_ALIVE, Connections
 from ._transport.protocol import DEFAULT_MAX_REPLY_BYTES, Request, Response
 from ._transport.route import Route
-from ._transport.watchdog import Watchdog
 
 with needs_extra("aiohttp"):
     import aiohttp
@@ -28,17 +26,16 @@ with needs_extra("aiohttp"):
 
 __all__ = ["AiohttpTransport"]
 
-# A larger body may still be on its way out when the timeout has passed.
+# aiohttp warns of a large body unless it is given as a stream.
 _SENT_AT_ONCE = 64 * 1024
-_parse_url = functools.lru_cache(1024)(functools.partial(URL, encoded=True))
 
 
 class AiohttpTransport(DirectTransport):
     """Reaches the server at `base_url` with aiohttp, on asyncio only.
 
     The options, the errors and the safety across loops, threads and forks are `HttpTransport`'s,
-    except that it takes no client of your own and no SOCKS proxy, and that connecting counts
-    toward the `timeout` for a reply to begin.
+    except that it takes no client of your own and no SOCKS proxy, and that sending a body is held
+    only to the whole request's time.
     """
 
     _exceptions_hold_credentials = True
@@ -66,16 +63,13 @@ class AiohttpTransport(DirectTransport):
             max_connections=max_connections,
             max_reply_bytes=max_reply_bytes,
         )
-        self._timeout = timeout or math.inf
-
-    def _time_limit(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext()  # The session keeps to the deadline itself.
+        self._timeout = timeout
 
     def _connect(self) -> Connections:
         if sniffio.current_async_library() != "asyncio":
             message = "aiohttp needs asyncio; use HttpTransport"
             raise TransportError(message, maybe_delivered=False, permanent=True)
-        return _Session(self._route, self._timeout, self._deadline, self._max_reply_bytes)
+        return _Session(self._route, self._timeout, self._max_reply_bytes)
 
     def _judge(self, error: Exception) -> Failure:
         if isinstance(error, aiohttp.ClientHttpProxyError):
@@ -94,13 +88,23 @@ class _Connector(aiohttp.TCPConnector):
     def __del__(self, *_: object) -> None:
         """Unlike aiohttp's, does not log an error when a program ends with its loop open."""
 
-    def _release(self, key: Any, protocol: Any, *, should_close: bool = False) -> None:
-        # A plain close would keep the socket for as long as a stalled server leaves bytes unread.
-        if (should_close or protocol.should_close) and protocol.transport:
-            if protocol.writing_paused:
-                protocol.resume_writing()  # Or aiohttp 3.12 logs an error for the stopped upload.
-            protocol.transport.abort()
-        super()._release(key, protocol, should_close=should_close)
+    async def connect(self, *args: Any, **options: Any) -> aiohttp.connector.Connection:
+        connection = await super().connect(*args, **options)
+        loop = asyncio.get_running_loop()
+        transport, protocol = connection.transport, connection.protocol
+
+        def abort_if_closing() -> None:
+            # A plain close keeps the socket for as long as a stalled server leaves bytes unread.
+            if transport and transport.is_closing():
+                if protocol is not None and protocol.writing_paused:
+                    protocol.resume_writing()  # Or aiohttp 3.12 logs an error for the upload.
+                transport.abort()
+
+        def on_release() -> None:
+            loop.call_soon(abort_if_closing)
+
+        connection.add_callback(on_release)
+        return connection
 
 
 class _ReplyTimeout(TimeoutError):
@@ -124,7 +128,7 @@ async def _send_once(
 
 
 class _Session:
-    def __init__(self, route: Route, timeout: float, deadline: float, max_reply_bytes: int) -> None:
+    def __init__(self, route: Route, timeout: float | None, max_reply_bytes: int) -> None:
         def open_socket(address: aiohttp.AddrInfoType) -> socket.socket:
             opened.add(sock := socket.socket(*address[:3]))
             return sock
@@ -134,11 +138,7 @@ class _Session:
         tls = route.tls if route.base.startswith("https") else True
         self._route = route
         self._timeout = timeout
-        self._deadline = deadline
         self._max_reply_bytes = max_reply_bytes
-        self._watchdog = Watchdog()
-        # A little sooner than the watchdog, which cannot tell that nothing was sent.
-        connect = None if timeout == math.inf else 0.9 * timeout
         self._session = aiohttp.ClientSession(
             connector=_Connector(
                 limit=0, keepalive_timeout=KEEP_ALIVE, ssl=tls, socket_factory=open_socket
@@ -148,37 +148,26 @@ class _Session:
             cookie_jar=aiohttp.DummyCookieJar(),
             middlewares=[_send_once],
             proxy=route.proxy,
-            timeout=aiohttp.ClientTimeout(total=None, connect=connect, ceil_threshold=math.inf),
+            timeout=aiohttp.ClientTimeout(
+                total=None, connect=timeout, sock_read=timeout, ceil_threshold=math.inf
+            ),
         )
         # For the same reason as the connector's finaliser.
         weakref.finalize(self, self._session.detach)
 
     async def exchange(self, request: Request, headers: dict[str, str]) -> Response:
-        # aiohttp's own timeouts would set three timers for each request.
-        watchdog, now = self._watchdog, self._watchdog.loop.time
-        latest, is_upload = now() + self._deadline, len(request.body) > _SENT_AT_ONCE
         chunks, size, reply = [], 0, None
-        block = asyncio.timeout(None)
         try:
-            watchdog.watch(block, latest if is_upload else now() + self._timeout)
-            async with block, self._send(request, headers) as reply:
-                watchdog.watch(block, min(now() + self._timeout, latest))
+            async with self._send(request, headers) as reply:
                 while chunk := await reply.content.readany():
-                    watchdog.watch(block, min(now() + self._timeout, latest))
                     size += len(chunk)
                     if size > self._max_reply_bytes:
                         reply.close()
                         raise ReplyTooLargeError(self._max_reply_bytes)
                     chunks.append(chunk)
-        except TimeoutError:
-            if not block.expired():
-                raise
-            if block.when() == latest:
-                raise _ReplyTimeout(f"no whole reply within {self._deadline:g} s") from None
+        except aiohttp.SocketTimeoutError:
             silence = "no reply began within" if reply is None else "the reply paused for"
             raise _ReplyTimeout(f"{silence} {self._timeout:g} s") from None
-        finally:
-            watchdog.forget(block)
         return Response(reply.status, reply.headers, b"".join(chunks))
 
     def _send(
@@ -187,7 +176,7 @@ class _Session:
         body = request.body
         return self._session.request(
             request.method,
-            _parse_url(self._route.base + request.target),
+            URL(self._route.base + request.target, encoded=True),
             headers=headers,
             data=io.BytesIO(body) if len(body) > _SENT_AT_ONCE else body or None,
             allow_redirects=False,

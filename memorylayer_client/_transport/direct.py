@@ -6,7 +6,6 @@ import math
 import os
 import ssl
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
 import anyio
@@ -76,10 +75,6 @@ class DirectTransport(abc.ABC):
     @abc.abstractmethod
     def _judge(self, error: Exception) -> Failure: ...
 
-    def _time_limit(self) -> AbstractContextManager[object]:
-        """Return a block that is left quietly at the deadline."""
-        return anyio.move_on_after(self._deadline)
-
     @classmethod
     def from_env(cls: Callable[Concatenate[str, P], T], /, *args: P.args, **options: P.kwargs) -> T:
         """Return a transport for `MEMORYLAYER_URL` and, if set, `MEMORYLAYER_API_KEY`.
@@ -112,7 +107,7 @@ class DirectTransport(abc.ABC):
     async def _exchange(
         self, connections: Connections, request: Request, headers: dict[str, str]
     ) -> Response:
-        with self._time_limit():
+        with anyio.move_on_after(self._deadline):
             try:
                 response = await connections.exchange(request, headers)
             except TransportError:

@@ -1,8 +1,6 @@
 """The two ways to send with httpx: on connections of our own, or on a caller's client."""
 
-import functools
 import os
-import select
 import weakref
 from typing import Any
 
@@ -14,11 +12,7 @@ from .pools import KEEP_ALIVE, here
 from .protocol import Request, Response
 from .route import Route
 
-_READ_BYTES = 512 * 1024
 _ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=KEEP_ALIVE)
-
-# A conversation asks for the same few URLs again and again.
-_parse_url = functools.lru_cache(1024)(httpx.URL)
 
 
 class Lanes:
@@ -34,25 +28,22 @@ class Lanes:
         self._extensions = extensions
         self._max_reply_bytes = max_reply_bytes
         self._idle: list[httpx.AsyncHTTPTransport] = []
-        self._streams: dict[httpx.AsyncHTTPTransport, tuple[object, Any]] = {}
+        self._sockets: dict[httpx.AsyncHTTPTransport, Any] = {}
 
     async def exchange(self, request: Request, headers: dict[str, str]) -> Response:
-        route = self._route
-        # Given a stream, httpx skips its own preparation of the headers.
-        headers = route.default_headers | headers
-        if request.body or request.method != "GET":
-            headers["content-length"] = str(len(request.body))
         built = httpx.Request(
             request.method,
-            _parse_url(route.base + request.target),
-            headers=[(name.encode(), value.encode()) for name, value in headers.items()],
-            stream=httpx.ByteStream(request.body),
+            self._route.base + request.target,
+            headers=self._route.default_headers | headers,
+            content=request.body,
             extensions=self._extensions,
         )
         lane = self._idle.pop() if self._idle else self._new_lane()
         try:
             reply = await lane.handle_async_request(built)
-            self._note_socket(lane, reply.extensions.get("network_stream"))
+            # A test library that patches httpx gives no stream.
+            if stream := reply.extensions.get("network_stream"):
+                self._sockets[lane] = stream.get_extra_info("socket")
             response = await _read(reply, self._max_reply_bytes)
         except BaseException:
             await self._discard(lane)
@@ -64,36 +55,17 @@ class Lanes:
         route = self._route
         return httpx.AsyncHTTPTransport(verify=route.tls, limits=_ONE_CONNECTION, proxy=route.proxy)
 
-    def _note_socket(self, lane: httpx.AsyncHTTPTransport, stream: Any) -> None:
-        # A test library that patches httpx gives no stream.
-        if stream and (lane not in self._streams or self._streams[lane][0] is not stream):
-            self._streams[lane] = stream, stream.get_extra_info("socket")
-            _speed_up(*self._streams[lane])
-
     async def _discard(self, lane: httpx.AsyncHTTPTransport) -> None:
-        self._streams.pop(lane, None)
+        self._sockets.pop(lane, None)
         with anyio.CancelScope(shield=True):
             await lane.aclose()
 
     def sockets(self) -> list[Any]:
-        return [sock for _, sock in self._streams.values() if sock and sock.fileno() >= 0]
+        return [sock for sock in self._sockets.values() if sock and sock.fileno() >= 0]
 
     async def aclose(self) -> None:
         while self._idle:
             await self._discard(self._idle.pop())
-
-
-def _speed_up(stream: Any, sock: Any) -> None:
-    read, get_info = stream.read, stream.get_extra_info
-    # httpcore asks for 64 kB at a time, and each read costs far more than its bytes.
-    stream.read = lambda _max_bytes, timeout=None: read(_READ_BYTES, timeout)
-    if sock and sock.fileno() >= 0 and hasattr(select, "poll"):
-        # Twice a request it asks if the server has hung up, and looks the socket up each time.
-        poller = select.poll()
-        poller.register(sock, select.POLLIN)
-        stream.get_extra_info = lambda name: (
-            sock.fileno() < 0 or bool(poller.poll(0)) if name == "is_readable" else get_info(name)
-        )
 
 
 _homes: weakref.WeakKeyDictionary[httpx.AsyncClient, object] = weakref.WeakKeyDictionary()
@@ -149,9 +121,7 @@ class CallersClient:
 
 async def _read(reply: httpx.Response, limit: int) -> Response:
     headers = {k.decode("latin-1").lower(): v.decode("latin-1") for k, v in reply.headers.raw}
-    # httpx's decoding layers cost as much as the read, and the server never compresses.
-    is_plain = "content-encoding" not in headers and not reply.is_stream_consumed
-    source: Any = reply.stream if is_plain else reply.aiter_bytes()
+    source: Any = reply.aiter_bytes()
     chunks, size = [], 0
     try:
         async for chunk in source:
@@ -164,5 +134,4 @@ async def _read(reply: httpx.Response, limit: int) -> Response:
             await source.aclose()
             await reply.aclose()
         raise
-    await reply.aclose()
     return Response(reply.status_code, headers, b"".join(chunks))

@@ -208,14 +208,15 @@ async def test_aiohttp_says_which_time_ran_out(peer, path, reason):
 
 @both_kinds
 @pytest.mark.filterwarnings("error:Sending a large body")
-async def test_an_upload_that_is_never_read_leaves_no_socket_open(kind):
+async def test_an_upload_that_is_never_read_leaves_no_socket_open(kind, caplog):
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         async with kind(f"http://127.0.0.1:{deaf.getsockname()[1]}", timeout=0.25) as transport:
             connections = (await transport._pools.current()).connections
-            with pytest.raises(TransportError, match="Timeout"):
+            with pytest.raises(TransportError, match=r"Timeout|no whole reply within 1 s"):
                 await transport.send(Request("POST", "/", body=b"." * 20_000_000))
-            await anyio.wait_all_tasks_blocked()
+            await anyio.sleep(0.05)
             assert connections.sockets() == []
+    assert not caplog.records
 
 
 @both_kinds
