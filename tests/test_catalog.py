@@ -1,7 +1,7 @@
 import anyio
 import pytest
 
-from memorylayer_client import Authority, CatalogProvider, UnknownRouteError
+from memorylayer_client import Authority, CatalogProvider, Store, UnknownRouteError
 from memorylayer_client._resources import catalog as _catalog
 from tests.support import Scripted, Via, reply
 
@@ -32,6 +32,7 @@ async def test_shadowing_holds_across_pages_of_skills(
     make, raw, skill, workspace, page_size, monkeypatch
 ):
     monkeypatch.setattr(_catalog, "MAX_PAGE", page_size)
+    await make(Store, workspace="_global").ensure_workspace()
     skill(f"{workspace}-shadowed", body="ours")
     off = skill(f"{workspace}-off")
     raw.put(f"/v1/skills/{off['id']}", json={"enabled": False}).raise_for_status()

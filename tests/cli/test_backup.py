@@ -56,6 +56,9 @@ async def memories_of(recaller):
 
 async def assert_holds_the_sample(store, recaller):
     empty, ticket = await threads_of(store)
+    for thread in (empty, ticket):
+        # The PostgreSQL edition's note on a title shows after a rename that was cut short.
+        thread[2].pop("title_source", None)
     assert empty == ("empty", "Nothing yet", {}, False, [], [])
     assert ticket[:4] == ("ticket-42", "Café order", {"priority": 2}, True)
     assert [m.to_dict() for m in ticket[4]] == [json.loads(text)["message"] for text in LINES[2:4]]
@@ -65,6 +68,7 @@ async def assert_holds_the_sample(store, recaller):
     ]
 
 
+@pytest.mark.both_editions
 async def test_a_workspace_comes_back_whole_in_another_and_is_not_doubled_in_its_own(
     cli, backup, store, make, workspace
 ):
@@ -97,6 +101,7 @@ async def test_a_workspace_comes_back_whole_in_another_and_is_not_doubled_in_its
     assert "Added threads: 0, messages: 0, memories: 0" in back.err
 
 
+@pytest.mark.both_editions
 async def test_an_import_that_is_killed_after_any_write_is_finished_by_the_next(
     transport, store, make, workspace
 ):
@@ -246,7 +251,9 @@ FAULTS = {
     "line 2: body.metadata.priority is nan": edited(2, ":2}", ":NaN}"),
     "line 7: thread id 'a/b'": edited(7, '"empty"', '"a/b"'),
     "line 7: its user_id must not be blank": edited(7, '"user_id":null', '"user_id":""'),
-    "line 4: ChatMessage.content": edited(4, '"name":"find_order",', ""),
+    "line 4: a required field is missing @ ChatMessage.content": edited(
+        4, '"name":"find_order",', ""
+    ),
     "line 4: message 'm2': meta['scitrera']": edited(4, '"model"', '"scitrera"'),
     "line 8: importance must be from 0 to 1": edited(8, "0.8", "8"),
     "line 8: its kind must be one of": edited(8, '"memory"', '"note"'),

@@ -18,6 +18,7 @@ def closed_url():
         yield f"http://127.0.0.1:{ours.getsockname()[1]}"
 
 
+@pytest.mark.both_editions
 async def test_a_sound_set_up_passes_and_its_key_is_not_shown(cli, monkeypatch):
     monkeypatch.setenv("MEMORYLAYER_API_KEY", "the-secret-key")
     out = (await cli("check")).out
@@ -26,6 +27,7 @@ async def test_a_sound_set_up_passes_and_its_key_is_not_shown(cli, monkeypatch):
     assert "the-secret-key" not in out
 
 
+@pytest.mark.sqlite_only("the stand-in's balancer does not answer a TLS greeting")
 async def test_a_wrong_address_is_named(cli, server, closed_url, monkeypatch):
     for url, finding in {
         "": "set MEMORYLAYER_URL",

@@ -49,6 +49,7 @@ async def all_threads(transport, workspace):
     return await Store(transport, workspace=workspace).list_threads().collect()
 
 
+@pytest.mark.both_editions
 async def test_every_owner_gets_their_own_data_back(door, cli, backup, workspace):
     path, copy = await backup(), f"{workspace}-copy"
     await cli("import", path, "-w", copy)

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.anyio
 HOSTILE = "[bold red]x[/] :smile: \x1b]0;title\x07 \x1b[2J \x9b2J \r \u202e"
 
 
+@pytest.mark.both_editions
 async def test_threads_lists_each_on_one_line_newest_first(cli, store):
     await store.save_history("first", numbered(1))
     second = await store.create_thread("A title\nthat is " + "long " * 40)
@@ -28,6 +29,7 @@ async def test_threads_lists_each_on_one_line_newest_first(cli, store):
     assert (record["id"], record["parent_id"]) == (child.id, "first")
 
 
+@pytest.mark.both_editions
 async def test_show_prints_tool_calls_and_says_where_it_cuts_data(cli, store):
     call = ToolCallPart(id="c1", name="weather", args={"city": "Zürich"})
     image = ImagePart(mime="image/png", data_uri="data:image/png;base64,AAAA")

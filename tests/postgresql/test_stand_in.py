@@ -202,7 +202,7 @@ def test_creating_a_workspace_again_overwrites_it_for_both_replicas(replicas, wo
     assert fields.items() <= get(replicas[0], f"/v1/workspaces/{workspace}")["workspace"].items()
 
 
-@pytest.mark.parametrize("name", ["never-made", "_global"])
+@pytest.mark.parametrize("name", ["never-made", "_default"])
 def test_no_workspace_is_seeded_or_created_by_a_write(postgresql, name):
     with httpx.Client(base_url=postgresql.url, params={"workspace_id": name}) as client:
         assert append_raw(client, "t", *rows("a")).status_code == 404
