@@ -16,6 +16,7 @@ from ._errors import ReplyTooLargeError, TransportError
 from ._extras import needs_extra
 from ._transport.credentials import ApiKey
 from ._transport.direct import DEFAULT_TIMEOUT, DirectTransport, Failure, refused_by_proxy
+from ._transport.inflating import inflated
 from ._transport.pools import KEEP_ALIVE, Connections
 from ._transport.protocol import DEFAULT_MAX_REPLY_BYTES, Request, Response
 from ._transport.route import Route
@@ -146,6 +147,7 @@ class _Session:
             # A proxy gets these too, so the host is left for aiohttp to write.
             headers={name: text for name, text in route.default_headers.items() if name != "host"},
             cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
             middlewares=[_send_once],
             proxy=route.proxy,
             timeout=aiohttp.ClientTimeout(
@@ -168,7 +170,8 @@ class _Session:
         except aiohttp.SocketTimeoutError:
             silence = "no reply began within" if reply is None else "the reply paused for"
             raise _ReplyTimeout(f"{silence} {self._timeout:g} s") from None
-        return Response(reply.status, reply.headers, b"".join(chunks))
+        response = Response(reply.status, reply.headers, b"".join(chunks))
+        return inflated(response, self._max_reply_bytes)
 
     def _send(
         self, request: Request, headers: dict[str, str]

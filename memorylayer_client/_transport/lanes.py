@@ -8,6 +8,7 @@ import anyio
 import httpx
 
 from .._errors import ReplyTooLargeError, TransportError
+from .inflating import ACCEPT_ENCODING, inflated
 from .pools import KEEP_ALIVE, here
 from .protocol import Request, Response
 from .route import Route
@@ -105,7 +106,7 @@ class CallersClient:
             request.method,
             self._base + request.path,
             params=request.query,
-            headers=headers,
+            headers=ACCEPT_ENCODING | headers,
             content=request.body,
             extensions=self._extensions or None,
         )
@@ -121,7 +122,9 @@ class CallersClient:
 
 async def _read(reply: httpx.Response, limit: int) -> Response:
     headers = {k.decode("latin-1").lower(): v.decode("latin-1") for k, v in reply.headers.raw}
-    source: Any = reply.aiter_bytes()
+    # A mock, or a hook on the caller's client, may have read and decoded it already.
+    is_decoded = reply.is_stream_consumed
+    source: Any = reply.aiter_bytes() if is_decoded else reply.aiter_raw()
     chunks, size = [], 0
     try:
         async for chunk in source:
@@ -134,4 +137,5 @@ async def _read(reply: httpx.Response, limit: int) -> Response:
             await source.aclose()
             await reply.aclose()
         raise
-    return Response(reply.status_code, headers, b"".join(chunks))
+    response = Response(reply.status_code, headers, b"".join(chunks))
+    return response if is_decoded else inflated(response, limit)

@@ -8,6 +8,8 @@ import urllib.request
 
 import httpx
 
+from .inflating import ACCEPT_ENCODING
+
 _NO_PROXY = None, None
 
 
@@ -21,7 +23,7 @@ class Route:
         self.default_headers: dict[str, str] = {
             "host": url.netloc.decode(),
             "user-agent": "memorylayer-async-client",
-            "accept-encoding": "gzip",
+            **ACCEPT_ENCODING,
         }
         proxy, setting = _proxy_for(url) if trust_env else _NO_PROXY
         self.proxy: str | None = proxy
