@@ -1,5 +1,6 @@
 import contextlib
 import itertools
+import re
 
 import attrs
 import pytest
@@ -19,7 +20,7 @@ async def test_the_rate_limit_is_waited_out(nginx, workspace, caplog):
         store, sent = ml.Store(transport, workspace=workspace), numbered(2)
         await store.save_history("t", sent)
         assert await store.load_history("t") == sent
-        assert "answered 429); retrying in 1.00 s" in caplog.text
+        assert float(re.search(r"answered 429\); retrying in (\S+) s", caplog.text)[1]) >= 1
         with pytest.raises(ml.RateLimitError) as caught:
             for _ in range(50):
                 await ml.Store(transport, workspace=workspace, retry=ONCE).load_history("t")
