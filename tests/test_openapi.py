@@ -9,6 +9,7 @@ import attrs
 import pytest
 
 import memorylayer_client as ml
+from memorylayer_client._erasure.contents import erase_contents
 from memorylayer_client._resources.refinement.kinds import KINDS
 from memorylayer_client.keyvalue import RemoteMemory
 from tests import samples
@@ -84,6 +85,8 @@ async def use_everything(make, workspace, raw):
     )
     for kind in (ml.CatalogProvider, ml.PromptNoteProvider, ml.AgentSpecificationProvider):
         await make(kind).load()
+    await erase_contents(store._api)
+    await store.delete_workspace()
 
 
 def unknown_fields(value, schema, document, path=""):

@@ -30,6 +30,7 @@ _PASSES = 5
 _NAMED = 5
 _NOT_IMPLEMENTED = 501
 _SHADOWED_TOO = {"include_shadowed": True}
+_UNPAGED: Json = {"offset": None, "limit": None}
 # Whatever refuses to go, or has an id that no URL can hold, shows in the next listing.
 _STAYS = NotFoundError, PermissionDeniedError, ConflictError, ValueError
 
@@ -40,7 +41,9 @@ async def erase_contents(api: Api) -> list[str]:
     # the memory that mirrors it from every list, so skills go after.
     erasers: dict[str, Callable[[Api, str], Awaitable[list[str]]]] = {
         "threads": _threads,
-        "sessions": partial(_plain, "/v1/sessions", "sessions", {"include_expired": True}),
+        "sessions": partial(
+            _plain, "/v1/sessions", "sessions", _UNPAGED | {"include_expired": True}
+        ),
         "data providers": partial(_plain, "/v1/data-providers", "providers", {}),
         "documents": partial(_plain, "/v1/documents", "documents", {}),
         "memories": _memories,
@@ -95,7 +98,7 @@ async def _by_offset(api: Api, route: str, field: str, query: Json) -> list[Json
     rows: dict[object, Json] = {}
     while True:
         offset = len(rows)
-        request = api.request("GET", route, query=query | {"offset": offset, "limit": _PAGE})
+        request = api.request("GET", route, query={"offset": offset, "limit": _PAGE} | query)
         page = await api.call(request, lambda reply: {_identity(raw): raw for raw in reply[field]})
         rows.update(page.items())
         if len(page) < _PAGE or len(rows) == offset:
@@ -113,7 +116,9 @@ async def _plain(route: str, field: str, query: Json, api: Api, label: str) -> l
 
 
 async def _undeletable(route: str, field: str, api: Api, label: str) -> list[str]:
-    return _describe(label, [raw["id"] for raw in await _by_offset(api, route, field, {})])
+    request = api.request("GET", route, query={"limit": _NAMED})
+    some = await api.call(request, lambda reply: [raw["id"] for raw in reply[field]])
+    return _describe(f"{label} such as", some)
 
 
 async def _threads(api: Api, label: str) -> list[str]:
