@@ -12,12 +12,33 @@ _SCALARS = {str, int, float, bool, type(None)}
 
 def detached(message: ChatMessage) -> ChatMessage:
     """Return an equal message that shares no dict or list with this one."""
-    twin: ChatMessage = _copy(message)
+    fields = message.__dict__.copy()
+    fields["content"] = tuple([_copy_model(part) for part in message.content])
+    fields["meta"] = _copy(message.meta) if message.meta else {}
+    if message.addr is not NO_ADDRESS or message.ref or message.extra is not NO_KEYS:
+        fields |= {name: _copy(fields[name]) for name in ("addr", "ref", "extra")}
+    twin: ChatMessage = _with_fields(message, fields)
     return twin
 
 
+def _with_fields(model: Any, fields: dict[str, Any]) -> Any:
+    # As `copy.copy` does it, which also carries over what is no argument of the constructor.
+    twin = object.__new__(model.__class__)
+    object.__setattr__(twin, "__dict__", fields)
+    return twin
+
+
+def _copy_model(model: Any) -> Any:
+    """Return a copy, or the model itself if nothing in it can change."""
+    fields, copies = model.__dict__, {}
+    for name in _container_fields(model.__class__):
+        if (item := fields[name]) is not None and item is not NO_KEYS:
+            copies[name] = _copy(item)
+    return _with_fields(model, fields | copies) if copies else model
+
+
 def _copy(value: Any) -> Any:
-    kind: Any = type(value)
+    kind = type(value)
     if kind is dict:
         copy = value.copy()
         for key, item in value.items():
@@ -25,21 +46,10 @@ def _copy(value: Any) -> Any:
                 copy[key] = _copy(item)
         return copy
     if kind is list:
-        return [_copy(item) for item in value]
+        return [item if type(item) in _SCALARS else _copy(item) for item in value]
     if kind is tuple:
         return tuple([_copy(item) for item in value])
-    if not isinstance(value, OpenModel):
-        return value
-    fields, copies = value.__dict__, {}
-    for name in _container_fields(kind):
-        if (item := fields[name]) is not None and item is not NO_KEYS and item is not NO_ADDRESS:
-            copies[name] = _copy(item)
-    if not copies:
-        return value
-    # As `copy.copy` does it, which also carries over what is no argument of the constructor.
-    twin = object.__new__(kind)
-    object.__setattr__(twin, "__dict__", fields | copies)
-    return twin
+    return _copy_model(value) if isinstance(value, OpenModel) else value
 
 
 @functools.cache

@@ -22,7 +22,7 @@ The last one also serves all later values, and null leaves a value as it is.
 
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from typing import Any
 
@@ -39,11 +39,13 @@ def protect(row: dict[str, Any]) -> list[tuple[_Path, _Table]]:
     for holder, path in _fields(row):
         found: _Table = {}
         holder[path[-1]] = _protect(holder[path[-1]], found)
-        for hints in found.values():
+        for checksum, hints in list(found.items()):
             while len(hints) > 1 and hints[-1] == hints[-2]:
                 hints.pop()
-        if table := {checksum: hints for checksum, hints in found.items() if hints != [None]}:
-            tables.append((path, table))
+            if hints == [None]:
+                del found[checksum]
+        if found:
+            tables.append((path, found))
     return tables
 
 
@@ -51,27 +53,27 @@ def restore(row: dict[str, Any], tables: Any) -> None:
     """Change a row that the server returned back into the one that was protected."""
     for entry in tables if type(tables) is list else ():
         try:
-            (*steps, name), table = entry
-            holder = row
-            for step in steps:
-                holder = holder[step]
-            holder[name] = _restore(holder[name], table)
+            path, table = entry
+            holder, value = row, row
+            for step in path:
+                holder, value = value, value[step]
+            holder[path[-1]] = _restore(value, table)
         except (TypeError, ValueError, LookupError, AttributeError):
             continue  # Another client copied the hints to a message that they do not fit.
 
 
 def unordered(fields: dict[str, Any]) -> dict[str, Any]:
     """Return an object whose order means nothing in the order that needs no hint: JSONB's."""
-    return {key: fields[key] for key in sorted(fields, key=_jsonb_rank)}
+    return {key: fields[key] for key in _in_jsonb_order(fields)}
 
 
-def _jsonb_rank(key: str) -> tuple[int, str]:
-    return len(key.encode()), key
+def _in_jsonb_order(keys: Iterable[str]) -> list[str]:
+    return list(map(bytes.decode, sorted(sorted(map(str.encode, keys)), key=len)))
 
 
 def _is_kept(value: dict[str, Any]) -> bool:
     """Whether any database returns the object with these keys, in this order."""
-    return list(value) == sorted(value, key=_jsonb_rank) and _NUL not in "".join(value)
+    return list(value) == _in_jsonb_order(value) and _NUL not in "".join(value)
 
 
 def _fields(row: dict[str, Any]) -> Iterator[tuple[Any, _Path]]:
