@@ -76,7 +76,7 @@ from ._resources.views.models import ExecutionBinding, VcsState, ViewObservation
 from ._resources.views.publisher import WorkspaceViewPublisher
 from ._store import Store
 from ._threads.records import Thread
-from ._transcript.result import SaveResult
+from ._transcript.write.result import SaveResult
 from ._transport.credentials import ApiKey
 from ._transport.http import HttpTransport
 from ._transport.protocol import Authority, Request, Response, Transport

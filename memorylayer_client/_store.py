@@ -1,19 +1,13 @@
-"""The client for transcripts and threads.
-
-Writing, following, paging and contexts are each imported on first use, so that a process pays only
-for those that it needs.
-"""
+"""The client for transcripts and threads."""
 
 import contextlib
-import functools
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, Self, overload
+from typing import Any, Literal, Self, overload
 
 import anyio
 import attrs
 
 from ._core.api import Api, Client, Unset
-from ._core.cache import Recent
 from ._core.ids import text_list
 from ._core.paging import DEFAULT_MAX_ITEMS, Pager, check_count
 from ._core.retry import DEFAULT_RETRY, Retry, logger, summary
@@ -21,29 +15,25 @@ from ._core.workspaces import ensure_workspace
 from ._erasure.workspace import delete_workspace
 from ._errors import MemoryLayerError, NotFoundError, PermissionDeniedError, StaleHistoryError
 from ._follow.events import FollowReset, MessageAdded, MessageRemoved, ThreadRemoved, ThreadUpdated
+from ._follow.follower import Follower
+from ._follow.polling import Circle, Pace
+from ._follow.thread_list import ThreadFollower
 from ._messages.message import ChatMessage
 from ._threads import creation, listing, records
 from ._threads.records import Thread
 from ._threads.snapshot import Snapshots
-from ._transcript.access import Access
-from ._transcript.memory import Memories
-from ._transcript.reading import messages_of, read_window
-from ._transcript.rereading import KEPT_BYTES, Copy
-from ._transcript.result import SaveResult
-from ._transcript.table import Receipt, Table
+from ._transcript.read.cache import Cache
+from ._transcript.read.context import read_context, summary_for
+from ._transcript.read.pages import message_pager
+from ._transcript.read.selection import estimate_tokens
+from ._transcript.read.source import Source
+from ._transcript.read.window import need_for_window, window_of
+from ._transcript.write.changes import Changes
+from ._transcript.write.requests import Receipt
+from ._transcript.write.result import SaveResult
 from ._transport.protocol import Authority, Transport
 
-if TYPE_CHECKING:
-    from ._transcript.changes import Changes
-
 _FORK_CLEANUP_TIME = 5.0
-
-
-@functools.cache
-def _changes_class() -> type["Changes"]:
-    from ._transcript.changes import Changes
-
-    return Changes
 
 
 def _listed(messages: Iterable[ChatMessage]) -> list[ChatMessage]:
@@ -88,9 +78,8 @@ class Store(Client):
         self._window = None if window is None else check_count("window", window)
         self._ownership = ownership
         self._verify = verify
-        self._memories = Memories()
+        self._cache = Cache()
         self._snapshots = Snapshots()
-        self._copies: Recent[Copy] = Recent(KEPT_BYTES)
         self._find_home()
 
     def using(
@@ -108,13 +97,12 @@ class Store(Client):
         self._scope = self._home.workspace, who and (who.subject_type, who.subject_id)
         self._snapshot = self._snapshots.get(self._scope)
 
-    def _thread(self, thread_id: str) -> Access:
-        return Access(Table(self._home, thread_id), self._memories, (self._scope, thread_id))
+    def _source(self, thread_id: str, api: Api | None = None) -> Source:
+        return Source(api or self._home, thread_id, self._cache, (self._scope, thread_id))
 
-    def _changing(self, thread_id: str) -> "Changes":
-        table, key = Table(self._home, thread_id), (self._scope, thread_id)
+    def _changes(self, thread_id: str) -> Changes:
         origin = self._api.workspace if self._home is not self._api else None
-        return _changes_class()(table, self._memories, key, origin, self._verify)
+        return Changes(self._source(thread_id), origin, self._verify)
 
     @property
     def window(self) -> int | None:
@@ -139,24 +127,11 @@ class Store(Client):
         whose call was cut off. A row that cannot be decoded raises `UnreadableMessageError`,
         unless `skip_unreadable` is set.
         """
-        with self._thread(thread_id) as thread:
-            changes = thread.memory.changes
-            found, rows = await read_window(thread.table, self._window_or(window))
-            messages = await messages_of(thread.table, rows, skip_unreadable=skip_unreadable)
-            thread.memory.took_load(found, changes)
-        thread.note_seen(messages)
-        return messages
-
-    async def reload_history(self, thread_id: str) -> list[ChatMessage]:
-        """Return the whole thread, reading only what is new since this Store's last such call.
-
-        If an older message was changed or removed, it reads everything. Calls share the messages.
-        """
-        table, key = Table(self._home, thread_id), (self._scope, thread_id)
-        copy = self._copies.get(key, Copy)
-        rows = (await copy.refresh(table)).transcript().rows
-        self._copies.keep(key, copy, copy.weight)
-        return await messages_of(table, rows, skip_unreadable=False)
+        source, size = self._source(thread_id), self._window_or(window)
+        copy = await source.read(need_for_window(size))
+        return await source.messages_of(
+            copy, window_of(copy, size), skip_unreadable=skip_unreadable
+        )
 
     async def load_context(
         self,
@@ -171,18 +146,11 @@ class Store(Client):
         exchange or half of a tool exchange. `count_tokens` measures one message. The default is an
         estimate: a token for three bytes, four more for the message, and 1,500 for an attachment.
         """
-        from ._transcript.context import estimate_tokens, read_context
-
         if max_tokens is not None:
             check_count("max_tokens", max_tokens)
-        with self._thread(thread_id) as thread:
-            changes, count = thread.memory.changes, count_tokens or estimate_tokens
-            messages, found, opening = await read_context(
-                thread.table, thread.memory, max_tokens, count
-            )
-            thread.memory.took_load(found, changes, opening)
-        thread.note_seen(messages)
-        return messages
+        return await read_context(
+            self._source(thread_id), max_tokens, count_tokens or estimate_tokens
+        )
 
     def messages(
         self,
@@ -194,10 +162,8 @@ class Store(Client):
         newest_first: bool = False,
     ) -> Pager[ChatMessage]:
         """Return a pager over the whole thread, from its start or back from its end."""
-        from ._transcript.pages import message_pager
-
         return message_pager(
-            Table(self._home, thread_id),
+            self._source(thread_id),
             newest_first=newest_first,
             page_size=page_size,
             max_items=max_items,
@@ -222,19 +188,19 @@ class Store(Client):
         does not list, to copy what another client stored.
         """
         await records.check_new_thread_id(self._home, thread_id)
-        with self._changing(thread_id) as thread:
-            result = await thread.save(
-                _listed(messages), update=update, exclusive=exclusive, strict=strict
-            )
-        await self._note_append(thread_id, thread.receipt)
+        changes = self._changes(thread_id)
+        result = await changes.save(
+            _listed(messages), update=update, exclusive=exclusive, strict=strict
+        )
+        await self._note_append(thread_id, changes.receipt)
         return result
 
     async def append_messages(self, thread_id: str, messages: Iterable[ChatMessage]) -> SaveResult:
         """Append messages without reading the thread first. It too is safe to repeat."""
         await records.check_new_thread_id(self._home, thread_id)
-        with self._changing(thread_id) as thread:
-            result = await thread.append(_listed(messages))
-        await self._note_append(thread_id, thread.receipt)
+        changes = self._changes(thread_id)
+        result = await changes.append(_listed(messages))
+        await self._note_append(thread_id, changes.receipt)
         return result
 
     async def update_message(self, thread_id: str, message: ChatMessage) -> SaveResult:
@@ -242,9 +208,9 @@ class Store(Client):
 
         The old text leaves the server. `StaleHistoryError` says that the thread lacks the message.
         """
-        with self._changing(thread_id) as thread:
-            result = await thread.update(message)
-        await self._note_append(thread_id, thread.receipt)
+        changes = self._changes(thread_id)
+        result = await changes.update(message)
+        await self._note_append(thread_id, changes.receipt)
         return result
 
     async def replace_messages(
@@ -257,9 +223,9 @@ class Store(Client):
         """
         old = [name for name in text_list("old_ids", old_ids) if name]
         await records.check_new_thread_id(self._home, thread_id)
-        with self._changing(thread_id) as thread:
-            result = await thread.replace(old, _listed(new_messages))
-        await self._note_append(thread_id, thread.receipt)
+        changes = self._changes(thread_id)
+        result = await changes.replace(old, _listed(new_messages))
+        await self._note_append(thread_id, changes.receipt)
         return result
 
     async def compact(self, thread_id: str, summary_text: str, *, through: str) -> ChatMessage:
@@ -267,12 +233,10 @@ class Store(Client):
 
         `load_context` then starts from it. No message is removed.
         """
-        from ._transcript.context import summary_for
-
         if not isinstance(summary_text, str) or not summary_text.strip():
             raise ValueError("summary_text must be text and not blank")
-        table, through = Table(self._home, thread_id), _message_id("through", through)
-        message, is_stored = await summary_for(table, summary_text, through)
+        source, through = self._source(thread_id), _message_id("through", through)
+        message, is_stored = await summary_for(source, summary_text, through)
         if not is_stored:
             await self.append_messages(thread_id, [message])
         return message
@@ -280,20 +244,19 @@ class Store(Client):
     async def remove_messages(self, thread_id: str, message_ids: Iterable[str]) -> list[str]:
         """Delete these messages, and return the ids of those that this call removed."""
         wanted = [name for name in text_list("message_ids", message_ids) if name]
-        with self._changing(thread_id) as thread:
-            return await thread.remove(wanted) if wanted else []
+        changes = self._changes(thread_id)
+        return await changes.remove(wanted) if wanted else []
 
     async def delete_history(self, thread_id: str) -> None:
         """Delete every message, and keep the thread."""
-        with self._changing(thread_id) as thread:
-            await thread.remove(None)
+        changes = self._changes(thread_id)
+        await changes.remove(None)
 
     @overload
     def follow(
         self,
         thread_id: str,
         *,
-        after: str | None = None,
         cursor: None = None,
         interval: float = 0.1,
         max_interval: float = 0.75,
@@ -315,7 +278,6 @@ class Store(Client):
         self,
         thread_id: str,
         *,
-        after: str | None = None,
         cursor: str | None = None,
         interval: float = 0.1,
         max_interval: float = 0.75,
@@ -324,20 +286,15 @@ class Store(Client):
         """Yield the current window, then every change, until the loop ends or access is refused.
 
         `cursor`, from an earlier event, gives what has changed since that event instead, or else
-        `FollowReset` and the window. `after` starts behind that message, or with the whole thread
-        if it is not there. The time between polls grows from `interval` to `max_interval` while
-        nothing happens. A Store's followers share their polls.
+        `FollowReset` and the window. The time between polls grows from `interval` to
+        `max_interval` while nothing happens. A Store's followers share their polls.
         """
-        from ._follow.follower import Follower
-        from ._follow.polling import Circle, Pace
-
         return Follower(
-            Circle(self._memories, self._home),
-            thread_id,
-            self._memories.get((self._scope, records.check_thread_id(thread_id))),
+            Circle(self._cache, self._home),
+            records.check_thread_id(thread_id),
+            lambda api: self._source(thread_id, api),
             Pace(interval, max_interval),
             window=self._window,
-            after=after,
             cursor=cursor,
             skip_unreadable=skip_unreadable,
         )
@@ -349,10 +306,7 @@ class Store(Client):
 
         It keeps `threads` current for as long as it is iterated.
         """
-        from ._follow.polling import Circle, Pace
-        from ._follow.thread_list import ThreadFollower
-
-        circle = Circle(self._memories, self._home)
+        circle = Circle(self._cache, self._home)
         return ThreadFollower(circle, self._snapshot, Pace(interval, max_interval))
 
     async def create_thread(
@@ -446,8 +400,9 @@ class Store(Client):
         family = await listing.family_of(self._home, thread_id)
         async with contextlib.AsyncExitStack() as held:
             for member in family:
-                memory = held.enter_context(self._thread(member)).memory
-                (await held.enter_async_context(memory.changing())).forget()
+                cached = self._source(member).cached
+                await held.enter_async_context(cached.writing())
+                cached.forget()
             await records.delete_thread(self._home, thread_id)
         for member in family:
             self._snapshot.put(member, None)
@@ -478,7 +433,7 @@ class Store(Client):
         try:
             await delete_workspace(self._api)
         finally:
-            self._memories.forget()
+            self._cache.forget()
             self._snapshots.empty(self._api.workspace)
 
     async def ping(self) -> None:
@@ -497,7 +452,7 @@ class Store(Client):
         if receipt is None:
             return
         if known := self._snapshot.get(thread_id):
-            time, count = receipt.time, receipt.total
+            time, count = receipt.rows[0].time, receipt.total
             self._note(attrs.evolve(known, updated_at=time, message_count=count, archived=False))
         elif self._snapshot.filled:
             try:

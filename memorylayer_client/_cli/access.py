@@ -6,7 +6,9 @@ from pathlib import Path
 
 import attrs
 
-from .._errors import AuthenticationError, PermissionDeniedError
+from .._core.api import Api
+from .._core.identity import has_user
+from .._core.retry import DEFAULT_RETRY
 from .._memory.recaller import Recaller
 from .._store import Store
 from .._transport.protocol import Authority, Transport
@@ -66,14 +68,5 @@ class Access:
         return Recaller(self.transport, workspace=self.workspace, authority=self.authority)
 
     async def has_user(self) -> bool:
-        """Whether the server sees a user. Only a user has a home for their own threads."""
-        home = Store(
-            self.transport, workspace=self.workspace, authority=self.authority, ownership="user"
-        )
-        try:
-            await home.list_threads(page_size=1).page()
-        except AuthenticationError:
-            return False
-        except PermissionDeniedError:
-            pass
-        return True
+        """Whether the server sees a user."""
+        return await has_user(Api(self.transport, self.workspace, self.authority, DEFAULT_RETRY))

@@ -2,7 +2,6 @@
 
 import copy
 import enum
-import json
 import re
 from collections.abc import Callable, Coroutine, Mapping
 from functools import lru_cache, partial
@@ -15,7 +14,7 @@ from .._transport.protocol import Authority, Request, Transport, plain_text
 from .ids import check_workspace, path_segment
 from .jsonable import dump, jsonable
 from .quirks import is_missing_workspace
-from .replies import Loads, interpret
+from .replies import interpret
 from .retry import DEFAULT_RETRY, Retry, is_transient, retrying
 from .workspaces import adds_to_workspace, create_if_missing
 
@@ -92,32 +91,29 @@ class Api:
             workspace=self.workspace,
         )
 
-    async def once(
-        self, request: Request, parse: Callable[[Any], T], loads: Loads = json.loads
-    ) -> T:
+    async def once(self, request: Request, parse: Callable[[Any], T]) -> T:
         """Have the server run a request a single time, and return `parse` of the reply's JSON.
 
         A server that creates no workspaces by itself turns the first write away unrun. That write
         is sent again once the workspace is there.
         """
         try:
-            return interpret(request, await self.transport.send(request), parse, loads)
+            return interpret(request, await self.transport.send(request), parse)
         except NotFoundError as error:
             if not (is_missing_workspace(error) and adds_to_workspace(request)):
                 raise
         await create_if_missing(self)
-        return interpret(request, await self.transport.send(request), parse, loads)
+        return interpret(request, await self.transport.send(request), parse)
 
     def call(
         self,
         request: Request,
         parse: Callable[[Any], T],
         when: Callable[[BaseException], bool] = is_transient,
-        loads: Loads = json.loads,
     ) -> Coroutine[Any, Any, T]:
         """Like `once`, with retries. Only for requests that do no harm when repeated."""
         label = f"{request.method} {request.path}"
-        return retrying(self.retry, label, partial(self.once, request, parse, loads), when)
+        return retrying(self.retry, label, partial(self.once, request, parse), when)
 
 
 def ignore(_reply: object) -> None:

@@ -13,7 +13,6 @@ from .._transport.protocol import ADVICE_HEADER, Request, Response
 from .quirks import is_unknown_route
 
 T = TypeVar("T")
-Loads = Callable[[bytes], Any]
 
 _BY_STATUS: dict[int, type[errors.APIError]] = {
     400: errors.InvalidRequestError,
@@ -30,14 +29,12 @@ _BY_STATUS: dict[int, type[errors.APIError]] = {
 _WRONG_PLACE = "check that the base URL is the root of a MemoryLayer server, 0.2 or later"
 
 
-def interpret(
-    request: Request, response: Response, parse: Callable[[Any], T], loads: Loads = json.loads
-) -> T:
+def interpret(request: Request, response: Response, parse: Callable[[Any], T]) -> T:
     """Return `parse` of a successful reply's JSON, or raise what the reply stands for."""
     if not 200 <= response.status < 300:
         raise refusal(request, response)
     try:
-        data = None if response.status == 204 else loads(response.body)
+        data = None if response.status == 204 else json.loads(response.body)
     except (ValueError, RecursionError):
         problem = f"a body that is not JSON: {_excerpt(response.body)!r}"
     else:

@@ -6,13 +6,16 @@ says exactly which of those the client has, or else that the list cannot be foun
 """
 
 import base64
+import functools
 import hashlib
+import operator
 import struct
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from .._transcript.rows.marks import Place
+from .._transcript.rows.ordering import CLOCK_SLACK
 from .view import EPOCH, Note, Stamp, View, tag
 
 RECENT_MESSAGES = 4
@@ -24,7 +27,6 @@ _LENGTH = (_LAYOUT.size + _CHECK_BYTES) * 4 // 3
 _MICROSECOND = timedelta(microseconds=1)
 # Each doubt uses up one of the XOR's 128 bits. What is left keeps a wrong list from passing.
 _MAX_DOUBTS = 80
-_LONGEST_OVERLAP = timedelta(seconds=2)
 
 
 class Edge(NamedTuple):
@@ -104,44 +106,40 @@ def recover(cursor: Cursor, view: View) -> list[Note] | None:
     live = [note for note in view.notes.values() if note.place <= end]
     live = [note for note in live if not cursor.edge.hides(note.place)]
     replaced = _replaced_since(cursor, view, {note.tag for note in live})
-    guess = {note.tag for note in live + replaced if note.place.position <= end.position}
-    guess |= {note.tag for note in live}
     late = [n for n in live if n.place[:2] == end[:2] or _may_be_unseen(n.stamp, cursor, view)]
-    doubts = replaced[: _MAX_DOUBTS - min(len(late), _MAX_DOUBTS // 2)] + late[::-1]
-    difference = cursor.tags
-    for one in guess:
-        difference ^= one
-    wrong = _subset_with_xor([note.tag for note in doubts[:_MAX_DOUBTS]], difference)
-    if wrong is None:
-        return None
-    held = guess ^ wrong
-    live = [_as_the_client_has_it(note, cursor, view) for note in live]
-    return [note for note in live + replaced if note.tag in held]
+    within = [note for note in replaced if note.place.position <= end.position]
+    doubts = [*late[: -_MAX_DOUBTS // 2 - 1 : -1], *within, *replaced, *late[::-1]]
+    tags = list(dict.fromkeys(note.tag for note in doubts))[:_MAX_DOUBTS]
+    # The client has all of a long stretch that was replaced, and none of a long line of answers.
+    for guess in ({note.tag for note in live + within}, {note.tag for note in live}):
+        wrong = _subset_with_xor(tags, functools.reduce(operator.xor, guess, cursor.tags))
+        if wrong is not None:
+            held, live = guess ^ wrong, [_as_the_client_has_it(n, cursor, view) for n in live]
+            return [note for note in live + replaced[::-1] if note.tag in held]
+    return None
 
 
 def _may_be_unseen(stamp: Stamp, cursor: Cursor, view: View) -> bool:
     """Whether a row came after the cursor, or its append overlapped with one that came before."""
     (time, index), (last_time, last_index) = stamp, cursor.as_of
-    if time == last_time:
-        return index > last_index
-    if time > last_time or index >= last_index:
+    if time > last_time or index > last_index:
         return True
-    return last_time - time < _LONGEST_OVERLAP and view.has_overlap_from(index)
+    return last_time - time < CLOCK_SLACK and index in view.contested
 
 
 def _replaced_since(cursor: Cursor, view: View, live: set[int]) -> list[Note]:
     """Marks are handed on, so these include messages that the client has never had, or not now."""
     found = {}
-    for row in view.listing.rows:
+    for row in view.copy.rows:
         if row.mark.retires and _may_be_unseen((row.time, row.index), cursor, view):
             for name, (life, position) in row.mark.retires.items():
                 place, one = Place(cursor.end.time, position), tag(name, position)
-                if position >= view.floor and one not in live:
+                if position >= view.copy.floor and one not in live:
                     note = Note(
                         name, min(place, cursor.end), (EPOCH, position), (life, 0), b"", one
                     )
                     found[name, position] = note
-    return sorted(found.values(), key=lambda note: note.row_index)
+    return sorted(found.values(), key=lambda note: note.stamp, reverse=True)
 
 
 def _as_the_client_has_it(note: Note, cursor: Cursor, view: View) -> Note:

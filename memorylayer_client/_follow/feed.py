@@ -3,14 +3,15 @@
 import math
 
 import anyio
-import attrs
 
-from .._errors import MemoryLayerError
-from .._transcript.memory import ThreadMemory
-from .._transcript.table import Listing, Table
+from .._transcript.read.copy import OVERLAP_ROWS, UNREAD, Copy, cut_before
+from .._transcript.read.listing import MAX_PAGE
+from .._transcript.read.reader import LIGHT_BYTES, probe_bytes
+from .._transcript.read.source import Source
+from .._transcript.read.window import need_for_window
+from .._transcript.rows.ordering import CLOCK_SLACK
 from .hub import Hub, ThreadPoller
 from .polling import Pace
-from .tail import OVERLAP_INDEXES, catch_up, first_read, read_between
 from .view import View
 
 REMEMBERED_MESSAGES = 10_000
@@ -23,77 +24,76 @@ _IDLE_BYTES_A_SECOND = 25_000
 class Feed(ThreadPoller):
     """One thread's latest `view`. It keeps no events: each follower compares at its own speed."""
 
-    def __init__(self, hub: Hub, thread_id: str, window: int | None, memory: ThreadMemory) -> None:
-        super().__init__(hub, thread_id)
-        self.table, self.view = Table(hub.api, thread_id), View.of(Listing([], 0, exists=False))
-        self._window, self._memory = window, memory
-        self._checked_at = self._keep_until = -math.inf
-        self._reaching = anyio.Lock(fast_acquire=True)
-        self._older: Listing | None = None
+    def __init__(self, hub: Hub, source: Source, window: int | None) -> None:
+        super().__init__(hub, source.thread_id)
+        self.source, self.view, self._window = source, View.of(UNREAD), window
+        # How many of the newest rows it checks for plain deletes.
+        self.watched_rows = max(window or REMEMBERED_MESSAGES, _WATCHED_ROWS)
+        self._rows_wanted = 0
+        self._keep_until = self._probed_at = -math.inf
+        self._second_look_at = math.inf
 
     @property
     def exists(self) -> bool:
-        return self.view.listing.exists
+        return self.view.copy.exists and not self.view.copy.is_unread
 
     @property
     def own_writes(self) -> int:
-        return self._memory.changes
+        return self.source.cached.writes
 
-    async def reach(self, floor: int, pace: Pace) -> None:
-        """Extend the view down to an index. Polls go on while the older rows are read."""
-        async with self._reaching:
-            while floor < self.view.floor:
-                self._keep_until = math.inf
-                try:
-                    self._older = await read_between(self.table, floor, self.view.floor)
-                except MemoryLayerError as error:
-                    self.wait_out(error)
-                finally:
-                    self._keep_until = anyio.current_time() + _KEEP_EXTRA_ROWS_FOR
-                number = self.ask()
-                while not self.has_made(number):
-                    await self.turn(pace)
+    async def extend(self, size: int, pace: Pace) -> None:
+        """Have a poll read older rows too: at most a page, so as to hold up no other follower."""
+        self._rows_wanted = max(self._rows_wanted, len(self.view.copy.rows) + min(size, MAX_PAGE))
+        number = self.ask()
+        while not self.has_made(number):
+            await self.turn(pace)
 
     async def _read(self) -> bool:
-        before, older = self.view, self._older
+        source, before, writes = self.source, self.view.copy, self.own_writes
+        wanted, now = self._rows_wanted, anyio.current_time()
         if not self.has_made(1):
-            self.view = View.of(await first_read(self.table, self._window))
-            self._checked_at, changed = anyio.current_time(), True
+            copy = await source.read(need_for_window(self._window))
+            # Beside a rollback, SQLite can miss a thread for a moment.
+            copy = copy if copy.exists else await source.reader.catch_up(copy)
+            changed, self._probed_at = True, now
         else:
-            known = self._resized(before.listing)
-            found = await self._catch_up(known)
-            changed = found is not known
-            if found is not before.listing:
-                view = View.of(found, before)
-                self.view = view if await self._is_confirmed(view, known) else before
-        self._older = None if self._older is older else self._older
+            known = self._trimmed(before) if now > self._keep_until and not wanted else before
+            copy = await self._refreshed(known)
+            changed = copy is not known
+        if wanted > len(copy.rows) and not copy.is_whole:
+            copy = await source.reader.extend(copy, wanted - len(copy.rows))
+            self._keep_until = anyio.current_time() + _KEEP_EXTRA_ROWS_FOR
+        if changed or now >= self._second_look_at:
+            self._second_look_at = now + CLOCK_SLACK.total_seconds() if changed else math.inf
+        self._rows_wanted = 0 if self._rows_wanted == wanted else self._rows_wanted
+        if copy is not before:
+            self.view = View.of(copy, self.view)
+            if len(copy.rows) >= len(source.cached.end.rows):
+                source.offer(copy, writes, 0)
         return changed
 
-    def _resized(self, known: Listing) -> Listing:
-        """Return the listing with the older rows that were asked for, or without surplus ones."""
-        if (older := self._older) and older.floor < known.floor <= (older.ceiling or 0):
-            return attrs.evolve(older.overlaid(known), exists=known.exists)
-        keep = max(self._window or REMEMBERED_MESSAGES, _WATCHED_ROWS) + OVERLAP_INDEXES
-        if len(known.rows) < keep + OVERLAP_INDEXES or anyio.current_time() < self._keep_until:
-            return known
-        floor = min(known.rows[-keep].index, known.count - OVERLAP_INDEXES)
-        if floor <= known.floor:
-            return known
-        return Listing([row for row in known.rows if row.index >= floor], known.count, floor)
+    def _trimmed(self, copy: Copy) -> Copy:
+        keep = self.watched_rows + OVERLAP_ROWS
+        shorter = copy.trimmed(keep) if len(copy.rows) > keep + OVERLAP_ROWS else copy
+        return shorter if len(shorter.rows) >= self.watched_rows else copy
 
-    async def _catch_up(self, known: Listing) -> Listing:
-        if glance := self.view.glance if known is self.view.listing else None:
-            allowance = (anyio.current_time() - self._checked_at) * _IDLE_BYTES_A_SECOND
-            will_do = glance.position == 0 or allowance < glance.bytes_saved
-            if will_do and await glance.sees_no_change(self.table, known):
-                return known
-        found = await catch_up(self.table, known)
-        self._checked_at = anyio.current_time()
-        return found
-
-    async def _is_confirmed(self, view: View, known: Listing) -> bool:
-        """Beside a rollback rows can seem to be gone, so that takes a second read to agree."""
-        if view.losses == self.view.losses:
-            return True
-        again = await catch_up(self.table, view.listing if view.listing.exists else known)
-        return view.lost_since(self.view).isdisjoint(row.key for row in again.rows)
+    async def _refreshed(self, copy: Copy) -> Copy:
+        reader, now, depth = self.source.reader, anyio.current_time(), len(copy.rows)
+        if probe_bytes(copy, depth) <= max(
+            (now - self._probed_at) * _IDLE_BYTES_A_SECOND, LIGHT_BYTES
+        ):
+            self._probed_at = now
+        else:  # Until there is an allowance for a large row, those behind it are taken on trust.
+            while probe_bytes(copy, depth) > LIGHT_BYTES:
+                depth = cut_before(copy.rows, depth - 1)
+        is_partial = depth < len(copy.rows)
+        # An update that overlapped with the last change can leave the count and the depth as
+        # they were, so the end is read once more after each.
+        if now >= self._second_look_at and not is_partial:
+            return await reader.catch_up(copy)
+        holds, count = await reader.probe(copy, depth)
+        if holds and count == copy.count:
+            return copy
+        return await reader.catch_up(
+            copy, count=count, only_the_end=is_partial and count > copy.count
+        )

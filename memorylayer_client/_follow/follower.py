@@ -2,20 +2,23 @@
 
 import math
 from collections import deque
+from collections.abc import Callable
 
+from .._core.api import Api
 from .._core.ids import digest
 from .._errors import MemoryLayerError
-from .._transcript.memory import ThreadMemory
-from .._transcript.reading import SPARE_ROWS, messages_of, newest, shortfall
-from .._transcript.rows.row import Row
-from .cursors import Cursor, Edge, read_cursor, recover
+from .._messages.copying import detached
+from .._transcript.read.copy import BATCH_ROWS
+from .._transcript.read.source import Source
+from .._transcript.read.window import need_for_window, originals_need, window_of
+from .._transcript.rows.marks import Place
+from .cursors import Edge, read_cursor, recover
 from .events import Events, FollowReset, MessageAdded, MessageRemoved
 from .feed import REMEMBERED_MESSAGES, Feed
 from .hub import Hub
 from .polling import Circle, Pace
 from .shown import Change, Shown
-from .tail import OVERLAP_INDEXES
-from .view import Note, View
+from .view import Note, View, reaches
 
 MessageEvent = MessageAdded | MessageRemoved | FollowReset
 
@@ -30,21 +33,18 @@ class Follower(Events[MessageEvent]):
         self,
         circle: Circle,
         thread_id: str,
-        memory: ThreadMemory,
+        source_on: Callable[[Api], Source],
         pace: Pace,
         *,
         window: int | None,
-        after: str | None,
         cursor: str | None,
         skip_unreadable: bool,
     ) -> None:
         if cursor is not None and not isinstance(cursor, str):
             raise ValueError(f"cursor must be text, not {type(cursor).__name__}")
-        if cursor is not None and after is not None:
-            raise ValueError("pass either after or cursor, not both")
         self._circle, self._thread_id = circle, thread_id
-        self._memory, self._pace, self._window = memory, pace, window
-        self._after, self._skip_unreadable = after, skip_unreadable
+        self._source_on, self._pace, self._window = source_on, pace, window
+        self._skip_unreadable = skip_unreadable
         self._scope = digest(circle.api.workspace, circle.api.user_id, thread_id)
         self._cursor = None if cursor is None else read_cursor(cursor, self._scope)
         self._owes_reset = cursor is not None
@@ -54,8 +54,8 @@ class Follower(Events[MessageEvent]):
         self._changes: deque[Change] = deque()
         # Of the view compared last. The view itself would keep its messages in memory.
         self._compared = 0
-        self._upsets: tuple[int, int] | None = None
-        self._unseen_from = self._skipped = 0
+        self._newest: Place | None = None
+        self._skipped = 0
 
     def _let_go(self) -> None:
         self._feed = self._shown = None
@@ -66,30 +66,33 @@ class Follower(Events[MessageEvent]):
             self._owes_reset = False
             return FollowReset(cursor=self._shown.cursor)
         if self._shown and self._changes:
-            return self._shown.apply(self._changes.popleft())
+            change = self._changes.popleft()
+            return self._shown.apply(
+                change._replace(message=change.message and detached(change.message))
+            )
         await self._step(self._current_feed())
         return None
 
     def _current_feed(self) -> Feed:
         """Return the feed on this event loop, which need not be the loop of the last call."""
         feed = self._circle.shared(Hub).feed(
-            self._thread_id, lambda hub: Feed(hub, self._thread_id, self._window, self._memory)
+            self._thread_id, lambda hub: Feed(hub, self._source_on(hub.api), self._window)
         )
         if feed is not self._feed:
             # What the feed holds may be from before this caller's last write.
             self._feed, self._first_poll = feed, feed.ask()
-            self._compared, self._upsets = 0, None
+            self._compared = 0
         return feed
 
     async def _step(self, feed: Feed) -> None:
         view = feed.view
         if not feed.has_made(self._first_poll) or view.number == self._compared:
             await feed.turn(self._pace)
-        elif (floor := max(self._floor_needed(view), 0)) < view.floor:
-            await feed.reach(floor, self._pace)
+        elif not view.copy.is_whole and (more := self._need(feed, view)):
+            await feed.extend(more, self._pace)
         elif self._shown is None:
             self._shown = self._start(view)
-            self._upsets, self._unseen_from = (view.losses, view.falls), view.floor
+            self._newest = _start_of(self._shown.edge) if self._shown else None
         else:
             await self._compare(feed, view, self._shown)
 
@@ -97,81 +100,63 @@ class Follower(Events[MessageEvent]):
         is_next = view.number == self._compared + 1
         return shown.differing(view.changed if is_next else view.notes.values())
 
-    def _floor_needed(self, view: View) -> int:
-        if self._shown is None:
-            return self._floor_to_start(view)
-        floor = min(self._unseen_from, view.floor)
-        floor = self._shown.floor_to_judge(self._differing(view, self._shown), floor)
-        if self._upsets and view.falls != self._upsets[1]:
-            return 0
-        if self._upsets is None or view.losses != self._upsets[0]:
-            return min(floor, self._shown.lowest(floor))  # One removal may be the first of many.
-        return floor
-
-    def _floor_to_start(self, view: View) -> int:
-        rows, count = view.transcript.rows, view.listing.count
-        if self._cursor and count - self._cursor.edge.floor > _MAX_RESUMED_INDEXES:
-            self._cursor = None
-        if self._cursor:
-            if self._cursor.edge.floor < view.floor:
-                return self._cursor.edge.floor - SPARE_ROWS
-            rows = [row for row in rows if not self._cursor.edge.hides(row.place)]
-        elif self._after is not None:
-            row = next((row for row in rows if row.message_id == self._after), None)
-            if row is None or row.place.position < view.floor:
-                return view.floor - max(count - view.floor, OVERLAP_INDEXES)
-            return view.floor
-        elif self._window is None:
-            return 0
-        elif len(rows) < self._window:
-            return view.floor - max(count - view.floor, self._window)
-        else:
-            rows = rows[-self._window :]
-        return view.floor - max(shortfall(view.listing, rows), 0)
+    def _need(self, feed: Feed, view: View) -> int:
+        """Return how many more rows it takes to tell what has changed for this follower."""
+        copy, shown = view.copy, self._shown
+        if shown is None:
+            if self._cursor and copy.count - self._cursor.edge.floor > _MAX_RESUMED_INDEXES:
+                self._cursor = None
+            if self._cursor:
+                return copy.shortfall([_start_of(self._cursor.edge)])
+            return need_for_window(self._window)(copy)
+        further = max(len(copy.rows), BATCH_ROWS)
+        if self._newest is None:
+            return further
+        differing, missing = self._differing(view, shown), shown.missing_from(view)
+        unjudged = [note for note in missing if not view.rules_out(note)]
+        # One plain removal may be the first of many.
+        is_removing = any(view.rules_out(n) and not view.is_retired(n) for n in missing)
+        if unjudged and (is_removing or len(copy.rows) < feed.watched_rows):
+            return min(max(len(unjudged), BATCH_ROWS), further * 4)
+        if not all(reaches(copy, old.stamp) for old in shown.maybe_copied(differing)):
+            return further
+        new = [view.rows[note.id] for note in differing if not shown.has(note.id)]
+        places = [self._newest, *(row.place for row in new)]
+        return copy.shortfall(places) or originals_need(copy, new)
 
     def _start(self, view: View) -> Shown | None:
         """Return what the caller has already, or None to try again without the cursor."""
-        capacity, rows = max(self._window or 0, REMEMBERED_MESSAGES), view.transcript.rows
-        if self._cursor:
-            return self._resumed(self._cursor, view, capacity)
-        if self._after is None:
-            start = held = len(rows) - len(newest(rows, self._window, more_before=view.floor > 0))
-        else:
-            held = next((n for n, row in enumerate(rows, 1) if row.message_id == self._after), 0)
-            unfit = (n for n, row in enumerate(rows[:held], 1) if _is_unfit(row, view))
-            start = max(unfit, default=0)
-        notes = [view.notes[row.message_id] for row in rows[start:held]]
-        return Shown(self._scope, capacity, _edge_before(start, view), view.newest, notes)
-
-    def _resumed(self, cursor: Cursor, view: View, capacity: int) -> Shown | None:
-        notes, self._cursor = recover(cursor, view), None
-        if notes is None:
-            return None
-        self._owes_reset = False
-        return Shown(self._scope, capacity, cursor.edge, cursor.as_of, notes, cursor.recent)
+        capacity = max(self._window or 0, REMEMBERED_MESSAGES)
+        if cursor := self._cursor:
+            notes, self._cursor = recover(cursor, view), None
+            if notes is None:
+                return None
+            self._owes_reset = False
+            return Shown(self._scope, capacity, cursor.edge, cursor.as_of, notes, cursor.recent)
+        start = len(view.copy.transcript.rows) - len(window_of(view.copy, self._window))
+        return Shown(self._scope, capacity, _edge_before(start, view), view.newest)
 
     async def _compare(self, feed: Feed, view: View, shown: Shown) -> None:
         bad = [row for row in view.unreadable if not shown.edge.hides(row.place)]
         if len(bad) > self._skipped:
             try:
-                await messages_of(feed.table, bad, skip_unreadable=self._skip_unreadable)
+                await feed.source.messages_of(view.copy, bad, skip_unreadable=self._skip_unreadable)
             except MemoryLayerError as error:
                 feed.wait_out(error)
                 await feed.turn(self._pace)
                 return
         self._changes.extend(shown.changes_to(view, self._differing(view, shown)))
-        self._compared, self._upsets = view.number, (view.losses, view.falls)
-        self._unseen_from = max(view.floor, view.listing.count - OVERLAP_INDEXES)
-        self._skipped = len(bad)
+        self._compared, self._skipped = view.number, len(bad)
+        top = [row for row in view.copy.rows[:BATCH_ROWS] if row.id][:1]
+        self._newest = Place(top[0].time, min(top[0].index, view.copy.count)) if top else None
 
 
-def _is_unfit(row: Row, view: View) -> bool:
-    """Whether a row before `after` cannot be taken for one that the caller has."""
-    return row.message is None or row.place.position < view.floor
+def _start_of(edge: Edge) -> Place:
+    return Place(edge.place.time, edge.floor)
 
 
 def _edge_before(start: int, view: View) -> Edge:
-    rows, edge = view.transcript.rows, Edge(top=view.floor - 1)
+    rows, edge = view.copy.transcript.rows, Edge(top=view.copy.floor - 1)
     for row in rows[:start]:
         edge = edge.past(row.place)
     if rows[start:] and edge.top >= 0:

@@ -5,7 +5,6 @@ the next in line takes over. A follower that is busy with an event is not in the
 """
 
 import functools
-import json
 import logging
 import math
 import os
@@ -19,7 +18,6 @@ import attrs
 from anyio.lowlevel import RunVar
 
 from .._core.api import Api
-from .._core.replies import Loads
 from .._core.retry import Retry, is_transient, logger, retrying, summary
 from .._errors import MemoryLayerError
 from .._transport.protocol import Request
@@ -69,12 +67,11 @@ class PollingApi(Api):
         request: Request,
         parse: Callable[[Any], T],
         when: Callable[[BaseException], bool] = is_transient,
-        loads: Loads = json.loads,
     ) -> T:
         attempts = 1 if request.path in self._failing else _ATTEMPTS
         policy = Retry(attempts=attempts, max_retry_after=self.retry.max_retry_after)
         label = f"{request.method} {request.path}"
-        attempt = functools.partial(self.once, request, parse, loads)
+        attempt = functools.partial(self.once, request, parse)
         try:
             result = await retrying(policy, label, attempt, when, logging.INFO)
         except MemoryLayerError as error:

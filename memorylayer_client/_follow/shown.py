@@ -8,7 +8,7 @@ from .._messages.message import ChatMessage
 from .._transcript.rows.marks import Place
 from .cursors import RECENT_MESSAGES, Cursor, Edge, fingerprint, write_cursor
 from .events import MessageAdded, MessageRemoved, MessageUpdated
-from .view import EPOCH, Note, Stamp, View
+from .view import EPOCH, Note, Stamp, View, latest
 
 _NOWHERE = Place(EPOCH, -1)
 
@@ -45,23 +45,21 @@ class Shown:
         cursor = Cursor(self.edge, self._end, self._as_of, self._tags, self._recent)
         return write_cursor(cursor, self._scope)
 
-    def lowest(self, default: int) -> int:
-        return min((note.place.position for note in self._notes.values()), default=default)
+    def has(self, message_id: str) -> bool:
+        return message_id in self._notes
+
+    def missing_from(self, view: View) -> list[Note]:
+        return [self._notes[name] for name in self._notes.keys() - view.notes.keys()]
 
     def differing(self, notes: Iterable[Note]) -> list[Note]:
         held, hides = self._notes, self.edge.hides
         unequal = [note for note in notes if held.get(note.id) != note]
         return [note for note in unequal if note.id in held or not hides(note.place)]
 
-    def floor_to_judge(self, differing: list[Note], floor: int) -> int:
-        """Return how far down a view must go, to tell where these messages belong."""
-        for note in differing:
-            old = self._notes.get(note.id)
-            if old is None:
-                floor = min(floor, note.place.position)
-            elif note.place != old.place or note.rank <= old.rank:
-                floor = min(floor, note.place.position, old.row_index)  # It may be a second copy.
-        return floor
+    def maybe_copied(self, differing: list[Note]) -> list[Note]:
+        """Return the reported messages of which one of these may be just a second copy."""
+        pairs = [(self._notes[note.id], note) for note in differing if note.id in self._notes]
+        return [old for old, new in pairs if new.place != old.place or new.rank <= old.rank]
 
     def changes_to(self, view: View, differing: list[Note]) -> list[Change]:
         """Return the removals, then the updates in the order written, then the additions."""
@@ -69,7 +67,7 @@ class Shown:
         moved = {n.id for n in differing if n.id in held and held[n.id].place != n.place}
         arrived = {n.id for n in differing if n.id in moved or n.id not in held}
         arrived -= {name for name in moved if self.edge.hides(view.notes[name].place)}
-        gone = moved | {name for name in held.keys() - view.notes if view.rules_out(held[name])}
+        gone = moved | {note.id for note in self.missing_from(view) if view.rules_out(note)}
         removed = [note for name, note in held.items() if name in gone] if gone else []
         if arrived.issuperset(islice(reversed(view.notes), len(arrived))):
             line = [note for note in differing if note.id in arrived]
@@ -87,8 +85,10 @@ class Shown:
                 else:
                     updated.append(note)
         changes = [Change(note, None, self._as_of) for note in removed]
-        for note in sorted(updated, key=lambda note: note.stamp):
-            changes.append(Change(note, view.rows[note.id].message, max(self._as_of, note.stamp)))
+        as_of = self._as_of
+        for note in sorted(updated, key=lambda note: note.stamp[::-1]):
+            as_of = latest(as_of, note.stamp)
+            changes.append(Change(note, view.rows[note.id].message, as_of))
         if changes:
             changes[-1] = changes[-1]._replace(as_of=view.newest)
         else:

@@ -1,9 +1,10 @@
-"""A thread's end at one moment, worked out once for all of its followers."""
+"""A copy of a thread's end as its followers compare it, worked out once for all of them."""
 
 import functools
 import hashlib
+import json
 import sys
-from bisect import bisect_left
+from collections import Counter
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -11,11 +12,11 @@ from typing import NamedTuple
 import attrs
 
 from .._core.ids import digest
+from .._messages.message import ChatMessage
+from .._transcript.read.copy import Copy
 from .._transcript.rows.marks import Place
-from .._transcript.rows.ordering import Transcript, by_index, is_regular
+from .._transcript.rows.ordering import CLOCK_SLACK, by_index, is_regular
 from .._transcript.rows.row import Row, RowKey
-from .._transcript.table import Listing
-from .tail import OVERLAP_INDEXES, Glance, canonical
 
 EPOCH = datetime.fromtimestamp(0, UTC)
 
@@ -33,9 +34,10 @@ class Note(NamedTuple):
     content: bytes
     tag: int
 
-    @property
-    def row_index(self) -> int:
-        return self.stamp[1]
+
+def latest(*stamps: Stamp) -> Stamp:
+    """Return the latest time and the highest index. With two clocks, two rows may have them."""
+    return max(time for time, _ in stamps), max(index for _, index in stamps)
 
 
 def tag(message_id: str, position: int) -> int:
@@ -43,95 +45,89 @@ def tag(message_id: str, position: int) -> int:
     return int(digest(message_id, position), 16)
 
 
+def _content_hash(message: ChatMessage) -> bytes:
+    def fields(model: attrs.AttrsInstance) -> object:  # Unlike `to_dict`, it refuses no message.
+        return type(model).__name__, attrs.asdict(model, recurse=False)
+
+    return hashlib.sha256(json.dumps(message, sort_keys=True, default=fields).encode()).digest()[
+        :16
+    ]
+
+
 @attrs.frozen(slots=False, eq=False)
 class View:
-    """`rows` and `notes` have the readable messages in order, and `changed` those just written.
+    """`notes` has the readable messages in order, and `changed` those that the last view lacked.
 
-    A follower may skip any number of views. So that it can still tell when to look below the
-    floor, `losses` counts the times that a message went without a mark, and `falls` the times that
-    the count fell far back. `buried` has the index of what supersedes a row from below the floor.
+    `outranked` has the dead rows, each with when and where its successor was written. They stay
+    dead once the copy has let go of that.
     """
 
-    listing: Listing
-    transcript: Transcript
-    rows: dict[str, Row]
+    copy: Copy
     notes: dict[str, Note]
     changed: list[Note]
-    buried: Mapping[RowKey, int]
-    number: int = 1
-    losses: int = 0
-    falls: int = 0
+    outranked: Mapping[RowKey, Stamp]
+    number: int
 
     @classmethod
-    def of(cls, listing: Listing, before: "View | None" = None) -> "View":
-        buried = before._buried_in(listing) if before else {}
-        transcript = listing.transcript()
-        transcript.rows = [row for row in transcript.rows if row.key not in buried]
-        rows, notes, changed = {}, {}, []
-        for row in transcript.rows:
-            if row.message is not None:
+    def of(cls, copy: Copy, before: "View | None" = None) -> "View":
+        earlier = before.outranked if before else {}
+        keys = [row.key for row in copy.rows if row.key in earlier] if earlier else []
+        outranked = {key: earlier[key] for key in keys if not reaches(copy, earlier[key])}
+        notes, changed = {}, []
+        for row in copy.transcript.rows:
+            if row.message is not None and row.key not in outranked:
                 name, stamp = row.message_id, (row.time, row.index)
                 note = before.notes.get(name) if before else None
                 if note is None or note.stamp != stamp:
-                    content = hashlib.sha256(canonical(row.message)).digest()[:16]
+                    content = _content_hash(row.message)
                     note = Note(name, row.place, stamp, row.rank, content, tag(name, row.place[1]))
                     changed.append(note)
-                rows[name], notes[name] = row, note
-        view = cls(listing, transcript, rows, notes, changed, buried)
-        if before is None:
-            return view
-        old = before.listing
-        fell = listing.count < old.count - OVERLAP_INDEXES or listing.count < old.floor
-        fell = fell or (listing.floor == 0 < old.floor and listing.count != old.count)
-        losses = before.losses + bool(view.lost_since(before))
-        return attrs.evolve(
-            view, number=before.number + 1, losses=losses, falls=before.falls + fell
-        )
-
-    def _buried_in(self, listing: Listing) -> dict[RowKey, int]:
-        if listing.floor <= self.floor and not self.buried:
-            return {}
-        successors = {**self.buried, **{row.key: by.index for row, by in self.transcript.dead}}
-        keys = (row.key for row in listing.rows if row.key in successors)
-        return {key: successors[key] for key in keys if successors[key] < listing.floor}
-
-    def lost_since(self, before: "View") -> set[RowKey]:
-        """Return the messages' rows that are gone with no mark to say why."""
-        keys = {row.key for row in self.listing.rows}
-        return {
-            row.key
-            for name, row in before.rows.items()
-            if row.key not in keys
-            and row.index >= self.floor
-            and name not in self.transcript.retired
-            and not (name in self.rows and self.rows[name].rank > row.rank)
-        }
+                notes[name] = note
+        outranked |= {row.key: (by.time, by.index) for row, by in copy.transcript.dead}
+        return cls(copy, notes, changed, outranked, before.number + 1 if before else 1)
 
     @property
-    def floor(self) -> int:
-        return self.listing.floor
+    def rows(self) -> Mapping[str, Row]:
+        return self.copy.transcript.live
 
     @functools.cached_property
     def newest(self) -> Stamp:
-        return max(((row.time, row.index) for row in self.listing.rows), default=(EPOCH, -1))
+        return latest((EPOCH, -1), *((row.time, row.index) for row in self.copy.rows))
+
+    @functools.cached_property
+    def contested(self) -> set[int]:
+        """The indexes that overlapping appends have given to more than one message."""
+        rows = self.copy.rows
+        uses = {(row.index, row.message_id) for row in rows}
+        uses |= {(row.place.position, row.message_id) for row in rows}
+        uses |= {(row.mark.over, row.message_id) for row in rows if row.mark.over is not None}
+        uses |= {(at, name) for row in rows for name, (_, at) in row.mark.retires.items()}
+        return {at for at, number in Counter(at for at, _ in uses).items() if number > 1}
 
     @functools.cached_property
     def unreadable(self) -> list[Row]:
-        return [row for row in self.transcript.rows if row.message is None]
-
-    @functools.cached_property
-    def glance(self) -> Glance | None:
-        return Glance.of(self.listing)
+        return [row for row in self.copy.transcript.rows if row.message is None]
 
     def has_overlap_from(self, index: int) -> bool:
-        rows = self.listing.rows
-        return not is_regular(rows[bisect_left(rows, index, key=by_index) :], sys.maxsize)
+        rows = sorted((row for row in self.copy.rows if row.index >= index), key=by_index)
+        return not is_regular(rows, sys.maxsize)
+
+    def is_retired(self, note: Note) -> bool:
+        retirement = self.copy.transcript.retired.get(note.id)
+        return retirement is not None and retirement.life >= note.rank[0]
 
     def rules_out(self, note: Note) -> bool:
         """Whether it shows that a message which it lacks is gone, and not merely further down."""
-        retirement = self.transcript.retired.get(note.id)
         return (
-            note.row_index >= self.floor
-            or (retirement is not None and retirement.life >= note.rank[0])
+            reaches(self.copy, note.stamp)
+            or self.is_retired(note)
             or any(row.message_id == note.id for row in self.unreadable)
         )
+
+
+def reaches(copy: Copy, stamp: Stamp) -> bool:
+    """Whether the copy would have the row that was written then and there, if that were left."""
+    if copy.is_whole or copy.cut is None:
+        return copy.is_whole
+    time, index = stamp
+    return index >= copy.floor and not copy.cut.time - CLOCK_SLACK <= time < copy.cut.time

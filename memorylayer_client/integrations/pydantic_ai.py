@@ -201,7 +201,7 @@ class MemoryLayerConversationStore(ConversationStore):
         await self._store.remove_messages(name, strays)
 
     async def _read_log(self, name: str) -> Log:
-        log = Log(name, await self._store.reload_history(name))
+        log = Log(name, await self._store.load_history(name, window=None))
         _last_read.set((self, log))
         return log
 

@@ -107,5 +107,17 @@ async def test_a_malformed_or_foreign_cursor_is_a_reset_and_one_window(store, cu
 
 async def test_a_cursor_from_too_far_back_is_a_reset(store, cursor, resume, monkeypatch):
     monkeypatch.setattr("memorylayer_client._follow.follower._MAX_RESUMED_INDEXES", 20)
-    await store.append_messages("t", numbered(20, "n"))
-    assert await resume(cursor) == ["reset", "n16", "n17", "n18", "n19", "n20"]
+    await store.append_messages("t", sent := numbered(500, "n"))
+    assert await resume(cursor) == ["reset", *ids(sent[-5:])]
+
+
+@pytest.mark.both_editions
+async def test_a_cursor_outlasts_any_number_of_regenerates(store, cursor, resume):
+    old = "m30"
+    for new in numbered(84, "r"):
+        await store.replace_messages("t", [old], [new])
+        if new.id in ("r82", "r83", "r84"):
+            assert await resume(cursor) == [f"-{old}", new.id]
+        if new.id in ("r81", "r82", "r83"):
+            cursor = (await gather_events(follow(store), 30, quiet=0))[-1].cursor
+        old = new.id

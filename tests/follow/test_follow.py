@@ -55,12 +55,6 @@ async def test_the_window_comes_first_and_then_each_change(new_store, store):
     assert await take(events, 2) == ["-m11", "n1"]
 
 
-@pytest.mark.parametrize(("after", "first"), [("m798", 798), ("m800", 800), ("m3", 3), ("gone", 0)])
-async def test_following_resumes_after_a_known_message(store, after, first):
-    await store.save_history("t", numbered(800))
-    assert await take(follow(store, after=after), 800 - first) == ids(numbered(800))[first:]
-
-
 async def test_a_burst_larger_than_the_window_is_seen_whole(new_store, store):
     events = follow(new_store(window=4))
     assert await take(events, 0) == []
@@ -69,6 +63,7 @@ async def test_a_burst_larger_than_the_window_is_seen_whole(new_store, store):
 
 
 @pytest.mark.parametrize("joins_late", [False, True])
+@pytest.mark.sqlite_only("it leaves rows of a refused batch")
 async def test_messages_far_below_the_highest_index_are_seen(store, raw, joins_late):
     await store.save_history("t", numbered(3))
     events = follow(store)
@@ -81,6 +76,7 @@ async def test_messages_far_below_the_highest_index_are_seen(store, raw, joins_l
         assert await take(events, 2) == [f"{prefix}1", f"{prefix}2"]
 
 
+@pytest.mark.sqlite_only("it changes SQLite's tables")
 async def test_messages_are_seen_when_the_count_falls_far_back_between_polls(
     store, server, workspace
 ):
@@ -125,6 +121,7 @@ async def test_a_clear_or_a_delete_is_reported_and_following_goes_on(
     assert await take(events, 2) == ["m1", "m2"]
 
 
+@pytest.mark.sqlite_only("it needs a row that only SQLite accepts")
 async def test_an_undecodable_row_ends_following_unless_it_is_skipped(store, raw):
     await store.save_history("t", numbered(1))
     strict, lenient = follow(store), follow(store, skip_unreadable=True)
@@ -248,6 +245,7 @@ async def test_one_removal_has_every_remembered_message_checked(new_store, store
     assert await take(events, 2) == ["-m1", "-m900"]
 
 
+@pytest.mark.sqlite_only("it leaves rows of a refused batch")
 async def test_old_messages_are_forgotten_and_not_repeated(new_store, store, raw, monkeypatch):
     monkeypatch.setattr(internals, "REMEMBERED_MESSAGES", 40)
     events = follow(new_store(window=4))
@@ -256,13 +254,12 @@ async def test_old_messages_are_forgotten_and_not_repeated(new_store, store, raw
     await take(events, 900)
     strand_rows(raw, "t", ["s1"])
     assert await take(events, 1) == ["s1"]
+    assert await take(events, 0, quiet=6) == []
     assert len(events._shown._notes) == 40
-    assert len(events._feed.view.listing.rows) < 700
+    assert len(events._feed.view.copy.rows) < 900
 
 
-@pytest.mark.parametrize(
-    "options", [{"cursor": b"x"}, {"cursor": "x", "after": "m1"}, {"interval": 0}, {"interval": 1}]
-)
+@pytest.mark.parametrize("options", [{"cursor": b"x"}, {"interval": 0}, {"interval": 1}])
 async def test_bad_options_are_refused_at_the_call(store, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         store.follow("t", **options)
@@ -276,11 +273,13 @@ async def test_a_copy_of_an_old_message_stays_no_event_once_the_first_is_out_of_
     assert await take(events, 1) == ["b"]
     await store.append_messages("t", numbered(300))
     append_raw(raw, "t", foreign_row("a"))
-    await store.append_messages("t", numbered(500, "n"))
-    assert await take(events, 800) == [*ids(numbered(300)), *ids(numbered(500, "n"))]
-    assert events._feed.view.floor > 0
+    await store.append_messages("t", numbered(650, "n"))
+    assert await take(events, 950) == [*ids(numbered(300)), *ids(numbered(650, "n"))]
+    assert await take(events, 0, quiet=6) == []
+    assert not events._feed.view.copy.is_whole
 
 
+@pytest.mark.sqlite_only("it changes SQLite's tables")
 async def test_a_clock_that_is_set_back_hides_no_message(new_store, store, server, workspace):
     await store.save_history("t", numbered(6))
     with contextlib.closing(sqlite3.connect(server.database)) as database, database:

@@ -60,7 +60,9 @@ async def test_polls_are_quick_after_a_change_and_slow_down(store, backend, mete
         assert (await idle_cost(meter, 7.5))[0] == 10 / 7.5
 
 
-async def test_appends_and_updates_cause_no_second_read_of_the_window(store, backend, meter):
+async def test_appends_and_updates_cause_no_second_read_of_the_window(
+    store, backend, meter, edition
+):
     await store.save_history("t", sent := numbered(200))
     events = follow(backend)
     await take(events, 200)
@@ -72,7 +74,8 @@ async def test_appends_and_updates_cause_no_second_read_of_the_window(store, bac
         assert await take(events, 2, quiet=0) == ["~m101", message.id]
     await store.replace_messages("t", ["n5"], numbered(1, "r"))
     assert await take(events, 2) == ["-n5", "r1"]
-    assert meter.bytes < window / 2
+    # PostgreSQL shows that a row has left its batch only by sending the rest of that batch.
+    assert meter.bytes < (window / 2 if edition == "sqlite" else window)
 
 
 @pytest.mark.parametrize(("before", "delete_shows_in"), [(2, 0.8), (0, 30)])
@@ -143,11 +146,11 @@ async def test_a_follower_that_stops_reading_holds_up_no_other_and_misses_nothin
     backend = new_store(window=4)
     slow, quick = follow(backend), follow(backend)
     assert await take(slow, 2) == await take(quick, 2)
-    await store.save_history("t", sent := numbered(900))
+    await store.save_history("t", sent := numbered(1000))
     await store.remove_messages("t", ["old1"])
-    assert await take(quick, 901) == ["-old1", *ids(sent)]
-    assert quick._feed.view.floor > 200
-    assert await take(slow, 901) == ["-old1", *ids(sent)]
+    assert await take(quick, 1001, quiet=7) == ["-old1", *ids(sent)]
+    assert quick._feed.view.copy.floor > 200
+    assert await take(slow, 1001) == ["-old1", *ids(sent)]
 
 
 async def test_a_follower_cancelled_in_mid_poll_hands_over(transport, new_store, store):

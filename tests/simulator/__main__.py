@@ -6,13 +6,13 @@ import sys
 import time
 import traceback
 
-from tests.simulator.schedule import Schedule
+from tests.simulator.schedule import EDITIONS, Schedule
 
 parser = argparse.ArgumentParser(prog="scripts/campaign simulate", description=__doc__)
 parser.add_argument("schedules", type=int, nargs="?", default=1000)
 parser.add_argument("--first", type=int, default=0, help="the first seed")
 parser.add_argument("--seed", type=int, help="replay this seed, and print its trace")
-parser.add_argument("--growing-only", action="store_true", help="only the calls of release 0.1")
+parser.add_argument("--edition", choices=EDITIONS, default="sqlite")
 options = parser.parse_args()
 
 gc.freeze()
@@ -20,7 +20,7 @@ gc.set_threshold(50_000)
 started, failed, calls, requests = time.monotonic(), 0, 0, 0
 seeds = range(options.first, options.first + options.schedules)
 for seed in seeds if options.seed is None else [options.seed]:
-    schedule = Schedule(seed, changing=not options.growing_only)
+    schedule = Schedule(seed, options.edition)
     problems = schedule.run()
     failed += bool(problems)
     calls, requests = calls + len(schedule.calls), requests + len(schedule.network.exchanges)

@@ -1,7 +1,9 @@
 """What must be true of a schedule's calls and of the thread that they leave, as a plain list."""
 
+import json
 from collections import Counter
-from itertools import combinations, pairwise
+from datetime import datetime
+from itertools import chain, combinations, pairwise
 
 SAVES = ("save", "append", "save_update", "exclusive", "replace")
 UPDATES = ("update", "save_update", "replace")
@@ -19,6 +21,11 @@ async def everything(schedule, followers):
         history = History(schedule, user, final)
         problems += [*history.problems(), *await readers_agree(schedule, user, store, final)]
     problems += await followers.check(loaded)
+    for worker in schedule.workers:
+        for size in (schedule.chance.randint(1, 12), None):
+            window, final = await worker.store.load_history("t", window=size), loaded[worker.user]
+            if window != final[-(size or len(final)) :]:
+                problems.append(f"{worker.store_name}'s copy gives {ids(window)}, of {ids(final)}")
     for user in schedule.users:
         problems += await one_row_each(schedule, user, loaded[user])
     return problems
@@ -26,32 +33,23 @@ async def everything(schedule, followers):
 
 async def readers_agree(schedule, user, store, final):
     problems, chance = [], schedule.chance
-    rows = [row.json for row in schedule.network.model.rows_of((user, "t"))]
-    if schedule.small and len(rows) > max(len(final), schedule.margin):
-        # Past a margin, only a whole load sees that a late append's row is dead.
-        await tidy(schedule, user)
-    for size in (1, chance.randint(2, 12)):
-        if (window := await store.load_history("t", window=size)) != final[-size:]:
-            problems.append(f"a window of {size} is {ids(window)}, of {ids(final)}")
-    size = chance.choice([2, 5, 50])
-    if (paged := await store.messages("t", page_size=size).collect()) != final:
-        problems.append(f"pages of {size} give {ids(paged)}, not {ids(final)}")
-    if "update" in schedule.mix:
-        if len(rows) > len(final) and size < 50:
-            await tidy(schedule, user)
-        paged = await store.messages("t", page_size=size, newest_first=True).collect()
-        # Small pages do not read far enough to see every overlap, but still give each message once.
-        places = sorted(map(place_of, rows))
-        exact = size == 50 or all(a[1] < b[1] for a, b in pairwise(places))
-        if paged != final[::-1] and (exact or Counter(ids(paged)) != Counter(ids(final))):
-            problems.append(f"scrolling back by {size} gives {ids(paged)}, of {ids(final)}")
+    # Each reads on a Store that is new, and on one that has read the whole thread.
+    for reader in (lambda: schedule.new_store("cold", user), lambda: store):
+        for size in (1, chance.randint(2, 12)):
+            if (window := await reader().load_history("t", window=size)) != final[-size:]:
+                problems.append(f"a window of {size} is {ids(window)}, of {ids(final)}")
+        size = chance.choice([2, 5, 50])
+        for newest_first in (False, True):
+            paged, token = [], None
+            while token or not paged:
+                pager = reader().messages("t", page_size=size, newest_first=newest_first)
+                page = await pager.page(token)
+                paged, token = [*paged, page.items], page.next_token
+            paged = [message for items in paged for message in items]
+            if paged != (final[::-1] if newest_first else final):
+                way = "backward" if newest_first else "forward"
+                problems.append(f"pages of {size} {way} give {ids(paged)}, of {ids(final)}")
     return problems
-
-
-def place_of(row):
-    mark = row["metadata"]["scitrera"].get("memorylayer_client_mark", {})
-    time, index, *_ = mark.get("place") or (row["created_at"], row["message_index"])
-    return time[:26], index
 
 
 async def tidy(schedule, user):
@@ -90,6 +88,7 @@ class History:
         for exchange in schedule.network.exchanges:
             if exchange.call in self.writes and exchange.request.method != "GET":
                 self.writes[exchange.call].append(exchange)
+        self.moved_at = dict(self.moves()) if schedule.skew else {}
 
     def problems(self):
         for call in self.calls:
@@ -172,8 +171,35 @@ class History:
         names = [name for name in names if self.final[name].role == "user"]
         if any(self.order[a] > self.order[b] for a, b in pairwise(names)):
             names = [name for name in names if not self.is_unnoticed_copy(name, call)]
+            loaded_at, own = self.loaded_at(call), call.result.appended
+            names = [n for n in names if n in own or not self.was_on_its_way(n, loaded_at)]
         if any(self.order[a] > self.order[b] for a, b in pairwise(names)):
             yield f"{call.store} saved {names} at {call.started:.4f}; the order is {[*self.final]}"
+
+    def was_on_its_way(self, name, since):
+        """Whether a slow replica stored it, and its save put it in its place only after that time.
+
+        Until then loads show it too early, and a list that was loaded then has it there.
+        """
+        return self.moved_at.get(name, -1) > since
+
+    def moves(self):
+        """Yield each message that was rewritten to give it a later time, with when."""
+        stored = {}
+        for exchange in sorted(chain(*self.writes.values()), key=lambda e: e.ended):
+            for row in json.loads(exchange.reply.body or "{}").get("messages", ()):
+                own = row["metadata"]["scitrera"]
+                name, place = own["message_id"], own.get("memorylayer_client_mark", {}).get("place")
+                time, index = place[:2] if place else (row["created_at"], row["message_index"])
+                time = datetime.fromisoformat(time)
+                if place and time > stored.get((name, index), time):
+                    yield name, exchange.ended
+                stored[name, index] = max(time, stored.get((name, index), time))
+
+    def loaded_at(self, call):
+        worker = call.store.split(".")[0]
+        loads = [c for c in self.calls if c.kind == "load" and c.store.split(".")[0] == worker]
+        return max((c.started for c in loads if c.started < call.started), default=call.started)
 
     def is_unnoticed_copy(self, name, call):
         """Whether it was stored earlier under another row id, further back than the Store read.
@@ -220,6 +246,12 @@ class History:
         new = ids(call.messages)
         old = [name for name in call.names if name not in new]
         others = [one for one in self.calls if one.kind in ("remove", "clear", "delete")]
+        # With no message left to carry its mark, a replacement is a removal.
+        for one in self.calls:
+            replies = {exchange.reply.status for exchange in self.writes[one]}
+            others += [one] * (
+                one.kind == "replace" and not one.messages and 201 not in replies and 204 in replies
+            )
         if call.outcome == "ok" and new and not others:
             for name in old:
                 revived = any(c.kind == "replace" and name in ids(c.messages) for c in self.calls)
@@ -277,6 +309,7 @@ class History:
             if one.kind in SAVES and one.outcome == "ok" and one.ended < call.started
             for name in ids(one.messages)
             if name in self.final and self.undisturbed(name)
+            if not self.was_on_its_way(name, call.started)
         }
         known = [name for name in seen if name in sure]
         if any(self.order[a] > self.order[b] for a, b in combinations(known, 2)):

@@ -10,7 +10,6 @@ from itertools import count, pairwise
 import trio
 
 from memorylayer_client import FollowReset, MessageRemoved, MessageUpdated
-from tests.simulator.network import TICK
 
 PACE = {"interval": 0.004, "max_interval": 0.04}
 OTHER_THREADS = 7  # Enough for a Store to go by the thread list.
@@ -112,12 +111,10 @@ class Followers:
         return [one for one, r in requests if (r.method, r.authority.subject_id) == (method, user)]
 
     def writers_overlapped(self, user):
-        spans = sorted(
-            (one.ended - (len(json.loads(body)["messages"]) + 3) * TICK, one.ended)
-            for one in self._writes(user, "POST")
-            if (body := one.request.body)
-        )
-        return any(later[0] <= earlier[1] for earlier, later in pairwise(spans))
+        appends = [one for one in self._writes(user, "POST") if one.request.body]
+        spans = sorted((one.began, one.ended) for one in appends)
+        overlap = any(later[0] <= earlier[1] for earlier, later in pairwise(spans))
+        return overlap or (self.schedule.skew and self._was_moved(user))
 
     def stored_since(self, user, time, final):
         """The messages that were put at the thread's end after that time."""
@@ -125,7 +122,8 @@ class Followers:
         new, old = set(), set()
         for row in rows if time else ():
             own = row["metadata"]["scitrera"]
-            is_late = datetime.fromisoformat(row["created_at"]) > datetime.fromisoformat(time)
+            delay = datetime.fromisoformat(row["created_at"]) - datetime.fromisoformat(time)
+            is_late = delay.total_seconds() > max(self.schedule.skew, 0)
             is_placed = "place" in own.get("memorylayer_client_mark", {})
             (new if is_late and not is_placed else old).add(own["message_id"])
         return (new - old) & {message.id for message in final}
@@ -136,6 +134,8 @@ class Followers:
             re.search(rb'"[ms]\d+":\[[1-9]', e.request.body) for e in self._writes(user, "POST")
         ):
             return True  # It was brought back and replaced again.
+        if self.schedule.skew and self._was_moved(user):
+            return True
         return self.schedule.odds["rollback"] or any(
             call.kind in ("remove", "clear", "delete")
             or (call.kind == "replace" and not call.messages)
@@ -143,3 +143,10 @@ class Followers:
             for call in (one.call for one in self._writes(user, "DELETE"))
             if call
         )
+
+    def _was_moved(self, user):
+        """Whether a batch was listed behind an earlier one, whose replica's clock was ahead."""
+        replies = [json.loads(e.reply.body) for e in self._writes(user, "POST") if e.reply]
+        rows = [reply["messages"][0] for reply in replies if reply.get("messages")]
+        stamps = [(datetime.fromisoformat(r["created_at"]), r["message_index"]) for r in rows]
+        return any(a[1] > b[1] for a, b in pairwise(sorted(stamps)))

@@ -1,10 +1,10 @@
 """One seeded schedule: several Stores of two users at work on threads of one name."""
 
 import contextlib
-import importlib
 import json
 import logging
 import random
+import sys
 from itertools import count
 from unittest import mock
 
@@ -13,7 +13,6 @@ import trio
 import trio.testing
 
 from memorylayer_client import Authority, ChatMessage, MemoryLayerError, Retry, Store
-from memorylayer_client._transcript import drafts, knowledge, loop, pages, plan, reading, table
 from tests.simulator import checks
 from tests.simulator.followers import Followers
 from tests.simulator.model import EPOCH
@@ -30,11 +29,21 @@ CHANGING = {
     "compact": 0.5,
 }
 # Sizes are scaled down in some schedules, so that short threads take several batches and pages.
-SMALL = {"BATCH_ROWS": 4, "OVERLAP_ROWS": 24, "SPARE_ROWS": 4, "_LOOKAHEAD": 16}
-SCALED = [table, reading, pages, knowledge, drafts, plan, loop]
-# What a Store imports on first use must not pick up the scaled sizes for good.
-for name in ("_transcript.context", "_follow.follower"):
-    importlib.import_module(f"memorylayer_client.{name}")
+SMALL = {"BATCH_ROWS": 4, "OVERLAP_ROWS": 24, "SPARE_ROWS": 4, "SIGNPOST_SPACING": 8}
+EDITIONS = ("sqlite", "postgresql")
+MAX_REQUESTS = 20_000
+
+
+@contextlib.contextmanager
+def scaled(sizes):
+    """Give these constants other values, in every module of the package that has them."""
+    with contextlib.ExitStack() as patches:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("memorylayer_client.") and (own := sizes.keys() & vars(module)):
+                patches.enter_context(
+                    mock.patch.multiple(module, **{key: sizes[key] for key in own})
+                )
+        yield
 
 
 @attrs.define(eq=False)
@@ -183,26 +192,28 @@ class Worker:
 
 
 class Schedule:
-    """`changing=False` keeps to the calls that release 0.1 has."""
-
-    margin = SMALL["OVERLAP_ROWS"]
-
-    def __init__(self, seed, *, changing=True):
+    def __init__(self, seed, edition="sqlite"):
+        self.edition, self.workers = edition, []
         self.seed, self.chance, self.calls, self.trace = seed, random.Random(seed), [], []
         chance, self.error = self.chance, None
         self.users = ["alice", "bob"][: chance.choice([1, 1, 2])]
         self.numbers = {user: count(1) for user in self.users}
         self.mix = GROWING | (REMOVING if chance.random() < 0.55 else {})
-        self.mix |= CHANGING if chance.random() < 0.6 and changing else {}
-        self.small = chance.random() < 0.5 and changing
+        self.mix |= CHANGING if chance.random() < 0.6 else {}
+        self.small = chance.random() < 0.5
         self.sharing, self.pause = chance.choice([0, 0, 0.5, 1]), chance.choice([0.002, 0.01, 0.05])
         self.cancels = chance.choice([0, 0.15])
         faults = ["drop", "unanswered", "late", "500"]
         self.odds = {name: chance.choice([0, 0.03, 0.08]) for name in faults}
         self.odds["rollback"] = chance.choice([0, 0, 0.03])
         self.verify = bool(self.odds["rollback"]) or chance.random() < 0.1
+        self.skew = 0.0
+        if edition == "postgresql":
+            # From less than one request's time to more than the whole schedule's.
+            self.odds["rollback"], self.skew = 0, chance.choice([0, 0, 0.001, 0.01, -0.05, 1])
 
     def log(self, *words):
+        assert len(self.trace) < 2 * MAX_REQUESTS, "the requests do not end"
         self.trace.append((trio.current_time(), words))
 
     def new_store(self, name, user, **options):
@@ -230,9 +241,7 @@ class Schedule:
             random.seed(self.seed)
             logging.disable(logging.WARNING)
             patches.callback(logging.disable, logging.NOTSET)
-            for module in SCALED if self.small else ():
-                sizes = {key: size for key, size in SMALL.items() if hasattr(module, key)}
-                patches.enter_context(mock.patch.dict(vars(module), sizes))
+            patches.enter_context(scaled(SMALL if self.small else {}))
             try:
                 return trio.run(self._main, clock, clock=clock)
             except Exception as error:
@@ -240,7 +249,8 @@ class Schedule:
                 return [f"it raised {error!r}"]
 
     async def _main(self, clock):
-        self.network, followers = Network(clock, self.chance, self.odds, self.log), Followers(self)
+        self.network = Network(clock, self.chance, self.odds, self.log, self.edition, self.skew)
+        followers = Followers(self)
         async with trio.open_nursery() as background:
             background.start_soon(self.network.run)
             if self.chance.random() < 0.3:  # They cost as much as all the rest.
@@ -248,6 +258,7 @@ class Schedule:
             async with trio.open_nursery() as workers:
                 for number in range(self.chance.randint(1, 3) + len(self.users) - 1):
                     worker = Worker(self, f"w{number}", self.users[number % len(self.users)])
+                    self.workers.append(worker)
                     workers.start_soon(worker.work, self.chance.randint(2, 7))
             await self.network.settle()
             self.log("checks", "begin")
@@ -257,7 +268,7 @@ class Schedule:
 
     def report(self, problems):
         lines = [f"{time:.4f} {' '.join(map(_short, words))}" for time, words in self.trace]
-        setting = f"odds {self.odds}, verify {self.verify}, small {self.small}"
+        setting = f"odds {self.odds}, verify {self.verify}, small {self.small}, skew {self.skew}"
         return "\n".join([*lines, f"seed {self.seed}: {setting}", *problems])
 
 
@@ -266,9 +277,15 @@ def _short(word):
         return str(word).replace("/v1/threads", "").replace("workspace_id=w", "")
     data = json.loads(word or "{}")
     rows = [
-        f"{row.get('message_index', '')}:{row['id'][:9]}:{row['content'][0]['text']}"
-        + str(row["metadata"]["scitrera"].get("memorylayer_client_mark", ""))[56:]
+        f"{row.get('message_index', '')}:{row.get('created_at', '')[17:-1]}:{row['id'][:9]}:"
+        + row["content"][0]["text"]
+        + _short_mark(row["metadata"]["scitrera"].get("memorylayer_client_mark", {}))
         for row in data.get("messages", ())
     ]
     rest = [f"{key}={data[key]}" for key in data if "count" in key or key == "detail"]
     return " ".join(rows + rest)
+
+
+def _short_mark(mark):
+    said = {key: value for key, value in mark.items() if key not in ("format", "row") and value}
+    return str(said or "").replace("2026-01-01T00:00:", "").replace("+00:00", "")

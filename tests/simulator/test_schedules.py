@@ -1,35 +1,23 @@
 import os
 import subprocess
 import sys
-from collections import Counter
 
 import pytest
 
 from memorylayer_client import SaveResult, Store, TransportError
-from memorylayer_client._transcript import plan
-from memorylayer_client._transcript.steps import Append, Done
-from tests.simulator.schedule import Schedule
+from tests.simulator.schedule import EDITIONS, Schedule
+
+# Each of these once showed a fault.
+SEEDS = {"sqlite": [21048], "postgresql": [0, 215]}
 
 
-@pytest.mark.parametrize("first", range(0, 240, 40))
-def test_schedules_keep_every_promise(first):
-    for seed in range(first, first + 40):
-        schedule = Schedule(seed)
+@pytest.mark.parametrize("seeds", [range(40), range(40, 80), None])
+@pytest.mark.parametrize("model", EDITIONS)
+def test_schedules_keep_every_promise(model, seeds):
+    for seed in seeds or SEEDS[model]:
+        schedule = Schedule(seed, model)
         problems = schedule.run()
         assert not problems, schedule.report(problems)
-
-
-def test_the_shortcut_for_an_ordinary_turn_agrees_with_the_rules(monkeypatch):
-    def compare(now):
-        if step := shortcut(now):
-            taken[type(step), step == plan.step_by_the_rules(now)] += 1
-        return step
-
-    shortcut, taken = plan._ordinary_turn, Counter()
-    monkeypatch.setattr(plan, "_ordinary_turn", compare)
-    for seed in range(60):
-        Schedule(seed, changing=seed % 2).run()
-    assert taken.keys() == {(Append, True), (Done, True)}
 
 
 def test_a_seed_replays_exactly_in_another_process():

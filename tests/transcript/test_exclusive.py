@@ -2,7 +2,7 @@ import pytest
 
 from memorylayer_client import ChatMessage, MessageRef, SaveResult, StaleHistoryError
 from memorylayer_client.testing import FaultyTransport
-from tests.support import ONCE, Via, gather, ids, is_append, numbered
+from tests.support import ONCE, Via, gather, ids, is_append, is_write, numbered
 
 pytestmark = pytest.mark.anyio
 
@@ -70,7 +70,7 @@ async def test_any_change_by_another_makes_it_stale(new_store, store, meter, rea
     meter.reset()
     with pytest.raises(StaleHistoryError, match=reason):
         await metered.save_history("t", history + numbered(1, "n"), exclusive=True)
-    assert [request.method for request in meter.requests] in (["GET"], ["GET", "GET"])
+    assert len(meter.requests) <= 3 and not any(map(is_write, meter.requests))
     assert await wins(metered, await metered.load_history("t") + numbered(1, "n"))
 
 

@@ -133,6 +133,7 @@ async def test_a_save_rides_out_a_killed_server(tmp_path):
             assert stored_ids(raw, "t") == ids(sent)
 
 
+@pytest.mark.sqlite_only("only SQLite rolls back")
 async def test_rows_left_by_a_refused_batch_are_made_permanent(store, raw):
     def create_memory():
         memory = {"content": "x", "type": "semantic", "logical_key": "taken"}
@@ -197,6 +198,7 @@ async def save_beside_conflicts(url, workspace, sent):
         return statuses.count(409), stored_ids(raw, "t")
 
 
+@pytest.mark.sqlite_only("only SQLite rolls back")
 async def test_verify_loses_nothing_beside_conflicting_creates(server, workspace):
     sent = numbered(90)
     conflicts, stored = await save_beside_conflicts(server.url, workspace, sent)

@@ -75,6 +75,7 @@ async def test_a_message_that_others_stored_twice_is_read_once(store, raw):
 
 
 @pytest.mark.parametrize(("stranded", "later"), [(10, 3), (10, 30), (1500, 3), (300, 200)])
+@pytest.mark.sqlite_only("it leaves rows of a refused batch")
 async def test_order_is_repaired_when_indexes_are_used_again(store, raw, stranded, later):
     await store.save_history("t", numbered(5))
     strand_rows(raw, "t", ids(numbered(stranded, "s")))
@@ -116,10 +117,11 @@ async def test_a_delete_between_two_pages_of_a_load_skips_nothing(transport, new
 
     async def send(request):
         response = await transport.send(request)
-        await store.remove_messages("t", ["m1", "m2"])
+        await store.remove_messages("t", ["m1", "m2", "m1099", "m1100"])
         return response
 
-    assert ids(await new_store(Via(send)).load_history("t", window=None)) == ids(numbered(1100))
+    loaded = ids(await new_store(Via(send)).load_history("t", window=None))
+    assert loaded[:1096] == ids(numbered(1098))[2:]
 
 
 async def test_single_pages_can_be_resumed_by_another_client(new_store, store):

@@ -3,8 +3,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from memorylayer_client import ChatMessage
-from memorylayer_client._transcript.knowledge import Knowledge
+from memorylayer_client._transcript.read.copy import NO_THREAD
 from memorylayer_client._transcript.rows.marks import Mark, Place
 from memorylayer_client._transcript.rows.ordering import is_regular, resolve
 from memorylayer_client._transcript.rows.row import Row
@@ -52,7 +51,7 @@ def test_marks_count_also_where_every_row_has_one():
 def test_rows_taken_in_one_by_one_stand_as_they_do_when_resolved_together(seed):
     chance = random.Random(seed)
     for _ in range(100):
-        known, count, clock = Knowledge(), 0, 0.0
+        copy, count, clock = NO_THREAD, 0, 0.0
         for step in range(12):
             clock += chance.choices([0.5, 3, -0.4, 0, -60], [20, 3, 8, 3, 1])[0]
             first = max(count - chance.choice([0, 0, 1, 3]), 0)
@@ -63,17 +62,7 @@ def test_rows_taken_in_one_by_one_stand_as_they_do_when_resolved_together(seed):
             if chance.random() < 0.05:
                 batch[0].mark = Mark(version=1, place=Place(at(chance.uniform(-1, 4)), 0))
             count = max(count, first + 2)
-            known.took_append(batch, count)
-            whole = resolve(known.rows, count).rows
-            assert known.view.rows == whole
-            assert known.view.order == {row.message_id: n for n, row in enumerate(whole)}
-
-
-@pytest.mark.parametrize(("time", "stays"), [(1.5, True), (0.5, False)])
-def test_an_overlap_keeps_what_is_settled_unless_it_lands_in_front_of_that(time, stays):
-    known = Knowledge()
-    known.took_append(rows("a:0:0 b:1:1 c:2:2"), 3)
-    view, known.settled = known.view, [ChatMessage.user("", id=name) for name in "ab"]
-    known.took_append(rows(f"x:2:{time}"), 3)
-    assert known.view is view
-    assert bool(known.settled) == stays
+            copy = copy.with_end(batch[::-1], 0, count)
+            whole = resolve(copy.rows[::-1], count).rows
+            assert copy.transcript.rows == whole
+            assert copy.transcript.live == {row.message_id: row for row in whole}

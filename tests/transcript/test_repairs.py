@@ -223,6 +223,7 @@ async def overlapped(server, workspace, store, raw, anyio_backend):
     return [*ids(numbered(30) + numbered(25, "b")), "single"]
 
 
+@pytest.mark.sqlite_only("it changes SQLite's tables")
 async def test_a_window_ends_with_a_message_that_an_overlap_put_far_down(new_store, overlapped):
     for size in (1, 10, 26, 27):
         assert ids(await new_store().load_history("t", window=size)) == overlapped[-size:]
@@ -231,6 +232,7 @@ async def test_a_window_ends_with_a_message_that_an_overlap_put_far_down(new_sto
 
 
 @pytest.mark.parametrize("removed", ["b1", "single"])
+@pytest.mark.sqlite_only("it changes SQLite's tables")
 async def test_removing_a_message_that_shared_an_index_moves_no_other(
     new_store, overlapped, seen, removed
 ):
@@ -249,6 +251,7 @@ def shift_times(server, workspace, seconds):
 
 
 @pytest.mark.parametrize("seconds", [1.9, 3600])
+@pytest.mark.sqlite_only("it changes SQLite's tables")
 async def test_a_clock_that_steps_back_does_not_reorder(
     server, workspace, new_store, seen, seconds
 ):
@@ -291,6 +294,7 @@ async def test_removing_finds_the_copies_that_go_leaves_far_apart(store, raw, di
     assert ids(await store.load_history("t", window=None)) == ids(numbered(distance))[1:]
 
 
+@pytest.mark.sqlite_only("it leaves rows of a refused batch")
 async def test_rows_that_another_writer_stranded_are_committed_before_they_count(
     new_store, raw, meter
 ):

@@ -10,14 +10,15 @@ from memorylayer_client import ChatMessage, HttpTransport, Store
 from memorylayer_client.testing import FaultyTransport
 from tests.support import Killed, Meter, Via, ids, is_append, is_write, numbered
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.both_editions]
 
 LIMIT = 250_000
 LENGTH = 5000
+ROLES = ChatMessage.user, ChatMessage.assistant
 
 
 @pytest.fixture(scope="module")
-def long_thread(server):
+def long_thread(server, edition):
     async def fill():
         async with HttpTransport(server.url) as transport:
             messages = [ChatMessage.system("Be brief.", id="prompt"), *numbered(LENGTH)]
@@ -97,15 +98,42 @@ async def test_a_context_is_read_from_the_two_ends(fresh, meter):
     assert meter.bytes < LIMIT
 
 
-async def test_scrolling_back_reads_little_more_than_it_shows(fresh, meter):
-    await fresh().messages("t", page_size=1000).page()
-    row_size, token = meter.bytes / 1050, None
-    for _ in range(12):
+@pytest.mark.parametrize(("batch", "most_rows"), [(2, 3 * 50), (100, 50 + 2 * 100)])
+async def test_scrolling_back_reads_little_more_than_it_shows(
+    new_store, store, meter, batch, most_rows
+):
+    for _ in range(0, 500, batch):
+        await store.append_messages("t", [ChatMessage.user("text") for _ in range(batch)])
+    await new_store(meter).messages("t", page_size=1000).page()
+    row_size, token, sizes = meter.bytes / 500, None, []
+    for _ in range(9):
         meter.reset()
-        page = await fresh().messages("t", page_size=50, newest_first=True).page(token)
-        assert len(page.items) == 50 and meter.bytes < 3 * 50 * row_size
-        token = page.next_token
-        await fresh().append_messages("t", turn())
+        page = await new_store(meter).messages("t", page_size=50, newest_first=True).page(token)
+        assert len(page.items) == 50
+        token, sizes = page.next_token, [*sizes, meter.bytes / row_size]
+        await store.append_messages("t", turn())
+    assert max(sizes[1:]) < most_rows and sizes[0] < 2 * most_rows
+
+
+@pytest.mark.parametrize("verify", [False, True])
+@pytest.mark.parametrize(("load", "most"), [("load_history", 4), ("load_context", 6)])
+async def test_a_warm_turn_reads_only_what_is_new(new_store, meter, load, most, verify):
+    def said(count):
+        return [make("word " * 130) for _ in range(count // 2) for make in ROLES]
+
+    other, store = new_store(), new_store(meter, verify=verify)
+    await other.save_history("t", [ChatMessage.system("Be brief."), *said(1000)])
+    options = {"max_tokens": 8000} if load == "load_context" else {}
+    for number in range(45):
+        if number % 5 == 4:
+            await other.append_messages("t", said(2))
+        meter.reset()
+        history = await getattr(store, load)("t", **options)
+        await store.save_history("t", history + said(2), exclusive=bool(options))
+        assert not number or (len(meter.requests) <= most and meter.bytes <= 20_000), number
+    for gone in (history[-1], history[-9], history[0]):
+        await other.remove_messages("t", [gone.id])
+        assert gone not in await getattr(store, load)("t", **options)
 
 
 async def test_a_lost_create_is_found_without_listing_every_thread(transport, new_store, store):

@@ -73,7 +73,7 @@ async def blocks_and_copies_keep_their_types() -> None:
 async def followers_can_be_closed_and_only_a_cursor_brings_a_reset(
     store: Store, cursor: str | None
 ) -> None:
-    async with aclosing(store.follow("t", after="m1")) as events:
+    async with aclosing(store.follow("t")) as events:
         assert_type(await anext(events), MessageAdded | MessageRemoved)
     async with aclosing(store.follow("t", cursor=cursor)) as resumed:
         assert_type(await anext(resumed), MessageAdded | MessageRemoved | FollowReset)

@@ -18,6 +18,19 @@ class Place(NamedTuple):
     tie: float = 0.0
 
 
+class Signpost(NamedTuple):
+    """What a writer found in the thread, from its start up to the batch of the time `through`.
+
+    It spares a reader the search through all of that. `lowest_change` is the lowest position that
+    any of those rows changes, if one does. `is_plain` says that each is its message's only row.
+    """
+
+    through: datetime
+    lowest_change: int | None = None
+    has_summary: bool = False
+    is_plain: bool = True
+
+
 class Mark(NamedTuple):
     """What a row says about earlier ones. Of a message's rows, the highest (life, version) counts.
 
@@ -32,6 +45,18 @@ class Mark(NamedTuple):
     place: Place | None = None
     over: int | None = None
     retires: Mapping[str, tuple[int, int]] = {}
+    signpost: Signpost | None = None
+
+    @property
+    def changes_nothing(self) -> bool:
+        return self is UNMARKED or not (self.life or self.version or self.place or self.retires)
+
+    @property
+    def changed_positions(self) -> list[int]:
+        """Where the messages and rows stand that it takes the place of."""
+        positions = [position for _, position in self.retires.values()]
+        positions += [] if self.over is None else [self.over]
+        return [*positions, self.place.position] if self.place else positions
 
 
 UNMARKED = Mark()
@@ -51,6 +76,8 @@ def encode_mark(mark: Mark, row_id: str) -> dict[str, Any]:
         data["over"] = mark.over
     if mark.retires:
         data["retires"] = dict(mark.retires)
+    if mark.signpost:
+        data["signpost"] = [mark.signpost.through.isoformat(), *mark.signpost[1:]]
     return data
 
 
@@ -60,11 +87,12 @@ def decode_mark(data: Any, row_id: str) -> Mark:
         return UNMARKED
     if data["format"] != 1:
         raise ValueError("a later release wrote it; upgrade this package")
-    place, over = data.get("place"), data.get("over")
+    place, over, post = data.get("place"), data.get("over"), data.get("signpost")
     return Mark(
         int(data["life"]),
         int(data["version"]),
         place and Place(parse_time(place[0]), int(place[1]), float(place[2])),
         over and int(over),
         {name: (int(life), int(at)) for name, (life, at) in data.get("retires", {}).items()},
+        post and Signpost(parse_time(post[0]), post[1] and int(post[1]), *map(bool, post[2:4])),
     )

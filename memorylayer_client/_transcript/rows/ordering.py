@@ -4,8 +4,9 @@ Overlapping appends share indexes, and a slow one sets the thread's count back, 
 time. It depends on each row alone: removing one never makes the others change places.
 """
 
+import functools
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from itertools import groupby, pairwise
 from operator import attrgetter
@@ -13,11 +14,11 @@ from typing import NamedTuple
 
 import attrs
 
-from .marks import UNMARKED
 from .row import Row
 
-# Overlapping appends begin closer together than this, so a longer fall in time is the clock's.
-_CLOCK_STEP = timedelta(seconds=2)
+# Overlapping appends begin closer together than this, and replicas' clocks differ by less. So a
+# longer fall in time means that the clock was set back.
+CLOCK_SLACK = timedelta(seconds=2)
 
 by_index = attrgetter("index")
 _by_time = attrgetter("time", "index")
@@ -31,13 +32,35 @@ class Retirement(NamedTuple):
     by: Row
 
 
-@attrs.define(eq=False, repr=False)
+@attrs.frozen(slots=False, eq=False, repr=False)
 class Transcript:
     """One live row for each message, in order. `dead` pairs each other row with its successor."""
 
     rows: list[Row]
     dead: list[tuple[Row, Row]] = attrs.Factory(list)
     retired: dict[str, Retirement] = attrs.Factory(dict)
+    live: dict[str, Row] = attrs.field()  # By message id.
+
+    @live.default
+    def _by_message_id(self) -> dict[str, Row]:
+        return {row.message_id: row for row in self.rows}
+
+    @functools.cached_property
+    def order(self) -> dict[str, int]:
+        """Each message's number in `rows`."""
+        return {row.message_id: number for number, row in enumerate(self.rows)}
+
+    def knows(self, message_id: str) -> bool:
+        return message_id in self.live or message_id in self.retired
+
+    def followed_by(self, rows: list[Row]) -> "Transcript | None":
+        """Return it with these rows at its end, or None unless that is all that they do."""
+        new = {row.message_id: row for row in rows if row.id and row.mark.changes_nothing}
+        if len(new) < len(rows) or any(map(self.knows, new)):
+            return None
+        if self.rows and rows and self.rows[-1].place >= rows[0].place:
+            return None
+        return Transcript(self.rows + rows, self.dead, self.retired, self.live | new)
 
 
 def is_regular(rows: Sequence[Row], count: int) -> bool:
@@ -50,7 +73,7 @@ def is_regular(rows: Sequence[Row], count: int) -> bool:
 
 def is_steady(rows: Sequence[Row]) -> bool:
     """Whether time never falls far from one row to the next, so the clock was not set back."""
-    return not any(a.time > b.time and a.time - b.time > _CLOCK_STEP for a, b in pairwise(rows))
+    return not any(a.time > b.time and a.time - b.time > CLOCK_SLACK for a, b in pairwise(rows))
 
 
 def by_place(row: Row) -> tuple[object, ...]:
@@ -58,11 +81,12 @@ def by_place(row: Row) -> tuple[object, ...]:
     return row.mark.place or (row.time, row.index, 0.0), not row.message_id, row.message_id
 
 
-def resolve(rows: list[Row], count: int) -> Transcript:
-    """Return the transcript of rows that are listed by rising index."""
-    plain = {row.message_id for row in rows if row.mark is UNMARKED}
+def resolve(listed: Iterable[Row], count: int) -> Transcript:
+    """Return the transcript of these rows. `count` is the index that the server gives out next."""
+    rows = sorted(listed, key=by_index)
+    plain = {row.message_id: row for row in rows if row.mark.changes_nothing}
     if len(plain) == len(rows) and is_regular(rows, count):
-        return Transcript(list(rows))
+        return Transcript(rows, live=plain)
     steps = [] if is_steady(rows) else _clock_steps(rows, count)
     written = sorted(rows, key=_by_time)
     if steps:
@@ -83,12 +107,12 @@ def resolve(rows: list[Row], count: int) -> Transcript:
             best.pop(name, None)
     live = sorted(best.values(), key=by_place)
     if steps:
-        live.sort(key=lambda row: bisect_right(steps, row.place.position))
+        live.sort(key=lambda row: bisect_right(steps, row.position))
     dead = []
     for row in written if len(live) < len(rows) else ():
         if row.message_id in retired:
             dead.append((row, retired[row.message_id].by))
-        # Beside a rollback a read can list one row twice, and that is no second copy.
+        # A row that is listed twice is no second copy.
         elif row.message_id and best[row.message_id].id != row.id:
             dead.append((row, best[row.message_id]))
     return Transcript(live, dead, retired)
@@ -100,5 +124,5 @@ def _clock_steps(rows: list[Row], count: int) -> list[int]:
     return [
         index
         for (_, below), (index, above) in pairwise(times)
-        if index < count and min(below) - max(above) > _CLOCK_STEP
+        if index < count and min(below) - max(above) > CLOCK_SLACK
     ]

@@ -37,6 +37,7 @@ class Row:
     message: ChatMessage | None
     problem: str = ""
     mark: Mark = UNMARKED
+    size: int = 0  # About how many bytes it takes in a reply.
 
     @property
     def key(self) -> RowKey:
@@ -50,8 +51,8 @@ class Row:
 
     @property
     def position(self) -> int:
-        """The index that a reader must reach: its place's, or its own if the count had fallen."""
-        return min(self.mark.place.position, self.index) if self.mark.place else self.index
+        """Its place's position."""
+        return self.mark.place.position if self.mark.place else self.index
 
     @property
     def rank(self) -> tuple[int, int]:
@@ -60,6 +61,11 @@ class Row:
     @property
     def has_derived_id(self) -> bool:
         return self.id.startswith(("mlr1_", "mlo1_", "mlr2_", "mlo2_"))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is its message's first row, under the id that the server takes only once."""
+        return self.id.startswith("mlr1_") and self.mark.changes_nothing
 
     @property
     def has_owned_id(self) -> bool:

@@ -1,15 +1,16 @@
 """Whether an exclusive save still has its turn."""
 
-from .rows.row import Row
-from .situation import Situation, covered_id, edited_id, is_summary
+from ..rows.roles import covered_id, edited_id, is_summary
+from ..rows.row import Row
+from .situation import Situation
 from .steps import Delete, Stale
 
 
-def later_rows(now: Situation) -> list[Row]:
+def _later_rows(now: Situation) -> list[Row]:
     """Return the live rows after the part of the transcript that was stored before this call."""
     names = (covered_id(m) or m.id for m, _ in now.held if m.id not in now.call.appended)
-    stored = (now.view.order.get(name, -1) for name in names)
-    return now.view.rows[max(stored, default=-1) + 1 :]
+    stored = (now.thread.order.get(name, -1) for name in names)
+    return now.thread.rows[max(stored, default=-1) + 1 :]
 
 
 def verdict(now: Situation) -> Stale | Delete | None:
@@ -28,7 +29,7 @@ def verdict(now: Situation) -> Stale | Delete | None:
 
 def _what_has_changed(now: Situation) -> str:
     for message in now.messages:
-        if message.id in now.view.retired and message.id not in now.call.appended:
+        if message.id in now.thread.retired and message.id not in now.call.appended:
             return f"message {message.id!r} has been replaced"
     for message, row in now.differing:
         is_our_change = now.wanted.update and message.id not in now.wanted.as_loaded
@@ -48,7 +49,7 @@ def _what_has_gone(now: Situation) -> str:
         if was_stored and message.role != "system" and message.id not in now.call.appended:
             return f"message {message.id!r} is no longer in it"
     # With nothing else to go by, several turns for a cleared thread are taken to be its past.
-    is_cleared = now.wanted.unfamiliar and now.known.count and not now.view.rows
+    is_cleared = now.wanted.unfamiliar and now.copy.count and not now.thread.rows
     if is_cleared and not now.call.appended and sum(m.role == "user" for m in now.absent) > 1:
         return "it has been cleared"
     return ""
@@ -61,14 +62,16 @@ def _what_has_come(now: Situation) -> str:
     given = {message.id for message in now.wanted.messages}
     # An edit of a message that the caller does not have is no news to it.
     shown = {None, *given, *(edited_id(message) for message in now.wanted.messages)}
-    later = later_rows(now)
+    later = _later_rows(now)
     intruders = []
     for number, row in enumerate(later):
-        message = now.known.message_of(row)
+        message = row.message
         if row.message_id not in given and edited_id(message) in shown and not is_summary(message):
             intruders.append(number)
     first_own = next((n for n, row in enumerate(later) if row.message_id in ours), len(later))
-    # Once others have written after our rows they may have built on them, and so those stay.
-    if not intruders or intruders[-1] > first_own:
+    own_index = min((row.index for row in ours.values()), default=-1)
+    # Once others have written after our rows they may have built on them, and so those stay. A
+    # replica whose clock is ahead can make an earlier row look like that, but for its index.
+    if not intruders or any(n > first_own and later[n].index >= own_index for n in intruders):
         return ""
     return f"message {later[intruders[0]].message_id!r} has been added"

@@ -1,23 +1,24 @@
 """The words of the save plan: what a call wants, what it has done, and what it can do next."""
 
+import enum
 from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
 import attrs
 
-from .._messages.message import ChatMessage
+from ..._messages.message import ChatMessage
+from ..rows.marks import UNMARKED, Mark
+from ..rows.row import Row, RowKey
 from .result import SaveResult
-from .rows.marks import UNMARKED, Mark
-from .rows.row import Row, RowKey
 
 
 class Wanted(NamedTuple):
     """The state that a call must bring the thread to."""
 
     messages: list[ChatMessage]
-    settled: int = 0  # How many of them open the transcript that was saved last.
-    unread: bool = False  # Append them without a look at the thread, while all goes well.
+    repeated: int = 0  # How many of them are the list that was saved last.
+    only_appends: bool = False  # They are taken to be new, so they are not searched for.
     update: bool = False
     must_exist: bool = False
     exclusive: bool = False
@@ -47,16 +48,30 @@ class Draft(NamedTuple):
     is_copy: bool = False  # It repeats what is stored, for that or any other reason.
 
 
+class CatchUp(enum.IntEnum):
+    """Bring the copy up to date. A higher one does all that a lower one does."""
+
+    THE_END = enum.auto()  # See what has come, and take the older rows on trust.
+    IF_CHANGED = enum.auto()  # Ask first whether anything has changed.
+    IN_FULL = enum.auto()
+
+
 @attrs.define(eq=False, repr=False)
 class Progress:
     """What one call has done and seen so far."""
 
     verify: bool  # Also make sure that deletes have held.
-    careful: bool  # Rely on no row that a rollback could still take.
-    reads: bool  # False while an append goes without looking.
+    confirms: bool  # Read each append back, and rely on no row that a rollback could still take.
+    owed: CatchUp | None = None  # Nothing is decided until this is done.
+    is_current: bool = False  # All of the copy has been checked during this call.
+    has_start: bool = False  # So has the thread's start.
     answered: bool = False
-    read_ranges: list[tuple[int, int | None]] = attrs.Factory(list)
     acknowledged: dict[str, Row] = attrs.Factory(dict)
+    preceding: set[RowKey] = attrs.Factory(set)  # The newest rows before its first append.
+    # A read also shows rows that are not committed. One is durable if it is seen on both sides of
+    # a commit.
+    seen_before_commit: set[RowKey] = attrs.Factory(set)
+    durable: set[RowKey] = attrs.Factory(set)
     appended: set[str] = attrs.Factory(set)  # Message ids that it stored, or may have.
     updated: set[str] = attrs.Factory(set)
     based_on: dict[str, RowKey] = attrs.Factory(dict)  # The version that an update is meant for.
@@ -71,27 +86,18 @@ class Progress:
     deleted: dict[RowKey, Row] = attrs.Factory(dict)
     removed: dict[str, None] = attrs.Factory(dict)
 
-    def has_read(self, index: int) -> bool:
-        return any(
-            low <= index and (high is None or index < high) for low, high in self.read_ranges
-        )
-
-    @property
-    def has_read_the_end(self) -> bool:
-        return any(high is None for _, high in self.read_ranges)
+    def owe(self, read: CatchUp) -> None:
+        self.owed = max(self.owed or read, read)
 
 
-class Read(NamedTuple):
-    """Read from index `floor` up: to the end, or only about `limit` rows."""
+class Extend(NamedTuple):
+    """Read about `size` rows before those of the copy."""
 
-    floor: int
-    limit: int | None = None
+    size: int
 
 
-class ReadEarlier(NamedTuple):
-    """Read about `limit` rows below those known, or at the end if none are."""
-
-    limit: int
+class ReadStart(NamedTuple):
+    """Read the thread's opening."""
 
 
 class Commit(NamedTuple):
@@ -101,7 +107,10 @@ class Commit(NamedTuple):
 
 
 class Append(NamedTuple):
+    """Send these rows, but for the last `held_back`, which a later step has to plan again."""
+
     drafts: list[Draft]
+    held_back: int = 0
 
 
 class Delete(NamedTuple):
@@ -121,4 +130,4 @@ class Done(NamedTuple):
     stuck: list[Row]
 
 
-Step = Read | ReadEarlier | Commit | Append | Delete | Stale | Done
+Step = CatchUp | Extend | ReadStart | Commit | Append | Delete | Stale | Done

@@ -1,0 +1,128 @@
+"""What a Store keeps of its threads between calls, shared by every loop and thread.
+
+A copy never changes, so each call works on its own and hands the result back. No loop ever waits
+for a lock that another loop holds.
+"""
+
+import contextlib
+from collections.abc import AsyncIterator, Hashable
+from operator import attrgetter
+from typing import NamedTuple
+
+import anyio
+
+from ..._core.cache import Recent, shared_state
+from ..._messages.message import ChatMessage
+from ..._transport.pools import here
+from ..rows.row import Owner, Row
+from .copy import UNREAD, Copy
+
+CACHE_BYTES = 64 * 1024 * 1024
+
+_LEAST_BYTES = CACHE_BYTES // 1000  # So at most 1,000 threads.
+_BYTES_OF_A_ROWS_OBJECTS = 1000
+_SURPLUS_ROWS = 500
+_MAX_SPENT_IDS = 1000
+
+_size = attrgetter("size")
+
+
+class Saved(NamedTuple):
+    """The list that was saved last, and the live rows from its first message to its last.
+
+    While those rows stay, a list that begins with the same messages needs no comparing.
+    """
+
+    messages: list[ChatMessage]
+    rows: list[Row]
+    with_meta: bool  # Whether their `meta` is as stored, too.
+
+
+class CachedThread:
+    """One user's thread: its copies, and what writes have learnt of its row ids."""
+
+    def __init__(self) -> None:
+        self.end: Copy = UNREAD
+        self.start: Copy | None = None  # For a context's opening.
+        self.is_doubtful = False  # A write has ended without learning what it did.
+        self.writes = 0  # Rises as each begins and ends.
+        self.saved: Saved | None = None
+        self.owner: Owner | None = None
+        self.plain_ids_are_taken = False
+        self.spent: dict[str, None] = {}  # Row ids that a DELETE may still be on its way to.
+        self._rows_needed = self._writers = 0
+        self._turns: tuple[object, anyio.Lock] | None = None
+
+    def spend(self, row_id: str) -> None:
+        with shared_state:
+            self.spent[row_id] = None
+            if len(self.spent) > _MAX_SPENT_IDS:
+                del self.spent[next(iter(self.spent))]
+
+    @contextlib.asynccontextmanager
+    async def writing(self) -> AsyncIterator[None]:
+        """Admit one writer at a time on this loop, in the order that they came."""
+        loop, turns = here(), self._turns
+        if turns is None or turns[0] != loop:
+            turns = self._turns = loop, anyio.Lock(fast_acquire=True)
+        async with turns[1]:
+            with shared_state:
+                self.is_doubtful |= self._writers > 0
+                self._writers, self.writes = self._writers + 1, self.writes + 1
+                mine = self.writes
+            try:
+                yield
+            finally:
+                with shared_state:
+                    self.is_doubtful |= self.writes != mine  # Another loop has written too.
+                    self._writers, self.writes = self._writers - 1, self.writes + 1
+
+    def took_read(self, end: Copy, writes: int, rows_needed: int) -> None:
+        """Keep a current copy, unless a write has begun or ended since `writes`."""
+        with shared_state:
+            if writes == self.writes and not self._writers:
+                self.keep(end, rows_needed)
+                self.is_doubtful = False
+
+    def keep(self, end: Copy, rows_needed: int) -> None:
+        """Keep little more of a growing thread than any call has needed."""
+        self._rows_needed = max(self._rows_needed, rows_needed)
+        if len(end.rows) > self._rows_needed + _SURPLUS_ROWS:
+            end = end.trimmed(self._rows_needed + _SURPLUS_ROWS // 2)
+        self.end = end
+
+    def forget(self) -> None:
+        with shared_state:
+            self.writes += 1
+            self.end, self.start, self.saved = UNREAD, None, None
+
+    def weigh(self) -> int:
+        """Return about how many bytes it holds, after letting go of what could never fit."""
+        with shared_state:
+            while (weight := self._weight()) > CACHE_BYTES:
+                size = len(self.end.rows) * CACHE_BYTES // weight * 9 // 10
+                self.end, self.start, self.saved = self.end.trimmed(size), None, None
+            return max(weight, _LEAST_BYTES)
+
+    def _weight(self) -> int:
+        copies = [self.end, self.start] if self.start else [self.end]
+        lists = [rows for copy in copies for rows in (copy.rows, copy.fringe)]
+        lists += [self.saved.rows] if self.saved else []  # They stand for the caller's messages.
+        return sum(sum(map(_size, rows)) + _BYTES_OF_A_ROWS_OBJECTS * len(rows) for rows in lists)
+
+
+class Cache:
+    """The threads used last, up to `CACHE_BYTES` in all."""
+
+    def __init__(self) -> None:
+        self._threads: Recent[CachedThread] = Recent(CACHE_BYTES)
+
+    def get(self, key: Hashable) -> CachedThread:
+        return self._threads.get(key, CachedThread)
+
+    def keep(self, key: Hashable, thread: CachedThread) -> None:
+        self._threads.keep(key, thread, thread.weigh())
+
+    def forget(self) -> None:
+        for _, thread in self._threads.items():
+            thread.forget()

@@ -1,0 +1,139 @@
+"""A model's context, as a function of copies of a thread's two ends."""
+
+import functools
+from itertools import takewhile
+from typing import NamedTuple
+
+from ..._core.ids import digest
+from ..._core.retry import logger
+from ..._errors import StaleHistoryError
+from ..._messages.copying import detached
+from ..._messages.message import ChatMessage
+from ..rows.ordering import resolve
+from ..rows.roles import SUMMARY_KEY, is_summary
+from ..rows.row import Row
+from .copy import BATCH_ROWS, SPARE_ROWS, Copy
+from .reader import Reader
+from .selection import Count, select
+from .signposts import leaves_alone, unread_part
+from .source import Source
+from .window import certainty_need
+
+_OPENING_ROWS = 8
+
+
+class Context(NamedTuple):
+    """`more` is how many more rows of the end it needs. Only with 0 is the rest of any use."""
+
+    more: int
+    rows: list[Row] = []  # noqa: RUF012
+    unreadable: list[Row] = []  # noqa: RUF012
+
+
+def opening_of(start: Copy, end: Copy) -> tuple[list[Row], Row | None]:
+    """Return the system messages that open the thread, and the row after them."""
+    if end.is_whole:
+        live = end.transcript.rows
+    else:
+        live = resolve({row.key: row for row in start.rows + end.marked}.values(), end.count).rows
+    opening = list(takewhile(_opens, live))
+    return opening, live[len(opening)] if len(opening) < len(live) else None
+
+
+def _opens(row: Row) -> bool:
+    return bool(row.message and row.message.role == "system" and not is_summary(row.message))
+
+
+def _opening_need(end: Copy, start: Copy) -> int:
+    after = opening_of(start, end)[1]
+    return start.shortfall([after.place]) if after else max(len(start.rows), _OPENING_ROWS)
+
+
+async def read_start(reader: Reader, start: Copy | None, end: Copy) -> tuple[Copy, int]:
+    """Return the thread's start as it is now, past its opening, and the count that came with it."""
+    holds, count = await reader.probe(start) if start and start.rows else (False, None)
+    start = start if start and holds else Copy(newest_first=False)
+    longer = await reader.satisfy(start, functools.partial(_opening_need, end))
+    return longer, longer.count if count is None or not holds else count
+
+
+def context_of(start: Copy | None, end: Copy, budget: int | None, count: Count) -> Context:
+    further = Context(max(len(end.rows) // 5, BATCH_ROWS))
+    if end.is_whole:
+        opening = opening_of(end, end)[0]
+        rest = end.transcript.rows[len(opening) :]
+    elif start is None:
+        return further
+    else:
+        opening, after = opening_of(start, end)
+        if after is None or start.shortfall([after.place]) or after.position >= end.floor:
+            return further
+        if not leaves_alone(end, after.position):
+            return further
+        rest = [
+            row for row in end.transcript.rows if row.position >= end.floor or not row.mark.place
+        ]
+    rows = {row.message_id: row for row in opening + rest}
+    positions = {name: row.position for name, row in rows.items()}
+    first, last = ([row.message for row in some if row.message] for some in (opening, rest))
+    chosen = select(first, last, positions, budget, count, whole=end.is_whole)
+    if not chosen.is_complete or (not chosen.has_summary and unread_part(end).has_summary):
+        return further
+    ids = [row.message_id for row in rest]
+    rest = rest[ids.index(chosen.follows) :] if chosen.follows in ids else rest
+    names = {message.id for message in chosen.messages}
+    # A long tool loop is opened by a user's message from further back.
+    decisive = rest + [rows[name] for name in names.intersection(ids)]
+    unreadable = [row for row in rest if row.message is None]
+    more = 0 if end.is_whole else certainty_need(end, decisive)
+    return Context(more, [rows[message.id] for message in chosen.messages], unreadable)
+
+
+async def read_context(source: Source, budget: int | None, count: Count) -> list[ChatMessage]:
+    counts: dict[int, tuple[ChatMessage, int]] = {}
+
+    def counted(message: ChatMessage) -> int:
+        if id(message) not in counts:
+            counts[id(message)] = message, count(message)
+        return counts[id(message)][1]
+
+    reader, cached = source.reader, source.cached
+    writes, start = cached.writes, None
+    # The end of a short thread soon reaches its start, which then takes no requests of its own.
+    end = await source.read(lambda copy: BATCH_ROWS * (copy.is_unread or copy.floor < BATCH_ROWS))
+    held = len(end.rows)
+    if not end.is_whole:
+        start, thread_count = await read_start(reader, cached.start, end)
+        if thread_count != end.count:  # An update may have moved a row from the start to the end.
+            end = await reader.catch_up(end, count=thread_count, only_the_end=True)
+    context = functools.lru_cache(1)(lambda copy: context_of(start, copy, budget, counted))
+    end = await reader.satisfy(end, lambda copy: context(copy).more)
+    cached.start = None if end.is_whole else start
+    source.offer(end, writes, len(end.rows) if len(end.rows) > held else 0)
+    _, rows, unreadable = context(end)
+    messages = await source.messages_of(end, unreadable or rows)
+    total = 0 if budget is None else sum(counted(row.message) for row in rows if row.message)
+    if budget is not None and total > budget:
+        text = "thread %r: the least context that is valid has %d tokens, and max_tokens is %d"
+        logger.warning(text, source.thread_id, total, budget)
+    return messages
+
+
+async def summary_for(source: Source, text: str, through: str) -> tuple[ChatMessage, bool]:
+    """Return the message that stores a summary, and whether it is the latest one already."""
+
+    def need(copy: Copy) -> int:
+        if row := copy.transcript.live.get(through):
+            return copy.shortfall([row.place])
+        return max(len(copy.rows), 4 * SPARE_ROWS)
+
+    transcript = (await source.read(need)).transcript
+    if through not in transcript.live:
+        raise StaleHistoryError(source.thread_id, f"it has no message {through!r}")
+    since = transcript.rows[transcript.order[through] :]
+    latest = next((row.message for row in reversed(since) if is_summary(row.message)), None)
+    if latest and (latest.meta[SUMMARY_KEY], latest.text) == (through, text):
+        return detached(latest), True
+    # Those who repeat the call derive the same id, so the summary is stored once.
+    name = f"summary_{digest(through, text, latest and latest.id)}"
+    return ChatMessage.system(text, id=name, meta={SUMMARY_KEY: through}), False

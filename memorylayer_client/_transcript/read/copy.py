@@ -1,0 +1,199 @@
+"""A copy of the rows at one end of a thread. It never changes, and does no I/O.
+
+Which edition listed the rows is not known, so a copy relies only on what holds whether they were
+sorted by index or by time. It ends at a cut: between two rows that tie under neither order.
+"""
+
+import functools
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from itertools import takewhile
+from typing import NamedTuple, Self
+
+import attrs
+
+from ..rows.marks import Place
+from ..rows.ordering import CLOCK_SLACK, Transcript, by_index, is_regular, resolve
+from ..rows.row import Row
+
+# The server is fastest at about 100 rows an append.
+BATCH_ROWS = 100
+# An append that overlaps another gets that one's first index, and can hand it on to the next. So
+# this is how far from its place a row can be listed.
+OVERLAP_ROWS = 2 * BATCH_ROWS
+# Enough to get past three ordinary turns, so that most reads are one request.
+SPARE_ROWS = 12
+
+
+class Cut(NamedTuple):
+    """Where a copy ends: its last batch's time, and the furthest index that it has of that."""
+
+    time: datetime
+    position: int
+
+
+def may_tie(a: Row, b: Row) -> bool:
+    """Whether two rows may be listed in either order, as one that is unreadable always may."""
+    return a.time == b.time or a.index == b.index or not (a.id and b.id)
+
+
+def cut_before(rows: Sequence[Row], at: int) -> int:
+    """Return the last number up to `at` at which these rows can be cut, or 0."""
+    while at and may_tie(rows[at - 1], rows[at]):
+        at -= 1
+    return at
+
+
+def cut_after(rows: Sequence[Row], at: int) -> int:
+    """Return the first number above `at` at which these rows can be cut, or their length."""
+    while at + 1 < len(rows) and may_tie(rows[at], rows[at + 1]):
+        at += 1
+    return at + 1
+
+
+@attrs.frozen(slots=False, eq=False, repr=False)
+class Copy:
+    """`rows` are all that the server listed up to `cut`, in its order: newest first, as a rule."""
+
+    rows: list[Row] = attrs.Factory(list)
+    count: int = 0  # The index that the server will give out next.
+    newest_first: bool = True
+    is_whole: bool = False  # It runs to the thread's other end.
+    exists: bool = True
+    cut: Cut | None = None
+    fringe: list[Row] = attrs.Factory(list)  # What was seen past the cut: part of a batch.
+    skipped: int = 0  # For a walk, how many rows come before these.
+    unverified: int = 0  # How many of the newest are known only from replies to appends.
+    # The transcript of all but that many of the newest rows, if it has been worked out.
+    _earlier: tuple[Transcript, int] | None = None
+
+    @property
+    def is_unread(self) -> bool:
+        return not self.rows and not self.is_whole
+
+    @property
+    def floor(self) -> int:
+        """For a copy of the end, the index from which it has the thread's rows."""
+        return 0 if self.is_whole else self.cut.position if self.cut else self.count + 1
+
+    @functools.cached_property
+    def transcript(self) -> Transcript:
+        """Of these rows alone. Ask `shortfall` how much of it the unread rows could change."""
+        if self._earlier:
+            transcript, added = self._earlier
+            new = sorted(self.rows[:added], key=by_index)
+            if is_regular(sorted(self.rows[: added + 1], key=by_index), self.count) and (
+                longer := transcript.followed_by(new)
+            ):
+                return longer
+        return resolve(reversed(self.rows) if self.newest_first else self.rows, self.count)
+
+    @functools.cached_property
+    def marked(self) -> list[Row]:
+        """The rows that change others, or stand elsewhere than they are listed."""
+        return [row for row in self.rows if not row.mark.changes_nothing]
+
+    def is_past(self, row: Row, place: Place | Cut) -> bool:
+        """Whether either edition lists the row further on than what stands at that place."""
+        if self.newest_first:
+            return row.time < place.time and row.index < place.position
+        return row.time > place.time and row.index > place.position
+
+    def has_passed(self, row: Row) -> bool:
+        """Whether either edition lists the row before the cut."""
+        if self.cut is None or not row.id:
+            return False
+        if self.newest_first:
+            return row.time >= self.cut.time and row.index >= self.cut.position
+        return row.time <= self.cut.time and row.index <= self.cut.position
+
+    def shortfall(self, places: Iterable[Place], *, wary: bool = False) -> int:
+        """Return how many more rows to read, to be sure that no unread one stands among these.
+
+        `wary` asks for a margin even if these rows give no cause for one.
+        """
+        places = list(places)
+        if self.is_whole or not places:
+            return 0
+        furthest = min if self.newest_first else max
+        position = furthest(place.position for place in places)
+        # Once a slow writer has set the count back, the next rows are listed down there.
+        position = min(position, self.count) if self.newest_first else position
+        place = Place(furthest(place.time for place in places), position)
+        last = [*self.rows[-OVERLAP_ROWS:], *self.fringe][::-1]
+        margin = len(list(takewhile(lambda row: self.is_past(row, place), last)))
+        if margin < max(len(self.fringe), 1):
+            distance = abs(position - self.cut.position) if self.cut else 0
+            return min(distance + SPARE_ROWS, max(len(self.rows), BATCH_ROWS))
+        is_long_ago = margin > 2 and abs(last[0].time - place.time) > CLOCK_SLACK
+        if margin >= OVERLAP_ROWS or is_long_ago or (self.is_calm and not wary):
+            return 0
+        return OVERLAP_ROWS - margin + len(self.fringe)
+
+    @functools.cached_property
+    def is_calm(self) -> bool:
+        """Whether the rows have every index once, in order, so that none can be hiding."""
+        rows = sorted(self.rows, key=by_index)
+        if not rows or rows[-1].index - rows[0].index != len(rows) - 1:
+            return False
+        is_at_the_end = self.newest_first and not self.skipped
+        if is_at_the_end and rows[-1].index != self.count - 1:
+            return False
+        return is_regular(sorted(rows + self.fringe, key=by_index), self.count)
+
+    def up_to(self, rows: list[Row], fringe: list[Row]) -> Self:
+        """Return it with other rows, which end at a cut."""
+        cut = self.cut
+        if rows:
+            batch = takewhile(lambda row: row.time == rows[-1].time, reversed(rows))
+            cut = Cut(rows[-1].time, (min if self.newest_first else max)(map(by_index, batch)))
+        unverified = min(self.unverified, len(rows))
+        return attrs.evolve(
+            self,
+            rows=rows,
+            is_whole=False,
+            cut=cut,
+            fringe=fringe,
+            unverified=unverified,
+            earlier=None,
+        )
+
+    def trimmed(self, size: int) -> "Copy":
+        """Return it with no more rows than that."""
+        if size >= len(self.rows):
+            return self
+        end = cut_before(self.rows, size)
+        return self.up_to(self.rows[:end], self.rows[end : end + 1]) if end else UNREAD
+
+    def without_first(self, size: int) -> Self:
+        rows, skipped = self.rows[size:], self.skipped + size
+        return attrs.evolve(self, rows=rows, skipped=skipped, unverified=0, earlier=None)
+
+    def without(self, gone: Iterable[Row]) -> "Copy":
+        """Return it less rows that have been deleted."""
+        keys = {row.key for row in gone}
+        unverified = sum(row.key not in keys for row in self.rows[: self.unverified])
+        rows = [row for row in self.rows if row.key not in keys]
+        less = attrs.evolve(self, rows=rows, unverified=unverified, earlier=None)
+        return Copy(count=self.count) if less.is_unread else less
+
+    def with_end(self, newest: list[Row], replaced: int, count: int, unverified: int = 0) -> Self:
+        """Return it with `newest` in the place of that many of its first rows."""
+        added, earlier = len(newest) - replaced, None
+        if added >= 0 and set(newest[added:]) == set(self.rows[:replaced]):
+            if not added and (count, unverified) == (self.count, self.unverified):
+                return self
+            if "transcript" in vars(self):
+                earlier = self.transcript, added
+        rows = newest + self.rows[replaced:]
+        return attrs.evolve(
+            self, rows=rows, count=count, exists=True, unverified=unverified, earlier=earlier
+        )
+
+    def reversed(self) -> "Copy":
+        """Return a whole thread as it is listed from its other end."""
+        return Copy(self.rows[::-1], self.count, not self.newest_first, True, self.exists)
+
+
+UNREAD = Copy()
+NO_THREAD = Copy(is_whole=True, exists=False)

@@ -1,0 +1,87 @@
+"""One thread, as a call reads it: through the reader, from and into the Store's cache."""
+
+from collections.abc import Hashable, Iterable
+
+from ..._core.api import Api
+from ..._core.retry import logger
+from ..._errors import UnreadableMessageError
+from ..._messages.copying import detached
+from ..._messages.message import ChatMessage
+from ..rows.row import Row
+from .cache import Cache
+from .copy import UNREAD, Copy
+from .listing import MAX_PAGE
+from .reader import Need, Reader, everything
+
+# Set on a message object that was loaded from a thread or saved to it. An exclusive save uses it to
+# tell a message that has since been removed from one that is new.
+SEEN_IN = "_seen_in"
+
+
+class Source:
+    def __init__(self, api: Api, thread_id: str, cache: Cache, key: Hashable) -> None:
+        self.reader = Reader(api, thread_id)
+        self.api, self.thread_id, self.cached = api, thread_id, cache.get(key)
+        self._cache, self._key = cache, key
+
+    async def read(self, need: Need, *, expects_no_change: bool = False) -> Copy:
+        """Return the thread's end as it is now, as far back as `need` asks."""
+        writes, copy = self.cached.writes, self.cached.end
+        if copy.is_unread:
+            copy, held = await self.reader.extend(UNREAD, need(UNREAD)), 0
+        else:
+            copy = await (self.reader.poll if expects_no_change else self.reader.catch_up)(copy)
+            held = len(copy.rows)
+        copy = await self.reader.satisfy(copy, need)
+        needs_all = len(copy.rows) > held or need is everything
+        self.offer(copy, writes, len(copy.rows) if needs_all else 0)
+        return copy
+
+    def offer(self, copy: Copy, writes: int, rows_needed: int) -> None:
+        """Cache a copy that was read since the thread's count of writes was `writes`."""
+        self.cached.took_read(copy, writes, rows_needed)
+        self.keep()
+
+    def keep(self) -> None:
+        """Count the thread as just used, at its present size."""
+        self._cache.keep(self._key, self.cached)
+
+    def note_seen(self, messages: Iterable[ChatMessage]) -> None:
+        home = self.api.workspace, self.thread_id
+        for message in messages:
+            message.__dict__[SEEN_IN] = home
+
+    async def messages_of(
+        self, copy: Copy, rows: list[Row], *, skip_unreadable: bool = False
+    ) -> list[ChatMessage]:
+        """Return the rows' messages as the caller's own, and account for unreadable ones."""
+        messages = [detached(row.message) for row in rows if row.message is not None]
+        if len(messages) < len(rows):
+            if not skip_unreadable:
+                raise await self.unreadable(copy, next(row for row in rows if row.message is None))
+            skipped = len(rows) - len(messages)
+            logger.warning("thread %r: skipped %d unreadable rows", self.thread_id, skipped)
+        self.note_seen(messages)
+        return messages
+
+    async def unreadable(self, copy: Copy, bad: Row) -> UnreadableMessageError:
+        """Return the error for a row of the copy. Its position takes counting all before it."""
+        position = copy.skipped + (copy.rows.index(bad) if bad in copy.rows else 0)
+        if copy.newest_first:
+            while not copy.is_whole:
+                copy = await self.reader.extend(copy.without_first(len(copy.rows)), MAX_PAGE)
+            position = max(copy.skipped + len(copy.rows) - 1 - position, 0)
+        name = self.thread_id
+        rest = f"store.load_history({name!r}, window=None, skip_unreadable=True) gives the rest"
+        if bad.id:
+            advice = (
+                f"store.remove_messages({name!r}, [{bad.message_id!r:.200}]) deletes it, and {rest}"
+            )
+        else:
+            advice = f"{rest}, to save in another thread; only delete_thread removes the row"
+        return UnreadableMessageError(
+            f"thread {name!r}: the row at position {position} is unreadable "
+            f"({bad.problem}); {advice}",
+            thread_id=name,
+            position=position,
+        )

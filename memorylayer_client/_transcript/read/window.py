@@ -1,0 +1,87 @@
+"""The newest messages of a thread, as a function of a copy of its end."""
+
+import functools
+from collections.abc import Sequence
+from datetime import datetime
+from operator import attrgetter
+
+from ..._messages.message import ChatMessage
+from ..._messages.parts import ToolCallPart, ToolResultPart
+from ..rows.marks import parse_time
+from ..rows.row import Row
+from .copy import BATCH_ROWS, SPARE_ROWS, Copy
+from .reader import Need, everything
+from .signposts import unread_part
+
+# How far before a row that was appended again a reader looks for the row that outranks it.
+ROWS_SEARCHED_FOR_ORIGINALS = 5000
+
+
+def window_of(copy: Copy, size: int | None) -> list[Row]:
+    """Return the last `size` live rows, or fewer, so that no tool result has its call cut off.
+
+    Model providers reject a result without its call.
+    """
+    rows = copy.transcript.rows
+    if size is None or len(rows) <= size:
+        return rows
+    start = len(rows) - size
+    never_called = set(_cut_results(rows, 0)) if _cut_results(rows, start) else ()
+    while cut := [at for at in _cut_results(rows, start) if at == start or at not in never_called]:
+        start = cut[-1] + 1
+    return rows[start:]
+
+
+def need_for_window(size: int | None) -> Need:
+    return everything if size is None else functools.partial(_window_need, size)
+
+
+def _window_need(size: int, copy: Copy) -> int:
+    rows = copy.transcript.rows
+    if len(rows) <= size:
+        return max(size - len(rows) + SPARE_ROWS, len(copy.transcript.dead))
+    if _cut_results(rows, len(rows) - size):
+        unmatched = _cut_results(rows, 0)
+        if unmatched and unmatched[-1] > len(rows) - size:
+            return len(copy.rows)  # Its call may be further back.
+    return certainty_need(copy, rows[-size:])
+
+
+def certainty_need(copy: Copy, rows: Sequence[Row]) -> int:
+    """Return how many more rows to read, to be sure that these are live and none is missing."""
+    outermost = [*rows[:1], min(rows, key=attrgetter("position"))] if rows else []
+    return copy.shortfall(row.place for row in outermost) or originals_need(copy, rows)
+
+
+def originals_need(copy: Copy, rows: Sequence[Row], most: int = ROWS_SEARCHED_FOR_ORIGINALS) -> int:
+    """An append that comes late, or is repeated, can store a message that an earlier row outranks.
+
+    That row is no older than the message, so there is nothing to look for in a live conversation.
+    """
+    if copy.cut is None or len(copy.rows) >= len(rows) + most:
+        return 0
+    old = (row for row in rows if is_older(row.message, copy.cut.time))
+    if any(row.has_derived_id and not row.mark.place for row in old):
+        return 0 if unread_part(copy).is_plain else max(len(copy.rows) // 2, BATCH_ROWS)
+    return 0
+
+
+def is_older(message: ChatMessage | None, time: datetime) -> bool:
+    try:
+        return bool(message and message.created_at and parse_time(message.created_at) < time)
+    except (ValueError, TypeError):
+        return False
+
+
+def _cut_results(rows: list[Row], start: int) -> list[int]:
+    """Return the positions, from `start` on, of the results whose calls are not before them."""
+    calls: set[str] = set()
+    cut = []
+    for position in range(start, len(rows)):
+        message = rows[position].message
+        for part in message.content if message else ():
+            if type(part) is ToolCallPart:
+                calls.add(part.id)
+            elif type(part) is ToolResultPart and part.call_id not in calls:
+                cut.append(position)
+    return cut

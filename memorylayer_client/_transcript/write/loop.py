@@ -1,0 +1,376 @@
+"""Carrying out the plan: one request at a time, with each outcome recorded before the next."""
+
+import random
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+import anyio
+import attrs
+
+from ..._core.quirks import APPEND_REFUSAL, is_missing_thread, is_refused_append
+from ..._core.retry import is_transient, never_ran, retrying
+from ..._errors import (
+    MemoryLayerError,
+    PayloadTooLargeError,
+    ServerError,
+    StaleHistoryError,
+    TransportError,
+)
+from ..._threads.records import revive_thread
+from ..read.context import read_start
+from ..read.copy import BATCH_ROWS, NO_THREAD, OVERLAP_ROWS, UNREAD, Copy
+from ..read.reader import Reader
+from ..read.source import Source
+from ..rows.codec import encode_row, with_id
+from ..rows.marks import UNMARKED
+from ..rows.row import Row
+from .drafts import SUSPICIOUS_REFUSALS, id_for
+from .plan import next_step
+from .requests import BATCH_BYTES, Receipt, append_rows, delete_row
+from .situation import Situation
+from .steps import (
+    Append,
+    CatchUp,
+    Commit,
+    Delete,
+    Done,
+    Draft,
+    Extend,
+    Progress,
+    ReadStart,
+    Stale,
+    Wanted,
+)
+
+# More steps than this with nothing gained count as a failure, whatever the server keeps doing.
+_MAX_IDLE_STEPS = 60
+# On PostgreSQL, a batch is easy to read only if it fits in a page.
+_MOST_ROWS_IN_ONE_PIECE = 900
+
+
+class _Outgoing(NamedTuple):
+    draft: Draft
+    row_id: str
+    body: bytes
+
+
+_Batch = list[_Outgoing]
+
+
+@attrs.define(eq=False, repr=False)
+class Loop:
+    """One call's work on one thread. `receipt` is that of its last append."""
+
+    source: Source
+    wanted: Wanted
+    copy: Copy
+    call: Progress
+    origin: str | None = None
+    strict: bool = True
+    receipt: Receipt | None = None
+    _row_limit: int | None = None
+    _bodies: dict[str, bytes] = attrs.Factory(dict)
+    _refused: _Batch = attrs.Factory(list)
+    _gains: set[tuple[str, object]] = attrs.Factory(set)
+    _failure: list[MemoryLayerError] = attrs.Factory(list)
+    _final: BaseException | None = None
+    _failures: int = 0  # Since the last gain.
+    _drops: int = 0
+    _unseen: list[Row] = attrs.Factory(list)  # Acknowledged since the last read.
+    _count: int | None = None  # The thread's, if a reply has given it since the last read.
+
+    async def run(self) -> Done:
+        """The retry policy covers all of the call's requests, and starts afresh after each gain."""
+        label = f"writing to thread {self.source.thread_id!r}"
+        while True:
+            self._failures = 0
+            if done := await retrying(
+                self.source.api.retry, label, self._advance, self._may_repeat
+            ):
+                return done
+
+    def _may_repeat(self, error: BaseException) -> bool:
+        self._failures += 1
+        # An append finds its thread missing only if that is deleted or rolled back in mid-request.
+        return error is not self._final and (is_transient(error) or is_missing_thread(error))
+
+    async def _advance(self) -> Done | None:
+        """Take steps until the call is done. Return None if one fails after a gain."""
+        if self._failure:
+            raise self._failure.pop()
+        gains, steps = len(self._gains), 0
+        while steps < _MAX_IDLE_STEPS * (1 + len(self._gains) - gains):
+            steps += 1
+            now = Situation(self.wanted, self.copy, self.call, self.source.cached)
+            try:
+                match step := next_step(now):
+                    case Done():
+                        return step
+                    case Append():
+                        await self._append(step, now)
+                    case CatchUp() | Extend() | ReadStart():
+                        await self._read(step)
+                    case Commit():
+                        await self._commit(describe=step.describe)
+                    case Delete():
+                        await self._delete(step)
+                    case Stale():
+                        raise StaleHistoryError(self.source.thread_id, step.reason)
+            except MemoryLayerError as error:
+                if len(self._gains) == gains:
+                    raise
+                self._failure.append(error)  # It is the first of the next budget.
+                return None
+        raise TransportError(f"thread {self.source.thread_id!r} keeps changing under this call")
+
+    async def _read(self, step: CatchUp | Extend | ReadStart) -> None:
+        """A read takes several requests, so each is repeated alone, on the budget that is left."""
+        api, call, before = self.source.api, self.call, self.copy
+        policy = attrs.evolve(api.retry, attempts=max(api.retry.attempts - self._failures, 1))
+        reader = Reader(attrs.evolve(api, retry=policy), self.source.thread_id)
+        try:
+            match step:
+                case ReadStart():
+                    self.source.cached.start = (await read_start(reader, None, before))[0]
+                    call.has_start = True
+                    return
+                case Extend(size):
+                    self.copy = await reader.extend(before, size)
+                    self._gains.add(("read down to", self.copy.floor))
+                    if not before.is_unread:
+                        return
+                case CatchUp.IF_CHANGED:
+                    self.copy = await reader.poll(before)
+                case _:
+                    only_the_end = step is CatchUp.THE_END
+                    self.copy = await reader.catch_up(
+                        before, count=self._count, only_the_end=only_the_end
+                    )
+        except MemoryLayerError as error:
+            self._final = error
+            raise
+        call.answered, call.owed, self._count = True, None, None
+        self._doubt_a_copy_without_our_rows()
+        call.durable.update(row.key for row in call.acknowledged.values())
+        if step is not CatchUp.THE_END:
+            call.is_current = True
+            call.durable |= call.seen_before_commit
+        self._claim_refused_rows()
+
+    def _doubt_a_copy_without_our_rows(self) -> None:
+        """They were rolled back, or else are listed further down than was read."""
+        sent, self._unseen = self._unseen, []
+        near = self.copy.rows[: len(sent) + 2 * OVERLAP_ROWS] if sent else []
+        if not {row.key for row in near}.issuperset(row.key for row in sent):
+            self.copy = UNREAD
+
+    def _claim_refused_rows(self) -> None:
+        """On SQLite, a batch that is refused part-way leaves its first rows behind, uncounted."""
+        batch, self._refused = self._refused, []
+        if batch:
+            rows = {row.id: row for row in self.copy.rows[: len(batch) + OVERLAP_ROWS]}
+            first, last = rows.get(batch[0].row_id), rows.get(batch[-1].row_id)
+            if first and first.time != (last and last.time):
+                ours = [row for row in rows.values() if row.time == first.time]
+                others = {row.index for row in rows.values() if row.time != first.time}
+                if any(row.index >= self.copy.count or row.index in others for row in ours):
+                    names = {row.id for row in ours}
+                    self._claim([row for row in batch if row.row_id in names])
+
+    async def _commit(self, *, describe: bool) -> None:
+        # The server commits the connection that all requests share after any write.
+        api, thread_id = self.source.api, self.source.thread_id
+        if not describe:
+            await delete_row(api, thread_id, "commit")  # There is no such row, so nothing changes.
+        elif record := await revive_thread(
+            attrs.evolve(api, retry=attrs.evolve(api.retry, attempts=1)), thread_id
+        ):
+            self.source.cached.owner, expiry = record
+            if expiry and expiry <= datetime.now(UTC):
+                detail = f"{APPEND_REFUSAL}: the thread expired at {expiry:%Y-%m-%d %H:%M} UTC; "
+                detail += "delete it to use its id again"
+                self._final = ServerError(None, detail, "POST", f"/v1/threads/{thread_id}")
+                raise self._final
+        self.call.described |= describe
+        self.call.seen_before_commit.update(row.key for row in self.copy.rows)
+        self.call.owe(CatchUp.IN_FULL)
+
+    async def _delete(self, step: Delete) -> None:
+        source, call, live = self.source, self.call, self.copy.transcript.live
+        if undone := call.deleted.keys() & {row.key for row in step.rows}:
+            call.deleted = {key: row for key, row in call.deleted.items() if key not in undone}
+            raise TransportError(f"thread {source.thread_id!r}: the server undid a delete")
+        call.deleting.update(row.message_id for row in step.rows)
+        try:
+            for row in step.rows:
+                await self._delete_row(row, is_live=live.get(row.message_id) is row)
+        finally:
+            self.copy = self.copy.without(row for row in step.rows if row.key in call.deleted)
+        if call.verify:
+            call.owe(CatchUp.IF_CHANGED)
+
+    async def _delete_row(self, row: Row, *, is_live: bool) -> None:
+        call = self.call
+        try:
+            was_there = await delete_row(self.source.api, self.source.thread_id, row.id)
+        except BaseException as error:
+            if not never_ran(error):
+                self.source.cached.spend(row.id)
+                if is_live:
+                    call.removed[row.message_id] = None
+            if not (is_live and never_ran(error)):
+                call.owe(CatchUp.IN_FULL)  # By the next try, a dead row's id may be a live one's.
+            raise
+        call.deleted[row.key] = row
+        self._gains.add(("deleted", row.key))
+        if is_live:
+            call.gone.add(row.message_id)
+            if was_there:
+                call.removed[row.message_id] = None
+            else:
+                call.owe(CatchUp.IN_FULL)  # It may have been updated.
+
+    async def _append(self, step: Append, now: Situation) -> None:
+        call, drafts = self.call, step.drafts
+        if not call.row_ids:
+            call.preceding = {row.key for row in self.copy.rows[:OVERLAP_ROWS]}
+        for draft in drafts:  # All input is checked before the first write.
+            message = draft.message
+            if not draft.is_copy and message.id not in self._bodies:
+                body = encode_row(message, "", origin=self.origin, strict=self.strict)
+                self._bodies[message.id] = body
+            call.confirms |= not draft.mark.changes_nothing
+            if draft.over:
+                call.based_on[message.id] = draft.over.key
+                if draft.is_moved:
+                    call.moving.add(draft.over.key)
+        if call.refusals or call.acknowledged:
+            await self._pause_before_repeating(drafts)
+        for batch in self._batches(drafts[: len(drafts) - step.held_back], now):
+            if not await self._send(batch) or (call.owed and not await self._confirm(batch)):
+                break
+
+    async def _confirm(self, batch: _Batch) -> bool:
+        """Read a batch back, and say whether it is all that has changed, so that the plan holds."""
+        before = self.copy
+        if self.call.owed is not CatchUp.THE_END or before.is_unread:
+            return False
+        await self._read(CatchUp.THE_END)
+        stored = {self.call.acknowledged[row.draft.message.id].key for row in batch}
+        has_only_grown = len(self.copy.rows) == len(before.rows) + len(batch)
+        return has_only_grown and {row.key for row in self.copy.rows[: len(batch)]} == stored
+
+    async def _pause_before_repeating(self, drafts: list[Draft]) -> None:
+        first, policy = drafts[0], self.source.api.retry
+        refusals = self.call.refusals[first.message.id]
+        if 0 < refusals <= SUSPICIOUS_REFUSALS:
+            delay = min(policy.initial_delay * refusals, policy.max_delay)
+            await anyio.sleep(delay * random.uniform(0.5, 1))
+        own = self.call.acknowledged.get(first.message.id)
+        if own and (first.over is None or first.over.rank < own.rank):
+            # The row was acknowledged and is gone. A smaller batch is less exposed to a rollback.
+            # At one row, each drop costs an attempt: this raises, and the retry then sends.
+            self._drops += 1
+            if not self._halve(len(drafts)) and self._drops % 2:
+                raise TransportError("the server acknowledged messages and then dropped them")
+
+    def _halve(self, rows: int) -> bool:
+        rows = min(rows, self._row_limit or rows)
+        self._row_limit = max(rows // 2, 1)
+        return rows > 1
+
+    def _batches(self, drafts: list[Draft], now: Situation) -> Iterator[_Batch]:
+        # An exclusive save goes in one piece where it can, so that no turn can come in between.
+        limit = self._row_limit or (
+            _MOST_ROWS_IN_ONE_PIECE if self.wanted.exclusive else BATCH_ROWS
+        )
+        limit = limit if self.wanted.exclusive else min(limit, BATCH_ROWS)
+        home = self.source.api.workspace, self.source.thread_id
+        batch: _Batch = []
+        size = 0
+        for draft in drafts:
+            row_id = id_for(draft, home, now)
+            if draft.mark is UNMARKED and not draft.is_copy:
+                body = with_id(self._bodies[draft.message.id], row_id)
+            else:
+                strict = self.strict and not draft.is_copy
+                body = encode_row(
+                    draft.message, row_id, draft.mark, origin=self.origin, strict=strict
+                )
+            if batch and (len(batch) == limit or size + len(body) > BATCH_BYTES):
+                yield batch
+                batch, size = [], 0
+            batch.append(_Outgoing(draft, row_id, body))
+            size += len(body)
+        yield batch
+
+    async def _send(self, batch: _Batch) -> bool:
+        """Say whether the batch was acknowledged."""
+        call = self.call
+        if batch[0].draft.is_trial:
+            call.trial = batch[0].draft
+        try:
+            receipt = await append_rows(
+                self.source.api, self.source.thread_id, [row.body for row in batch]
+            )
+        except PayloadTooLargeError:
+            if not self._halve(len(batch)):
+                raise
+            return False
+        except BaseException as error:
+            if never_ran(error):
+                raise
+            call.owe(CatchUp.IN_FULL)
+            if not is_refused_append(error):
+                self._claim(batch)
+                raise
+            if not self._took_refusal(batch):
+                raise
+            return False
+        if len(receipt.rows) != len(batch):
+            call.owe(CatchUp.IN_FULL)
+            raise TransportError("the server acknowledged messages without storing them")
+        self._took_receipt(batch, receipt)
+        return True
+
+    def _took_refusal(self, batch: _Batch) -> bool:
+        """Return True if the refusal costs no attempt.
+
+        The first few do not, or a small retry policy would lock out a user whose ids are taken.
+        """
+        call, first = self.call, batch[0].draft
+        if call.trial and first.is_copy and first.name == call.trial.name:
+            call.trial, self.source.cached.plain_ids_are_taken = None, True
+            return True
+        call.confirms, self._refused = True, batch
+        call.refusals[first.message.id] += 1
+        return call.refusals[first.message.id] <= SUSPICIOUS_REFUSALS
+
+    def _claim(self, batch: _Batch) -> None:
+        for draft, row_id, _ in batch:
+            self.call.row_ids.add(row_id)
+            if not draft.is_copy:
+                (self.call.updated if draft.over else self.call.appended).add(draft.message.id)
+
+    def _took_receipt(self, batch: _Batch, receipt: Receipt) -> None:
+        call, rows, first = self.call, receipt.rows, receipt.rows[0]
+        if self.copy.is_unread and first.index == 0:
+            self.copy = NO_THREAD
+        copy = self.copy
+        # Anything else shows another writer, a rollback, a slow clock or a thread made anew.
+        is_as_expected = (
+            not copy.is_unread
+            and (first.index, receipt.total) == (copy.count, rows[-1].index + 1)
+            and all(row.index < first.index and row.time < first.time for row in copy.rows[:1])
+        )
+        if is_as_expected and not call.confirms:
+            self.copy = copy.with_end(rows[::-1], 0, receipt.total, copy.unverified + len(rows))
+        else:
+            self._count = max(receipt.total, copy.count + len(rows))
+            self._unseen += rows
+            call.owe(CatchUp.THE_END)
+        self.receipt, call.answered = receipt, True
+        self._claim(batch)
+        call.acknowledged |= {row.message_id: row for row in rows}
+        self._gains.add(("stored", rows[-1].message_id))

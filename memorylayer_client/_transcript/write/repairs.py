@@ -1,0 +1,106 @@
+"""Places for messages that a failure, a rollback or a clock would leave out of order."""
+
+from datetime import timedelta
+from itertools import groupby, pairwise
+
+from ..._messages.message import ChatMessage
+from ..read.copy import BATCH_ROWS, OVERLAP_ROWS
+from ..rows.marks import Place
+from ..rows.ordering import by_index
+from ..rows.roles import keeps_its_place
+from ..rows.row import Row
+from .situation import Situation
+
+
+def repairs(now: Situation) -> tuple[dict[str, Place], set[object]]:
+    """Return places for messages that would be out of order, and the rows to rewrite behind them.
+
+    A place puts a message in order for this package's readers at once, and moves no other.
+    Rewriting what follows it does the same for clients that know nothing of marks.
+    """
+    moved: set[object] = set(now.call.moving)
+    if places := _after_a_slow_clock(now):
+        return places, moved
+    absent = {message.id for message in now.absent}
+    if now.wanted.only_appends:
+        # An append that did not search may have put a row behind those that it precedes.
+        own = [name for name in now.misplaced if name in now.call.appended]
+        absent.update(name for name in own if now.thread.live[name].mark.changes_nothing)
+    if absent.isdisjoint(message.id for message in now.messages[: -len(absent)]):
+        return places, moved  # They all come last, as on an ordinary turn.
+    placed = absent.union(message.id for message, _ in now.held if keeps_its_place(message))
+    line = [message for message in now.messages if message.id in placed]
+    runs = [list(run) for _, run in groupby(line, lambda message: message.id in absent)]
+    runs = runs[0 if runs[0][0].id in absent else 1 :]
+    gaps = list(zip(runs[::2], runs[1::2], strict=False))
+    behind = [now.thread.live[message.id] for _, run in gaps for message in run]
+    if behind and _may_rewrite(now, behind, [message for run, _ in gaps for message in run]):
+        moved.update(row.key for row in behind)
+        for missing, following in gaps:
+            places |= _places_before(now, now.thread.live[following[0].id], missing)
+    return places, moved
+
+
+def _may_rewrite(now: Situation, rows: list[Row], missing: list[ChatMessage]) -> bool:
+    """Whether the rows are this call's own, or look like what a failed call left at the end."""
+    if any(row.problem for row in rows):
+        return False
+    if now.wanted.replaces is not None or all(row.message_id in now.call.appended for row in rows):
+        return True
+    others = [row for row in rows if row.message_id not in now.call.appended]
+    moving = {message.id for message in missing}
+    indexes = {-1, *(row.index for row in now.copy.rows)}
+    return (
+        # An append goes to the end, unless a rollback has left a hole for it.
+        (not now.wanted.only_appends or rows[0].index - 1 not in indexes)
+        and len(others) <= BATCH_ROWS
+        and len({row.time for row in others}) == 1
+        and all(row.has_derived_id for row in rows)
+        and [row for row in now.thread.rows if row.message_id not in moving][-len(rows) :] == rows
+        # A prompt that is put in front on every turn must not have the thread rewritten each time.
+        and any(message.role != "system" for message in missing)
+    )
+
+
+def _places_before(now: Situation, row: Row, messages: list[ChatMessage]) -> dict[str, Place]:
+    place, number = row.place, now.thread.order[row.message_id]
+    previous = now.thread.rows[number - 1].place if number else None
+    room = place.tie - previous.tie if previous and previous[:2] == place[:2] else 1.0
+    step = room / (len(messages) + 1)
+    return {
+        message.id: place._replace(tie=place.tie - step * (len(messages) - n))
+        for n, message in enumerate(messages)
+    }
+
+
+def _after_a_slow_clock(now: Situation) -> dict[str, Place]:
+    """Return places for rows that a clock, a little behind, has sorted before earlier ones."""
+    last = now.thread.rows[-OVERLAP_ROWS:]
+    if all(a.position < b.position for a, b in pairwise(last)):
+        return {}
+    listed = {m.id: n for n, m in enumerate(now.wanted.messages)}
+    in_line = {m.id for m in now.wanted.messages if keeps_its_place(m)}
+
+    newest = max(last, key=by_index)
+
+    def came_first(other: Row, row: Row) -> bool:
+        call, is_ours = now.call, row.id in now.call.row_ids
+        is_listed = {other.message_id, row.message_id} <= in_line
+        precedes = is_listed and listed[other.message_id] < listed[row.message_id]
+        if is_ours and (other.key in call.preceding or (precedes and other.id in call.row_ids)):
+            return True
+        # Where appends have overlapped, a lower index can also be a later one.
+        if other.position >= row.index or now.shared_indexes:
+            return False
+        # A row that is not this call's must look like what a failed one left at the end.
+        return (is_ours and not is_listed) or (precedes and (is_ours or row.time == newest.time))
+
+    places: dict[str, Place] = {}
+    for number, row in enumerate(last):
+        if row.message_id in listed and row.has_derived_id and not row.mark.place:
+            earlier = [other.place for other in last[number + 1 :] if came_first(other, row)]
+            if earlier and listed[row.message_id] >= now.skipped:
+                # Of rows with one time, the index says which is the later.
+                step = timedelta(microseconds=earlier[-1].position >= row.index)
+                places[row.message_id] = Place(earlier[-1].time + step, row.index)
+    return places

@@ -1,0 +1,41 @@
+"""The requests that add and delete a thread's rows. Repeating them safely is the loop's job."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from ..._core.api import Api, ignore
+from ..._core.quirks import is_missing_row
+from ..._errors import NotFoundError
+from ..read.listing import MESSAGES_ROUTE, parse_rows
+from ..rows.row import Row
+
+# Aether sends a body over 256 KiB in chunks, which it can lose. A stock nginx allows 1 MiB.
+BATCH_BYTES = 240_000
+
+
+class Receipt(NamedTuple):
+    """An append's rows, and the count afterwards. PostgreSQL gives none if the thread vanished."""
+
+    rows: list[Row]
+    total: int
+
+
+def _parse_receipt(reply: Any) -> Receipt:
+    return Receipt(parse_rows(reply["messages"]), int(reply["new_message_count"]))
+
+
+async def append_rows(api: Api, thread_id: str, rows: Iterable[bytes]) -> Receipt:
+    body = b'{"messages":[%s]}' % b",".join(rows)
+    return await api.once(api.request("POST", MESSAGES_ROUTE, thread_id, body=body), _parse_receipt)
+
+
+async def delete_row(api: Api, thread_id: str, row_id: str) -> bool:
+    """Return whether the row was there."""
+    request = api.request("DELETE", MESSAGES_ROUTE + "/{message_id}", thread_id, row_id)
+    try:
+        await api.once(request, ignore)
+    except NotFoundError as error:
+        if not is_missing_row(error):
+            raise
+        return False
+    return True
