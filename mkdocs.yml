@@ -73,6 +73,7 @@ nav:
           - frameworks.md
           - chat-backend.md
           - synchronous.md
+          - scale.md
       - Agent memory:
           - recall.md
           - Named memory: named-memory.md
