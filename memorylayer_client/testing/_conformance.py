@@ -13,7 +13,7 @@ from .._core.api import Api
 from .._core.quirks import APPEND_REFUSAL
 from .._core.retry import DEFAULT_RETRY
 from .._errors import MemoryLayerError
-from .._transcript.write.requests import BATCH_BYTES
+from .._transcript.write.batches import BATCH_BYTES
 from .._transport.protocol import Authority, Response, Transport
 
 _THREAD = "/v1/threads/{thread_id}"

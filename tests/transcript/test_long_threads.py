@@ -219,3 +219,11 @@ async def test_replicas_whose_clocks_differ_keep_the_order(
             write = getattr(store if writer == "one Store" else new_store(), method)
             assert (await write("t", messages)).misplaced == ()
     assert await seen() == sent
+
+
+async def test_a_prompt_that_has_left_is_not_taken_for_stored_after_a_load(new_store, store):
+    await new_store().save_history("t", [PROMPT, *chat(700)])
+    await store.load_context("t", max_tokens=500)
+    await new_store().remove_messages("t", ["prompt"])
+    history = await store.load_history("t")
+    assert (await store.save_history("t", [PROMPT, *history])).appended == ("prompt",)

@@ -44,6 +44,7 @@ class CachedThread:
     def __init__(self) -> None:
         self.end: Copy = UNREAD
         self.start: Copy | None = None  # For a context's opening.
+        self.start_is_as_new = False  # Or else the end has been read since, and it has not.
         self.is_doubtful = False  # A write has ended without learning what it did.
         self.writes = 0  # Rises as each begins and ends.
         self.saved: Saved | None = None
@@ -82,7 +83,7 @@ class CachedThread:
         with shared_state:
             if writes == self.writes and not self._writers:
                 self.keep(end, rows_needed)
-                self.is_doubtful = False
+                self.is_doubtful = self.start_is_as_new = False
 
     def keep(self, end: Copy, rows_needed: int) -> None:
         """Keep little more of a growing thread than any call has needed."""
@@ -93,7 +94,7 @@ class CachedThread:
 
     def forget(self) -> None:
         with shared_state:
-            self.writes += 1
+            self.writes, self.start_is_as_new = self.writes + 1, False
             self.end, self.start, self.saved = UNREAD, None, None
 
     def weigh(self) -> int:

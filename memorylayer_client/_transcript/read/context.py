@@ -26,8 +26,8 @@ class Context(NamedTuple):
     """`more` is how many more rows of the end it needs. Only with 0 is the rest of any use."""
 
     more: int
-    rows: list[Row] = []  # noqa: RUF012
-    unreadable: list[Row] = []  # noqa: RUF012
+    rows: list[Row]
+    unreadable: list[Row]
 
 
 def opening_of(start: Copy, end: Copy) -> tuple[list[Row], Row | None]:
@@ -58,7 +58,7 @@ async def read_start(reader: Reader, start: Copy | None, end: Copy) -> tuple[Cop
 
 
 def context_of(start: Copy | None, end: Copy, budget: int | None, count: Count) -> Context:
-    further = Context(max(len(end.rows) // 5, BATCH_ROWS))
+    further = Context(max(len(end.rows) // 5, BATCH_ROWS), [], [])
     if end.is_whole:
         opening = opening_of(end, end)[0]
         rest = end.transcript.rows[len(opening) :]
@@ -110,6 +110,7 @@ async def read_context(source: Source, budget: int | None, count: Count) -> list
     end = await reader.satisfy(end, lambda copy: context(copy).more)
     cached.start = None if end.is_whole else start
     source.offer(end, writes, len(end.rows) if len(end.rows) > held else 0)
+    cached.start_is_as_new = cached.start is not None and cached.writes == writes
     _, rows, unreadable = context(end)
     messages = await source.messages_of(end, unreadable or rows)
     total = 0 if budget is None else sum(counted(row.message) for row in rows if row.message)

@@ -22,6 +22,7 @@ class Source:
     def __init__(self, api: Api, thread_id: str, cache: Cache, key: Hashable) -> None:
         self.reader = Reader(api, thread_id)
         self.api, self.thread_id, self.cached = api, thread_id, cache.get(key)
+        self.home = api.workspace, thread_id
         self._cache, self._key = cache, key
 
     async def read(self, need: Need, *, expects_no_change: bool = False) -> Copy:
@@ -47,9 +48,8 @@ class Source:
         self._cache.keep(self._key, self.cached)
 
     def note_seen(self, messages: Iterable[ChatMessage]) -> None:
-        home = self.api.workspace, self.thread_id
         for message in messages:
-            message.__dict__[SEEN_IN] = home
+            message.__dict__[SEEN_IN] = self.home
 
     async def messages_of(
         self, copy: Copy, rows: list[Row], *, skip_unreadable: bool = False

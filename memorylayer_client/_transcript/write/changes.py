@@ -9,6 +9,7 @@ from ..read.cache import CachedThread, Saved
 from ..read.copy import Copy
 from ..read.source import SEEN_IN, Source
 from ..rows.roles import keeps_its_place
+from .batches import Batcher
 from .loop import Loop
 from .requests import Receipt
 from .result import SaveResult
@@ -68,7 +69,7 @@ class Changes:
         return result
 
     def _exclusively(self, wanted: Wanted) -> Wanted:
-        home, copy = (self._source.api.workspace, self._source.thread_id), self._cached.end
+        home, copy = self._source.home, self._cached.end
         as_loaded = {m.id for m in wanted.messages if vars(m).get(SEEN_IN) == home}
         held = as_loaded.union(m.id for m in wanted.messages if m.id in copy.transcript.live)
         return wanted._replace(
@@ -117,13 +118,17 @@ class Changes:
     ) -> tuple[Done, Progress]:
         cached, confirms = self._cached, self._verify or wanted.replaces is not None
         call = Progress(self._verify, confirms, CatchUp.IN_FULL if cached.is_doubtful else first)
+        call.has_start = cached.start_is_as_new
         if wanted.exclusive and wanted.update:
             call.based_on = {name: row.key for name, row in cached.end.transcript.live.items()}
-        loop = Loop(self._source, wanted, cached.end, call, self._origin, strict)
+        loop = Loop(
+            self._source, wanted, cached.end, call, Batcher(self._source.home, self._origin, strict)
+        )
         try:
             done = await loop.run()
         finally:
             self.receipt, cached.is_doubtful = loop.receipt, call.owed is not None
+            cached.start_is_as_new = call.has_start and not (wanted.named or wanted.clears)
             listed = [] if wanted.only_appends else wanted.messages
             cached.keep(loop.copy, _rows_since(listed, loop.copy))
             self._source.keep()

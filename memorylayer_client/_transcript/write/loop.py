@@ -1,9 +1,7 @@
 """Carrying out the plan: one request at a time, with each outcome recorded before the next."""
 
 import random
-from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import NamedTuple
 
 import anyio
 import attrs
@@ -19,15 +17,15 @@ from ..._errors import (
 )
 from ..._threads.records import revive_thread
 from ..read.context import read_start
-from ..read.copy import BATCH_ROWS, NO_THREAD, OVERLAP_ROWS, UNREAD, Copy
+from ..read.copy import NO_THREAD, OVERLAP_ROWS, UNREAD, Copy
+from ..read.listing import MAX_PAGE
 from ..read.reader import Reader
 from ..read.source import Source
-from ..rows.codec import encode_row, with_id
-from ..rows.marks import UNMARKED
 from ..rows.row import Row
-from .drafts import SUSPICIOUS_REFUSALS, id_for
+from .batches import Batch, Batcher
+from .drafts import SUSPICIOUS_REFUSALS
 from .plan import next_step
-from .requests import BATCH_BYTES, Receipt, append_rows, delete_row
+from .requests import Receipt, append_rows, delete_row
 from .situation import Situation
 from .steps import (
     Append,
@@ -45,17 +43,6 @@ from .steps import (
 
 # More steps than this with nothing gained count as a failure, whatever the server keeps doing.
 _MAX_IDLE_STEPS = 60
-# On PostgreSQL, a batch is easy to read only if it fits in a page.
-_MOST_ROWS_IN_ONE_PIECE = 900
-
-
-class _Outgoing(NamedTuple):
-    draft: Draft
-    row_id: str
-    body: bytes
-
-
-_Batch = list[_Outgoing]
 
 
 @attrs.define(eq=False, repr=False)
@@ -66,12 +53,9 @@ class Loop:
     wanted: Wanted
     copy: Copy
     call: Progress
-    origin: str | None = None
-    strict: bool = True
+    batcher: Batcher
     receipt: Receipt | None = None
-    _row_limit: int | None = None
-    _bodies: dict[str, bytes] = attrs.Factory(dict)
-    _refused: _Batch = attrs.Factory(list)
+    _refused: Batch = attrs.Factory(list)
     _gains: set[tuple[str, object]] = attrs.Factory(set)
     _failure: list[MemoryLayerError] = attrs.Factory(list)
     _final: BaseException | None = None
@@ -132,11 +116,17 @@ class Loop:
         try:
             match step:
                 case ReadStart():
-                    self.source.cached.start = (await read_start(reader, None, before))[0]
+                    cached = self.source.cached
+                    cached.start = (await read_start(reader, cached.start, before))[0]
                     call.has_start = True
                     return
                 case Extend(size):
                     self.copy = await reader.extend(before, size)
+                    if size > MAX_PAGE:  # Planning again after each page would take too long.
+                        length = len(before.rows) + size
+                        self.copy = await reader.satisfy(
+                            self.copy, lambda copy: length - len(copy.rows)
+                        )
                     self._gains.add(("read down to", self.copy.floor))
                     if not before.is_unread:
                         return
@@ -235,23 +225,20 @@ class Loop:
         call, drafts = self.call, step.drafts
         if not call.row_ids:
             call.preceding = {row.key for row in self.copy.rows[:OVERLAP_ROWS]}
-        for draft in drafts:  # All input is checked before the first write.
-            message = draft.message
-            if not draft.is_copy and message.id not in self._bodies:
-                body = encode_row(message, "", origin=self.origin, strict=self.strict)
-                self._bodies[message.id] = body
+        self.batcher.check(drafts)  # All input is checked before the first write.
+        for draft in drafts:
             call.confirms |= not draft.mark.changes_nothing
             if draft.over:
-                call.based_on[message.id] = draft.over.key
+                call.based_on[draft.message.id] = draft.over.key
                 if draft.is_moved:
                     call.moving.add(draft.over.key)
         if call.refusals or call.acknowledged:
             await self._pause_before_repeating(drafts)
-        for batch in self._batches(drafts[: len(drafts) - step.held_back], now):
+        for batch in self.batcher.batches(drafts[: len(drafts) - step.held_back], now):
             if not await self._send(batch) or (call.owed and not await self._confirm(batch)):
                 break
 
-    async def _confirm(self, batch: _Batch) -> bool:
+    async def _confirm(self, batch: Batch) -> bool:
         """Read a batch back, and say whether it is all that has changed, so that the plan holds."""
         before = self.copy
         if self.call.owed is not CatchUp.THE_END or before.is_unread:
@@ -272,40 +259,10 @@ class Loop:
             # The row was acknowledged and is gone. A smaller batch is less exposed to a rollback.
             # At one row, each drop costs an attempt: this raises, and the retry then sends.
             self._drops += 1
-            if not self._halve(len(drafts)) and self._drops % 2:
+            if not self.batcher.halve(len(drafts)) and self._drops % 2:
                 raise TransportError("the server acknowledged messages and then dropped them")
 
-    def _halve(self, rows: int) -> bool:
-        rows = min(rows, self._row_limit or rows)
-        self._row_limit = max(rows // 2, 1)
-        return rows > 1
-
-    def _batches(self, drafts: list[Draft], now: Situation) -> Iterator[_Batch]:
-        # An exclusive save goes in one piece where it can, so that no turn can come in between.
-        limit = self._row_limit or (
-            _MOST_ROWS_IN_ONE_PIECE if self.wanted.exclusive else BATCH_ROWS
-        )
-        limit = limit if self.wanted.exclusive else min(limit, BATCH_ROWS)
-        home = self.source.api.workspace, self.source.thread_id
-        batch: _Batch = []
-        size = 0
-        for draft in drafts:
-            row_id = id_for(draft, home, now)
-            if draft.mark is UNMARKED and not draft.is_copy:
-                body = with_id(self._bodies[draft.message.id], row_id)
-            else:
-                strict = self.strict and not draft.is_copy
-                body = encode_row(
-                    draft.message, row_id, draft.mark, origin=self.origin, strict=strict
-                )
-            if batch and (len(batch) == limit or size + len(body) > BATCH_BYTES):
-                yield batch
-                batch, size = [], 0
-            batch.append(_Outgoing(draft, row_id, body))
-            size += len(body)
-        yield batch
-
-    async def _send(self, batch: _Batch) -> bool:
+    async def _send(self, batch: Batch) -> bool:
         """Say whether the batch was acknowledged."""
         call = self.call
         if batch[0].draft.is_trial:
@@ -315,7 +272,7 @@ class Loop:
                 self.source.api, self.source.thread_id, [row.body for row in batch]
             )
         except PayloadTooLargeError:
-            if not self._halve(len(batch)):
+            if not self.batcher.halve(len(batch)):
                 raise
             return False
         except BaseException as error:
@@ -334,7 +291,7 @@ class Loop:
         self._took_receipt(batch, receipt)
         return True
 
-    def _took_refusal(self, batch: _Batch) -> bool:
+    def _took_refusal(self, batch: Batch) -> bool:
         """Return True if the refusal costs no attempt.
 
         The first few do not, or a small retry policy would lock out a user whose ids are taken.
@@ -347,13 +304,13 @@ class Loop:
         call.refusals[first.message.id] += 1
         return call.refusals[first.message.id] <= SUSPICIOUS_REFUSALS
 
-    def _claim(self, batch: _Batch) -> None:
+    def _claim(self, batch: Batch) -> None:
         for draft, row_id, _ in batch:
             self.call.row_ids.add(row_id)
             if not draft.is_copy:
                 (self.call.updated if draft.over else self.call.appended).add(draft.message.id)
 
-    def _took_receipt(self, batch: _Batch, receipt: Receipt) -> None:
+    def _took_receipt(self, batch: Batch, receipt: Receipt) -> None:
         call, rows, first = self.call, receipt.rows, receipt.rows[0]
         if self.copy.is_unread and first.index == 0:
             self.copy = NO_THREAD

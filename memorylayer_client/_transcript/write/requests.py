@@ -9,9 +9,6 @@ from ..._errors import NotFoundError
 from ..read.listing import MESSAGES_ROUTE, parse_rows
 from ..rows.row import Row
 
-# Aether sends a body over 256 KiB in chunks, which it can lose. A stock nginx allows 1 MiB.
-BATCH_BYTES = 240_000
-
 
 class Receipt(NamedTuple):
     """An append's rows, and the count afterwards. PostgreSQL gives none if the thread vanished."""

@@ -60,7 +60,7 @@ class Situation:
             first = next((n for n, m in enumerate(self.messages) if self.anchors(m)), 0)
             earlier = [m for m in self.messages[:first] if self.thread.knows(m.id)]
             self.messages = earlier + self.messages[first:]
-        elif not self.copy.is_whole and self.cached.start:
+        elif not self.copy.is_whole and self.call.has_start:
             self.messages = self.messages[len(list(takewhile(self._opens_it, self.messages))) :]
         self.held = [(m, live[m.id]) for m in self.messages if m.id in live]
         self.absent = [m for m in self.messages if m.id not in live]

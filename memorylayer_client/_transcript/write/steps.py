@@ -64,7 +64,7 @@ class Progress:
     confirms: bool  # Read each append back, and rely on no row that a rollback could still take.
     owed: CatchUp | None = None  # Nothing is decided until this is done.
     is_current: bool = False  # All of the copy has been checked during this call.
-    has_start: bool = False  # So has the thread's start.
+    has_start: bool = False  # The copy of the thread's start is as new as that of its end.
     answered: bool = False
     acknowledged: dict[str, Row] = attrs.Factory(dict)
     preceding: set[RowKey] = attrs.Factory(set)  # The newest rows before its first append.
