@@ -1,6 +1,7 @@
 """What must be true of a schedule's calls and of the thread that they leave, as a plain list."""
 
 import json
+import math
 from collections import Counter
 from datetime import datetime
 from itertools import chain, combinations, pairwise
@@ -88,7 +89,7 @@ class History:
         for exchange in schedule.network.exchanges:
             if exchange.call in self.writes and exchange.request.method != "GET":
                 self.writes[exchange.call].append(exchange)
-        self.moved_at = dict(self.moves()) if schedule.skew else {}
+        self.moved_at = dict(sorted(self.moves())) if schedule.skew else {}
 
     def problems(self):
         for call in self.calls:
@@ -184,7 +185,7 @@ class History:
         return self.moved_at.get(name, -1) > since
 
     def moves(self):
-        """Yield each message that was rewritten to give it a later time, with when."""
+        """Yield each message whose place a slow replica left open, with when that was settled."""
         stored = {}
         for exchange in sorted(chain(*self.writes.values()), key=lambda e: e.ended):
             for row in json.loads(exchange.reply.body or "{}").get("messages", ()):
@@ -194,6 +195,11 @@ class History:
                 time = datetime.fromisoformat(time)
                 if place and time > stored.get((name, index), time):
                     yield name, exchange.ended
+                # A slow replica's second copy, under another row id, counts as the first.
+                if not place and any(
+                    n == name and i < index and t > time for (n, i), t in stored.items()
+                ):
+                    yield name, math.inf
                 stored[name, index] = max(time, stored.get((name, index), time))
 
     def loaded_at(self, call):
