@@ -26,6 +26,7 @@ _LONGEST_WINDOW = 3600.0
 
 _KEPT_FOR_WRITES = 1 / 3
 _FEWEST_POLLS_A_WINDOW = 4
+_REQUESTS_A_POLL = 3  # For one that finds a change.
 
 # For a limit that only its refusals show.
 _SHORTEST_WINDOW = 5.0
@@ -93,7 +94,10 @@ class Allowance:
             self._limit = limit
             # What remains counts the user's writes and other processes too, so polls yield to both.
             spare = remaining - limit * _KEPT_FOR_WRITES
-            self.spacing = self._window / max(spare, min(_FEWEST_POLLS_A_WINDOW, limit / 2))
+            fewest = min(_FEWEST_POLLS_A_WINDOW * _REQUESTS_A_POLL, limit / 5)
+            self.spacing = self._window / fewest
+            if spare > 0:
+                self.spacing = min(max(resets_in, 1.0) / spare, self.spacing)
         if response.status == 429:
             delay = min(refusal(request, response).retry_after or 0.0, _LONGEST_WINDOW)
             if not stated and now >= self._paused_until:

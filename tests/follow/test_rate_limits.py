@@ -68,10 +68,20 @@ async def test_a_chat_goes_on_unhindered_beside_its_followers(postgresql, limite
     assert limited.most_a_minute("polls") <= 60
 
 
+async def test_a_follower_of_a_busy_chat_is_never_long_behind(postgresql, limited, store):
+    await store.save_history("t", numbered(20, "old"))
+    writer, lags = limited.store("writer"), []
+    with postgresql.rate_limited(100):
+        async with running(limited.store("polls").follow("t")) as [seen]:
+            for number, message in enumerate(numbered(30), 21):
+                await writer.save_history("t", [*await writer.load_history("t"), message])
+                await anyio.sleep(4)
+                lags.append(number - len(seen))
+    assert limited.refusals == 0 and max(lags) <= 5
+
+
 async def test_a_clear_of_150_messages_waits_out_each_minute(postgresql, limited, store):
-    sent = numbered(150)
-    for start in range(0, 150, 2):
-        await store.append_messages("t", sent[start : start + 2])
+    await store.save_history("t", numbered(150))
     writer = limited.store("writer")
     with postgresql.rate_limited(100):
         async with running(limited.store("polls").follow("t")) as [seen]:

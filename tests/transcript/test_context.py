@@ -106,6 +106,12 @@ async def test_the_oldest_are_left_out_and_it_opens_on_a_users_turn(store, fitte
     assert await fitted(5) == await fitted(6) == ["prompt", "u3", "a3", "u4", "a4"]
 
 
+async def test_a_greeting_before_the_first_question_stays_while_it_fits(store, fitted):
+    await store.save_history("t", sent := [PROMPT, ChatMessage.assistant("Refund?"), *turns(1)])
+    assert await fitted(None) == await fitted(4) == ids(sent)
+    assert await fitted(3) == ["prompt", "u1", "a1"]
+
+
 async def test_a_long_tool_loop_keeps_its_task(store, fitted, caplog):
     feedback = ChatMessage.user(FeedbackPart(sentiment=1), id="like")
     steps = [message for n in range(80) for message in exchange(str(n))]

@@ -1,8 +1,10 @@
+import contextlib
+
 import pytest
 
-from memorylayer_client import ChatMessage, MessageRef, SaveResult, StaleHistoryError
+from memorylayer_client import ChatMessage, HttpTransport, MessageRef, SaveResult, StaleHistoryError
 from memorylayer_client.testing import FaultyTransport
-from tests.support import ONCE, Via, gather, ids, is_append, is_write, numbered
+from tests.support import ONCE, Killed, Via, gather, ids, is_append, is_write, numbered
 
 pytestmark = pytest.mark.anyio
 
@@ -185,3 +187,36 @@ async def test_it_can_update_as_well(store, seen):
     result = await store.save_history("t", edited, update=True, exclusive=True)
     assert result == SaveResult(("n1",), updated=("m2",))
     assert [message.text for message in await seen()] == ["text 1", "goes on", "text 1"]
+
+
+@pytest.mark.parametrize("loaded", ["before it", "while it was early", "after its writer died"])
+async def test_a_turn_that_a_slow_replica_sorts_early_is_not_taken_twice(
+    postgresql, new_store, seen, loaded
+):
+    async def dies_before_its_repair(request):
+        if is_append(request) and sent and loaded != "while it was early":
+            raise Killed
+        if is_append(request) and sent:
+            history.extend(await second.load_history("t"))
+        sent.extend([request] * is_append(request))
+        return await slow.send(request)
+
+    async with (
+        HttpTransport(postgresql.replicas[0].url) as slow,
+        HttpTransport(postgresql.replicas[1].url) as fast,
+    ):
+        with postgresql.skewed(1.5):
+            second, sent = new_store(fast), []
+            await second.save_history("t", numbered(2))
+            history = await second.load_history("t") if loaded == "before it" else []
+            with contextlib.suppress(Killed):
+                await new_store(Via(dies_before_its_repair)).save_history(
+                    "t", numbered(3), exclusive=loaded != "before it"
+                )
+            history = history or await second.load_history("t")
+            assert history[-1].id == "m2"
+            assert not await wins(second, history + numbered(1, "again"))
+            if loaded == "before it":  # Its next try sees the turn, early, and moves it.
+                assert not await wins(second, await second.load_history("t") + numbered(1, "again"))
+            assert await wins(second, await second.load_history("t") + numbered(1, "n"))
+    assert ids(await seen()) == ["m1", "m2", "m3", "n1"]

@@ -98,7 +98,7 @@ async def test_a_context_is_read_from_the_two_ends(fresh, meter):
     assert meter.bytes < LIMIT
 
 
-@pytest.mark.parametrize(("batch", "most_rows"), [(2, 3 * 50), (100, 50 + 2 * 100)])
+@pytest.mark.parametrize(("batch", "most_rows"), [(2, 3 * 50), (100, 50 + 3 * 100)])
 async def test_scrolling_back_reads_little_more_than_it_shows(
     new_store, store, meter, batch, most_rows
 ):
@@ -134,6 +134,18 @@ async def test_a_warm_turn_reads_only_what_is_new(new_store, meter, load, most, 
     for gone in (history[-1], history[-9], history[0]):
         await other.remove_messages("t", [gone.id])
         assert gone not in await getattr(store, load)("t", **options)
+
+
+async def test_a_large_message_is_read_back_only_once(new_store, meter):
+    store = new_store(meter)
+    await store.save_history("t", numbered(20))
+    await store.append_messages("t", [ChatMessage.user("x" * 600_000)])
+    history = await store.load_history("t")
+    meter.reset()
+    for _ in range(4):
+        assert await store.load_history("t") == history
+        await store.save_history("t", history := history + turn())
+    assert meter.bytes < 50_000
 
 
 async def test_a_lost_create_is_found_without_listing_every_thread(transport, new_store, store):

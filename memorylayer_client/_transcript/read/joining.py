@@ -74,11 +74,14 @@ def joined(end: Copy, copy: Copy) -> Copy | None:
 
 
 def with_next_rows(copy: Copy, page: Listed) -> Copy | None:
-    """Return the copy with a page on top, if that has just the indexes given out since."""
-    indexes = sorted(row.index for row in page.rows if row.id and row.time > copy.rows[0].time)
-    if not indexes or indexes != list(range(max(copy.count, copy.rows[0].index + 1), page.count)):
+    """Return the copy with a page on its verified rows, if that has just the indexes since."""
+    last, first_index = copy.rows[copy.unverified], copy.count - copy.unverified
+    indexes = sorted(row.index for row in page.rows if row.id and row.time > last.time)
+    if last.index >= first_index or indexes != list(range(first_index, page.count)):
         return None
-    return copy.with_end(page.rows, 0, page.count) if len(indexes) == len(page.rows) else None
+    if not indexes or len(indexes) < len(page.rows):
+        return None
+    return copy.with_end(page.rows, copy.unverified, page.count)
 
 
 def margin_wanted(end: Copy, copy: Copy) -> int:

@@ -152,15 +152,16 @@ class Reader:
         overlap = copy.unverified + _TURN_ROWS
         if _is_light(copy.rows):
             overlap = len(copy.rows) + _TURN_ROWS
-        elif not (
-            copy.unverified or all(row.size <= LIGHT_BYTES for row in copy.rows[: 2 * _TURN_ROWS])
-        ):
+        elif any(row.size > LIGHT_BYTES for row in copy.rows[copy.unverified : overlap + new]):
             # Large rows are not read again just for the overlap, if the count can stand in for it.
             count = (await self.probe(copy, 0))[1] if count is None else count
-            new, overlap = max(count - copy.count, 0), 1
-            page = await self._listings[True].page(0, new) if 0 < new <= SPARE_ROWS else None
-            if page and (longer := joining.with_next_rows(copy, page)):
-                return Copy(count=page.count), longer
+            new, overlap = max(count - copy.count, 0), copy.unverified + 1
+            if count == copy.count and not copy.unverified:
+                return Copy(count=count), copy
+            if 0 < (size := new + copy.unverified) <= SPARE_ROWS:
+                page = await self._listings[True].page(0, size)
+                if longer := joining.with_next_rows(copy, page):
+                    return Copy(count=page.count), longer
         # Past this, it is cheaper to read what an answer needs than all that has come.
         most = min(2 * len(copy.rows) + 2 * OVERLAP_ROWS, MAX_PAGE)
         limit = new + overlap if new + overlap <= most else SPARE_ROWS

@@ -105,7 +105,7 @@ def select(
             {n: positions[messages[blocks[n][0][0]].id] for n in starts}, used_from, room
         )
     kept = sorted({*required, *range(first, len(blocks))})
-    start = 0 if summary else min(set(turns).intersection(kept), default=0)
+    start = min(set(turns).intersection(kept), default=0) if is_full and not summary else 0
     body = [message for n in kept if n >= start for _, message in blocks[n]]
     has_start = through >= len(opening) or (is_full and bool(asked and (summary or opener)))
     fitting = [message for block in blocks[min(used_from, default=0) :] for _, message in block]

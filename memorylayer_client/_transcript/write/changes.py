@@ -6,7 +6,7 @@ from ..._core.retry import logger
 from ..._errors import DecodeError
 from ..._messages.message import ChatMessage
 from ..read.cache import CachedThread, Saved
-from ..read.copy import Copy
+from ..read.copy import OVERLAP_ROWS, Copy
 from ..read.source import SEEN_IN, Source
 from ..rows.roles import keeps_its_place
 from .batches import Batcher
@@ -73,7 +73,11 @@ class Changes:
         as_loaded = {m.id for m in wanted.messages if vars(m).get(SEEN_IN) == home}
         held = as_loaded.union(m.id for m in wanted.messages if m.id in copy.transcript.live)
         return wanted._replace(
-            exclusive=True, were_held=held, as_loaded=as_loaded, unfamiliar=copy.is_unread
+            exclusive=True,
+            seen_last={row.key for row in copy.rows[:OVERLAP_ROWS]},
+            were_held=held,
+            as_loaded=as_loaded,
+            unfamiliar=copy.is_unread,
         )
 
     async def append(self, messages: list[ChatMessage]) -> SaveResult:

@@ -34,6 +34,10 @@ def drafts(now: Situation) -> list[Draft]:
                 copy = row.message or message
                 draft = _next_version(now, row, copy, places.get(message.id), is_copy=True)
                 found.append(draft._replace(is_moved=row.key in moved))
+    if now.wanted.exclusive and (
+        moves := [d for d in found if d.is_copy and d.message.id in places]
+    ):
+        return moves  # Whose turn it is shows only once the thread is in order.
     if now.wanted.exclusive and now.absent:
         first = found.pop(next(n for n, draft in enumerate(found) if draft.over is None))
         found.insert(0, _as_compare_and_set(now, first))

@@ -1,6 +1,7 @@
 """Whether an exclusive save still has its turn."""
 
-from ..rows.roles import covered_id, edited_id, is_summary
+from ..read.copy import OVERLAP_ROWS
+from ..rows.roles import covered_id, edited_id, is_summary, keeps_its_place
 from ..rows.row import Row
 from .situation import Situation
 from .steps import Delete, Stale
@@ -16,7 +17,7 @@ def _later_rows(now: Situation) -> list[Row]:
 def verdict(now: Situation) -> Stale | Delete | None:
     """Return None to go on. A save that lost after its rows were accepted takes them back."""
     call = now.call
-    reason = _what_has_gone(now) or _what_has_come(now)
+    reason = _what_has_gone(now) or _what_a_slow_clock_hid(now) or _what_has_come(now)
     if not reason and not call.acknowledged:
         reason = _what_has_changed(now)
     if not reason:
@@ -53,6 +54,32 @@ def _what_has_gone(now: Situation) -> str:
     if is_cleared and not now.call.appended and sum(m.role == "user" for m in now.absent) > 1:
         return "it has been cleared"
     return ""
+
+
+def _what_a_slow_clock_hid(now: Situation) -> str:
+    """A replica that is behind sorts a new message before older ones, until its save moves it."""
+    stored = [row for message, row in now.held if keeps_its_place(message)]
+    if now.call.appended or not now.absent or not stored:
+        return ""
+    given, last = {message.id for message in now.wanted.messages}, stored[-1]
+    for row in now.thread.rows[-OVERLAP_ROWS:]:
+        if row.position <= last.position or is_summary(row.message) or edited_id(row.message):
+            continue
+        if row.message_id in given:
+            if row.mark.place and row.place > last.place:
+                return f"message {row.message_id!r} has been moved to its end"
+        elif row.place < last.place and _is_news(now, row):
+            return f"message {row.message_id!r} has been added"
+    return ""
+
+
+def _is_news(now: Situation, row: Row) -> bool:
+    """A row that sorts early may just be before the caller's window. A new Store cannot tell."""
+    return (
+        not now.wanted.unfamiliar
+        and row.key not in now.wanted.seen_last
+        and row.index == now.copy.count - 1
+    )
 
 
 def _what_has_come(now: Situation) -> str:

@@ -47,10 +47,8 @@ def _read(now: Situation) -> Step | None:
     if now.copy.is_unread:
         if wanted.only_appends and not (call.owed or call.confirms or call.answered):
             return None
-        size = (
-            min(len(wanted.messages), BATCH_ROWS) if wanted.only_appends else len(wanted.messages)
-        )
-        return Extend(size + len(wanted.named) + SPARE_ROWS)
+        size = min(len(wanted.messages), BATCH_ROWS if wanted.only_appends else MAX_PAGE)
+        return Extend(min(size + len(wanted.named) + SPARE_ROWS, MAX_PAGE))
     return call.owed
 
 

@@ -93,7 +93,8 @@ def _after_a_slow_clock(now: Situation) -> dict[str, Place]:
         if other.position >= row.index or now.shared_indexes:
             return False
         # A row that is not this call's must look like what a failed one left at the end.
-        return (is_ours and not is_listed) or (precedes and (is_ours or row.time == newest.time))
+        is_left_over = row.time == newest.time and (precedes or now.wanted.exclusive)
+        return (is_ours and (precedes or not is_listed)) or is_left_over
 
     places: dict[str, Place] = {}
     for number, row in enumerate(last):

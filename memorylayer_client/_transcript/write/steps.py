@@ -24,6 +24,7 @@ class Wanted(NamedTuple):
     exclusive: bool = False
     were_held: Collection[str] = ()  # For an exclusive save: seen in the thread earlier.
     as_loaded: Collection[str] = ()  # Of those, the ones that the caller has not changed.
+    seen_last: Collection[RowKey] = ()  # The newest rows when the Store last looked.
     unfamiliar: bool = False  # The Store has never seen the thread.
     replaces: list[str] | None = None
     removes: Collection[str] = ()
