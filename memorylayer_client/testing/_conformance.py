@@ -13,9 +13,9 @@ from .._core.api import Api
 from .._core.quirks import APPEND_REFUSAL
 from .._core.retry import DEFAULT_RETRY
 from .._errors import MemoryLayerError
-from .._transcript.write.batches import BATCH_BYTES
 from .._transport.protocol import Authority, Response, Transport
 
+_LARGE_BYTES = 900_000  # A message with an image, just within what a stock nginx allows.
 _THREAD = "/v1/threads/{thread_id}"
 _MESSAGES = _THREAD + "/messages"
 _NOTES = "/v1/prompt-notes"
@@ -171,7 +171,7 @@ class _Probe:
         _expect(response.headers.get("etag") == made["etag"], "the reply's ETag header was lost")
 
     async def large_bodies(self) -> None:
-        text = uuid.uuid4().hex * (BATCH_BYTES // 32)
+        text = uuid.uuid4().hex * (_LARGE_BYTES // 32)
         thread_id = await self.append([text])
         for _ in range(2):
             await self.append([text], thread_id)
