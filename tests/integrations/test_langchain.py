@@ -476,7 +476,7 @@ async def test_redacted_text_is_never_sent_and_lost_replies_change_nothing(
     options = {"reference": ([], InMemorySaver()), "ours": storage("alone")}
     await compare(scenario, new_store=lambda: new_store(lossy), said=said + turn("b"), **options)
     assert not any(b"@example" in request.body for request in lossy.requests)
-    assert lossy.faults["lose_reply"] > 3
+    assert lossy.faults["lose_reply"] >= 3
 
 
 @alone

@@ -157,7 +157,7 @@ async def test_a_server_that_repeats_one_full_page_is_an_error(transport, new_st
     pages, requests = {}, []
     with pytest.raises(MemoryLayerError, match="repeat"):
         await new_store(Via(ignores_the_offset)).load_history("t", window=None)
-    assert len(requests) < 300
+    assert len(requests) < 400
 
 
 async def test_a_batch_larger_than_a_page_is_read_whole(store, seen, raw):

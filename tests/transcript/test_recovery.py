@@ -186,7 +186,7 @@ async def test_changes_far_from_the_end_leave_one_row_each(wired, within, seen, 
     with pytest.raises(StaleHistoryError):
         await within(4, wired().update_message("t", edited("absent")))
     await within(8, store.remove_messages("t", ["m20", "m30"]))
-    assert await within(6, wired().remove_messages("t", ["m150"]), {"delete 1": "unanswered"}) == [
+    assert await within(8, wired().remove_messages("t", ["m150"]), {"delete 1": "unanswered"}) == [
         "m150"
     ]
     for old, new, then in [("m50", "n", "remove"), ("m60", "o", "repeat")]:

@@ -58,9 +58,10 @@ def originals_need(copy: Copy, rows: Sequence[Row], most: int = ROWS_SEARCHED_FO
 
     That row is no older than the message, so there is nothing to look for in a live conversation.
     """
-    if copy.cut is None or len(copy.rows) >= len(rows) + most:
+    if not copy.fringe or len(copy.rows) >= len(rows) + most:
         return 0
-    old = (row for row in rows if is_older(row.message, copy.cut.time))
+    newest_unread = max(row.time for row in copy.fringe)
+    old = (row for row in rows if is_older(row.message, newest_unread))
     if any(row.has_derived_id and not row.mark.place for row in old):
         return 0 if unread_part(copy).is_plain else max(len(copy.rows) // 2, BATCH_ROWS)
     return 0

@@ -73,6 +73,12 @@ def _search(now: Situation) -> Step | None:
         return Extend(more)
     if call.confirms and (more := originals_need(copy, [row for _, row in now.held])):
         return Extend(more)
+    if (
+        call.is_current
+        and now.misplaced
+        and (more := copy.shortfall(row.place for _, row in now.held))
+    ):
+        return Extend(more)  # The report must name all that are out of order.
     for name in wanted.named:
         row, retirement = thread.live.get(name), thread.retired.get(name)
         lowest = row.index if row else retirement.position if retirement else -1
