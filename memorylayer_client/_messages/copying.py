@@ -5,7 +5,7 @@ from typing import Any, Literal, get_origin
 
 from .encoding import field_types
 from .message import NO_ADDRESS, ChatMessage
-from .parts import NO_KEYS, OpenModel
+from .parts import NO_KEYS, OpenModel, TextPart
 
 _SCALARS = {str, int, float, bool, type(None)}
 
@@ -13,7 +13,10 @@ _SCALARS = {str, int, float, bool, type(None)}
 def detached(message: ChatMessage) -> ChatMessage:
     """Return an equal message that shares no dict or list with this one."""
     fields = message.__dict__.copy()
-    fields["content"] = tuple([_copy_model(part) for part in message.content])
+    for part in message.content:  # Mere text cannot change, so it is shared.
+        if type(part) is not TextPart or part.annotations or part.extra is not NO_KEYS:
+            fields["content"] = tuple([_copy_model(part) for part in message.content])
+            break
     fields["meta"] = _copy(message.meta) if message.meta else {}
     if message.addr is not NO_ADDRESS or message.ref or message.extra is not NO_KEYS:
         fields |= {name: _copy(fields[name]) for name in ("addr", "ref", "extra")}

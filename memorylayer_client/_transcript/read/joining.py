@@ -103,6 +103,8 @@ def margin_wanted(end: Copy, copy: Copy) -> int:
 
 def _is_unsettled(copy: Copy) -> bool:
     """Whether its last appends overlapped, or show that a replica's clock is behind."""
+    if copy.transcript.is_in_turn:
+        return False
     rows = [row for row in copy.rows[:OVERLAP_ROWS] if row.id]
     if not is_regular(sorted(rows[:SPARE_ROWS], key=by_index), sys.maxsize):
         return True

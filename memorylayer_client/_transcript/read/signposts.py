@@ -30,12 +30,9 @@ def leaves_alone(copy: Copy, position: int) -> bool:
 def _oldest_signpost(copy: Copy) -> Signpost | None:
     # One counts only with the batch that it runs through, which shows that it is this thread's,
     # and with all that was written after that.
-    first_indexes: dict[datetime, int] = {}
-    for row in reversed(copy.rows):
-        first_indexes[row.time] = min(first_indexes.get(row.time, row.index), row.index)
-    for signpost in filter(None, (row.mark.signpost for row in reversed(copy.rows))):
-        index = first_indexes.get(signpost.through)
-        if index is not None and not copy.shortfall([Place(signpost.through, index)]):
+    for signpost in [row.mark.signpost for row in reversed(copy.rows) if row.mark.signpost]:
+        indexes = [row.index for row in copy.rows if row.time == signpost.through]
+        if indexes and not copy.shortfall([Place(signpost.through, min(indexes))]):
             return signpost
     return None
 

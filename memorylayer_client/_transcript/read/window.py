@@ -26,7 +26,9 @@ def window_of(copy: Copy, size: int | None) -> list[Row]:
     if size is None or len(rows) <= size:
         return rows
     start = len(rows) - size
-    never_called = set(_cut_results(rows, 0)) if _cut_results(rows, start) else ()
+    if not _cut_results(rows, start):
+        return rows[start:]
+    never_called = set(_cut_results(rows, 0))
     while cut := [at for at in _cut_results(rows, start) if at == start or at not in never_called]:
         start = cut[-1] + 1
     return rows[start:]

@@ -40,6 +40,7 @@ class Transcript:
     dead: list[tuple[Row, Row]] = attrs.Factory(list)
     retired: dict[str, Retirement] = attrs.Factory(dict)
     live: dict[str, Row] = attrs.field()  # By message id.
+    is_in_turn: bool = False  # No row changes another, and their indexes rise with their times.
 
     @live.default
     def _by_message_id(self) -> dict[str, Row]:
@@ -60,7 +61,9 @@ class Transcript:
             return None
         if self.rows and rows and self.rows[-1].place >= rows[0].place:
             return None
-        return Transcript(self.rows + rows, self.dead, self.retired, self.live | new)
+        return Transcript(
+            self.rows + rows, self.dead, self.retired, self.live | new, self.is_in_turn
+        )
 
 
 def is_regular(rows: Sequence[Row], count: int) -> bool:
@@ -86,7 +89,7 @@ def resolve(listed: Iterable[Row], count: int) -> Transcript:
     rows = sorted(listed, key=by_index)
     plain = {row.message_id: row for row in rows if row.mark.changes_nothing}
     if len(plain) == len(rows) and is_regular(rows, count):
-        return Transcript(rows, live=plain)
+        return Transcript(rows, live=plain, is_in_turn=True)
     steps = [] if is_steady(rows) else _clock_steps(rows, count)
     written = sorted(rows, key=_by_time)
     if steps:

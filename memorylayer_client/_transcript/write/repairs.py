@@ -76,7 +76,7 @@ def _places_before(now: Situation, row: Row, messages: list[ChatMessage]) -> dic
 def _after_a_slow_clock(now: Situation) -> dict[str, Place]:
     """Return places for rows that a clock, a little behind, has sorted before earlier ones."""
     last = now.thread.rows[-OVERLAP_ROWS:]
-    if all(a.position < b.position for a, b in pairwise(last)):
+    if now.thread.is_in_turn or all(a.position < b.position for a, b in pairwise(last)):
         return {}
     listed = {m.id: n for n, m in enumerate(now.wanted.messages)}
     in_line = {m.id for m in now.wanted.messages if keeps_its_place(m)}

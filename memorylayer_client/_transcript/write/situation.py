@@ -117,9 +117,12 @@ class Situation:
     @functools.cached_property
     def differing(self) -> list[tuple[ChatMessage, Row]]:
         """The held messages that the thread has in another form, unless written after ours."""
-        found, update = [], self.wanted.update
+        found, update, alike = [], self.wanted.update, self.call.alike
         for message, row in self.held:
+            if row in alike:
+                continue
             if is_same(row.message, message, exactly=update) if row.message else not update:
+                alike.add(row)
                 continue
             own = self.call.acknowledged.get(message.id)
             if not (own and row.rank > own.rank and row.time > own.time):

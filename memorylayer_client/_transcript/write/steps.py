@@ -67,6 +67,7 @@ class Progress:
     is_current: bool = False  # All of the copy has been checked during this call.
     has_start: bool = False  # The copy of the thread's start is as new as that of its end.
     answered: bool = False
+    alike: set[Row] = attrs.Factory(set)  # Found to hold the caller's message as it is.
     acknowledged: dict[str, Row] = attrs.Factory(dict)
     preceding: set[RowKey] = attrs.Factory(set)  # The newest rows before its first append.
     # A read also shows rows that are not committed. One is durable if it is seen on both sides of
