@@ -55,15 +55,19 @@ async def timed(job: Job) -> Timing:
     return Timing(1000 * (time.process_time() - cpu), 1000 * (time.perf_counter() - wall))
 
 
+def collect_garbage(_name: str) -> None:
+    gc.collect()  # So that no large job pays for the garbage of the one before.
+
+
 async def race(
-    jobs: Mapping[str, Job], rounds: int, before: Callable[[str], None] = lambda _name: None
+    jobs: Mapping[str, Job], rounds: int, before: Callable[[str], None] | None = None
 ) -> dict[str, Timing]:
     """Each job's medians. They run in a new order each round, after a round to warm up."""
     chance, samples = random.Random(0), {name: list[Timing]() for name in jobs}
     for _ in range(rounds + 1):
         for name in chance.sample(list(jobs), len(jobs)):
-            before(name)
-            gc.collect()  # So that no job pays for the garbage of the one before.
+            if before:
+                before(name)
             samples[name].append(await timed(jobs[name]))
     return {
         name: Timing(*map(statistics.median, zip(*taken[1:], strict=True)))
@@ -141,6 +145,11 @@ async def growth(url: str, ours: Contender, rounds: int) -> None:
     def new_transcript(size: str) -> None:
         # Each run gets objects that have never been saved.
         transcript[:] = [ChatMessage.from_dict(plain_sample(n)) for n in range(int(size))]
+        gc.collect()
+
+    def no_transcript(_size: str) -> None:
+        transcript.clear()
+        gc.collect()
 
     async def save(size: str) -> None:
         saved[size] = uuid.uuid4().hex
@@ -152,7 +161,7 @@ async def growth(url: str, ours: Contender, rounds: int) -> None:
     async with HttpTransport(url) as transport:
         for label, work, before in [
             ("First save", save, new_transcript),
-            ("Whole load", load, lambda _size: transcript.clear()),
+            ("Whole load", load, no_transcript),
         ]:
             jobs = {size: functools.partial(work, size) for size in sizes}
             small, large = (await race(jobs, rounds, before)).values()
@@ -204,10 +213,18 @@ class Report:
 
 async def main(options: argparse.Namespace) -> None:
     async def measure(
-        label: str, work: Work, rounds: int, *, less_cpu: float = 0, requests: int = 0, kb: int = 0
+        label: str,
+        work: Work,
+        rounds: int,
+        before: Callable[[str], None] | None = None,
+        *,
+        less_cpu: float = 0,
+        requests: int = 0,
+        kb: int = 0,
     ) -> None:
         """The keywords are the bars."""
-        timings = await race({name: work(name, one) for name, one in clients.items()}, rounds)
+        jobs = {name: work(name, one) for name, one in clients.items()}
+        timings = await race(jobs, rounds, before)
         report.times(label, "CPU", {name: one.cpu for name, one in timings.items()}, less_cpu)
         report.times(label, "wall", {name: one.wall for name, one in timings.items()})
         counted = (await traffic(url, work, max(rounds // 6, 1))).items()
@@ -234,7 +251,8 @@ async def main(options: argparse.Namespace) -> None:
             if "load" in options.only:
                 for count, message in [(THREAD_LENGTH, sample), (WINDOW, plain_sample)]:
                     work = loads(await new_thread(url, THREAD_LENGTH, message), count)
-                    await measure(f"A cold load of {count:,} messages", work, rounds, less_cpu=2)
+                    label = f"A cold load of {count:,} messages"
+                    await measure(label, work, rounds, collect_garbage, less_cpu=2)
             if "growth" in options.only:
                 await growth(url, clients["httpx"], max(rounds // 20, 1))
     if options.chart:

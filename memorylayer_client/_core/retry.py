@@ -90,9 +90,6 @@ async def retrying(
             level, "%s: attempt %d failed (%s); retrying in %.2f s", label, number, cause, delay
         )
 
-    async def call() -> T:
-        return await attempt()  # Tenacity would not await what a lambda returns.
-
     # Concurrent calls that shared one of these would mix up their outcomes.
     attempts = tenacity.AsyncRetrying(
         retry=tenacity.retry_if_exception(
@@ -104,8 +101,10 @@ async def retrying(
         sleep=anyio.sleep,
         reraise=True,
     )
-    result: T = await attempts(call)
-    return result
+    async for one in attempts:
+        with one:
+            return await attempt()
+    raise AssertionError("tenacity raises the last error")
 
 
 def _failure(state: tenacity.RetryCallState) -> BaseException:

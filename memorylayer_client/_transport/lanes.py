@@ -1,8 +1,9 @@
 """The two ways to send with httpx: on connections of our own, or on a caller's client."""
 
+import functools
 import os
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 import httpx
@@ -14,6 +15,13 @@ from .protocol import Request, Response
 from .route import Route
 
 _ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=KEEP_ALIVE)
+# Parsing takes a tenth of a request's time, and turns and polls repeat their URLs.
+_parse_url = functools.lru_cache(256)(httpx.URL)
+
+
+class _Socket(NamedTuple):
+    stream: object
+    raw: Any
 
 
 class Lanes:
@@ -29,12 +37,12 @@ class Lanes:
         self._extensions = extensions
         self._max_reply_bytes = max_reply_bytes
         self._idle: list[httpx.AsyncHTTPTransport] = []
-        self._sockets: dict[httpx.AsyncHTTPTransport, Any] = {}
+        self._sockets: dict[httpx.AsyncHTTPTransport, _Socket] = {}
 
     async def exchange(self, request: Request, headers: dict[str, str]) -> Response:
         built = httpx.Request(
             request.method,
-            self._route.base + request.target,
+            _parse_url(self._route.base + request.target),
             headers=self._route.default_headers | headers,
             content=request.body,
             extensions=self._extensions,
@@ -43,8 +51,9 @@ class Lanes:
         try:
             reply = await lane.handle_async_request(built)
             # A test library that patches httpx gives no stream.
-            if stream := reply.extensions.get("network_stream"):
-                self._sockets[lane] = stream.get_extra_info("socket")
+            stream, known = reply.extensions.get("network_stream"), self._sockets.get(lane)
+            if stream and not (known and known.stream is stream):
+                self._sockets[lane] = _Socket(stream, stream.get_extra_info("socket"))
             response = await _read(reply, self._max_reply_bytes)
         except BaseException:
             await self._discard(lane)
@@ -62,7 +71,7 @@ class Lanes:
             await lane.aclose()
 
     def sockets(self) -> list[Any]:
-        return [sock for sock in self._sockets.values() if sock and sock.fileno() >= 0]
+        return [sock for _, sock in self._sockets.values() if sock and sock.fileno() >= 0]
 
     async def aclose(self) -> None:
         while self._idle:

@@ -7,7 +7,7 @@ sorted by index or by time. It ends at a cut: between two rows that tie under ne
 import functools
 from collections.abc import Iterable, Sequence
 from datetime import datetime
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import NamedTuple, Self
 
 import attrs
@@ -121,14 +121,16 @@ class Copy:
         position = min(position, self.count) if self.newest_first else position
         place = Place(furthest(place.time for place in places), position)
         last = [*self.rows[-OVERLAP_ROWS:], *self.fringe][::-1]
-        margin = len(list(takewhile(lambda row: self.is_past(row, place), last)))
+        past = takewhile(lambda row: self.is_past(row, place), last)
+        margin = len(list(islice(past, len(self.fringe) + 3)))  # The rest are seldom needed.
         if margin < max(len(self.fringe), 1):
             distance = abs(position - self.cut.position) if self.cut else 0
             return min(distance + SPARE_ROWS, max(len(self.rows), BATCH_ROWS))
         is_long_ago = margin > 2 and abs(last[0].time - place.time) > CLOCK_SLACK
-        if margin >= OVERLAP_ROWS or is_long_ago or (self.is_calm and not wary):
+        if is_long_ago or (not wary and self.is_calm):
             return 0
-        return OVERLAP_ROWS - margin + len(self.fringe)
+        margin += len(list(past))
+        return 0 if margin >= OVERLAP_ROWS else OVERLAP_ROWS - margin + len(self.fringe)
 
     @functools.cached_property
     def is_calm(self) -> bool:

@@ -50,7 +50,7 @@ def parse_rows(raw_rows: Any) -> list[Row]:
         raise ValueError("its messages are not a list")
     # Each raw row is freed as its message is made, which keeps the garbage collector from starting.
     for number, raw in enumerate(raw_rows):
-        size = len(marshal.dumps(raw, 2))  # The quickest measure of a JSON value.
+        size = len(marshal.dumps(raw))  # The quickest measure of a JSON value.
         row = raw_rows[number] = decode_row(raw)
         row.size = size
     return raw_rows

@@ -30,7 +30,7 @@ def leaves_alone(copy: Copy, position: int) -> bool:
 def _oldest_signpost(copy: Copy) -> Signpost | None:
     # One counts only with the batch that it runs through, which shows that it is this thread's,
     # and with all that was written after that.
-    for signpost in [row.mark.signpost for row in reversed(copy.rows) if row.mark.signpost]:
+    for signpost in (row.mark.signpost for row in reversed(copy.rows) if row.mark.signpost):
         indexes = [row.index for row in copy.rows if row.time == signpost.through]
         if indexes and not copy.shortfall([Place(signpost.through, min(indexes))]):
             return signpost

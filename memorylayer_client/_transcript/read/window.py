@@ -60,12 +60,12 @@ def originals_need(copy: Copy, rows: Sequence[Row], most: int = ROWS_SEARCHED_FO
 
     That row is no older than the message, so there is nothing to look for in a live conversation.
     """
-    if not copy.fringe or len(copy.rows) >= len(rows) + most:
+    if not copy.fringe or len(copy.rows) >= len(rows) + most or unread_part(copy).is_plain:
         return 0
     newest_unread = max(row.time for row in copy.fringe)
     old = (row for row in rows if is_older(row.message, newest_unread))
     if any(row.has_derived_id and not row.mark.place for row in old):
-        return 0 if unread_part(copy).is_plain else max(len(copy.rows) // 2, BATCH_ROWS)
+        return max(len(copy.rows) // 2, BATCH_ROWS)
     return 0
 
 
@@ -80,9 +80,8 @@ def _cut_results(rows: list[Row], start: int) -> list[int]:
     """Return the positions, from `start` on, of the results whose calls are not before them."""
     calls: set[str] = set()
     cut = []
-    for position in range(start, len(rows)):
-        message = rows[position].message
-        for part in message.content if message else ():
+    for position, row in enumerate(rows[start:], start):
+        for part in row.message.content if row.message else ():
             if type(part) is ToolCallPart:
                 calls.add(part.id)
             elif type(part) is ToolResultPart and part.call_id not in calls:

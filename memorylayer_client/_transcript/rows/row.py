@@ -38,11 +38,11 @@ class Row:
     problem: str = ""
     mark: Mark = UNMARKED
     size: int = 0  # About how many bytes it takes in a reply.
+    # Its identity. A message that is removed and saved again has its id, but a new time.
+    key: RowKey = attrs.field(init=False)
 
-    @property
-    def key(self) -> RowKey:
-        """Its identity. A message that is removed and saved again has its id, but a new time."""
-        return self.id, self.time
+    def __attrs_post_init__(self) -> None:
+        self.key = self.id, self.time
 
     @property
     def place(self) -> Place:

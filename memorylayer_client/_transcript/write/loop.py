@@ -224,7 +224,7 @@ class Loop:
     async def _append(self, step: Append, now: Situation) -> None:
         call, drafts = self.call, step.drafts
         if not call.row_ids:
-            call.preceding = {row.key for row in self.copy.rows[:OVERLAP_ROWS]}
+            call.preceding = self.copy.rows[:OVERLAP_ROWS]
         self.batcher.check(drafts)  # All input is checked before the first write.
         for draft in drafts:
             call.confirms |= not draft.mark.changes_nothing

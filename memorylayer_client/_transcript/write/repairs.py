@@ -81,13 +81,13 @@ def _after_a_slow_clock(now: Situation) -> dict[str, Place]:
     listed = {m.id: n for n, m in enumerate(now.wanted.messages)}
     in_line = {m.id for m in now.wanted.messages if keeps_its_place(m)}
 
-    newest = max(last, key=by_index)
+    newest, preceding = max(last, key=by_index), {row.key for row in now.call.preceding}
 
     def came_first(other: Row, row: Row) -> bool:
         call, is_ours = now.call, row.id in now.call.row_ids
         is_listed = {other.message_id, row.message_id} <= in_line
         precedes = is_listed and listed[other.message_id] < listed[row.message_id]
-        if is_ours and (other.key in call.preceding or (precedes and other.id in call.row_ids)):
+        if is_ours and (other.key in preceding or (precedes and other.id in call.row_ids)):
             return True
         # Where appends have overlapped, a lower index can also be a later one.
         if other.position >= row.index or now.shared_indexes:

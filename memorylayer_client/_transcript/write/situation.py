@@ -3,6 +3,7 @@
 import functools
 from collections import Counter
 from itertools import takewhile
+from operator import attrgetter
 
 import attrs
 
@@ -16,15 +17,14 @@ from ..rows.roles import covered_id, edited_id, keeps_its_place
 from ..rows.row import Row
 from .steps import Progress, Wanted
 
+_role_and_content = attrgetter("role", "content")
+_all_that_it_says = attrgetter("role", "content", "meta", "ref")
+
 
 def is_same(a: ChatMessage, b: ChatMessage, *, exactly: bool = False) -> bool:
     """Whether both have the same role and content, and with `exactly` also `meta` and `ref`."""
-    return _say_the_same(a, b, exactly) or _say_the_same(as_stored(a), as_stored(b), exactly)
-
-
-def _say_the_same(a: ChatMessage, b: ChatMessage, exactly: bool) -> bool:
-    is_alike = a.content == b.content and a.role == b.role
-    return is_alike and (not exactly or (a.meta == b.meta and a.ref == b.ref))
+    compared = _all_that_it_says if exactly else _role_and_content
+    return bool(compared(a) == compared(b) or compared(as_stored(a)) == compared(as_stored(b)))
 
 
 def still_saved(cached: CachedThread, copy: Copy) -> list[ChatMessage]:

@@ -69,7 +69,7 @@ class Progress:
     answered: bool = False
     alike: set[Row] = attrs.Factory(set)  # Found to hold the caller's message as it is.
     acknowledged: dict[str, Row] = attrs.Factory(dict)
-    preceding: set[RowKey] = attrs.Factory(set)  # The newest rows before its first append.
+    preceding: list[Row] = attrs.Factory(list)  # The newest rows before its first append.
     # A read also shows rows that are not committed. One is durable if it is seen on both sides of
     # a commit.
     seen_before_commit: set[RowKey] = attrs.Factory(set)
