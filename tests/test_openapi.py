@@ -111,6 +111,7 @@ def shape(route):
     return re.sub(r"\{\w+\}", "{}", route)
 
 
+@pytest.mark.sqlite_only("only it can delete a workspace")
 async def test_every_route_parameter_and_body_field_is_in_the_servers_document(
     make, transport, workspace, raw
 ):

@@ -156,6 +156,7 @@ async def test_other_clients_rows_are_carried_as_they_are(cli, backup, store, ra
     assert stored_ids(raw, "t") == held
 
 
+@pytest.mark.both_editions
 async def test_what_cannot_be_read_is_reported_by_the_export_and_again_by_the_import(
     cli, backup, store, raw, workspace
 ):

@@ -66,6 +66,7 @@ async def test_no_stored_text_takes_effect_on_a_terminal(cli, store, raw, monkey
 
 
 @pytest.mark.parametrize("options", [[], ["-n", "5"]])
+@pytest.mark.both_editions
 async def test_show_reports_an_unreadable_row_and_prints_the_rest(cli, raw, options):
     bad = {"role": "user", "content": [{"type": "tool_call", "data": {"id": 7}}]}
     append_raw(raw, "t", bad, foreign_row("a", "still here"))

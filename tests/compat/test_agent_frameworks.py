@@ -7,6 +7,7 @@ import pytest
 from pydantic_ai import Agent
 from pydantic_ai.messages import ModelMessagesTypeAdapter
 
+from memorylayer_client import Store
 from memorylayer_client.integrations.openai_agents import MemoryLayerSession
 from memorylayer_client.integrations.pydantic_ai import MemoryLayerConversationStore
 from tests.support import append_raw
@@ -15,8 +16,9 @@ pytestmark = pytest.mark.anyio
 
 
 @pytest.fixture
-def workspace():
+async def workspace(transport):
     """The rows' ids are derived from it."""
+    await Store(transport, workspace="frameworks-0.1").ensure_workspace()
     return "frameworks-0.1"
 
 

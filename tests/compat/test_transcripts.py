@@ -18,7 +18,8 @@ WORKSPACE = "compat-0.1"  # Row ids are derived from it.
 
 
 @pytest.fixture
-def raw(server):
+async def raw(server, transport):
+    await Store(transport, workspace=WORKSPACE).ensure_workspace()
     with httpx.Client(base_url=server.url, params={"workspace_id": WORKSPACE}) as other:
         yield other
         other.delete(f"/v1/workspaces/{WORKSPACE}")

@@ -194,6 +194,7 @@ async def test_a_message_put_before_others_has_those_reported_again(new_store, s
     assert await store.load_history("t") == sent
 
 
+@pytest.mark.sqlite_only("only SQLite answers so, beside a rollback")
 @pytest.mark.parametrize("lie", ["no thread", "short page"])
 @pytest.mark.parametrize("at_first", [True, False])
 async def test_one_false_reply_changes_nothing(transport, new_store, store, lie, at_first):

@@ -94,6 +94,7 @@ async def test_a_large_last_message_is_not_read_again_and_again(
             assert seen[-1] == message.id
 
 
+@pytest.mark.sqlite_only("PostgreSQL cannot be asked for one row of a batch")
 async def test_updating_an_answer_does_not_read_the_large_message_before_it(store, backend, meter):
     await store.save_history("t", [ChatMessage.user(LARGE), ChatMessage.assistant("", id="a")])
     await take(events := follow(backend), 2)

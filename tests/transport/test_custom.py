@@ -129,6 +129,10 @@ async def test_the_check_names_what_a_broken_transport_gets_wrong(transport, wor
         assert list(caught.value.failures) == [flaw]
 
 
+async def test_the_check_passes_on_postgresql_in_a_new_workspace(postgresql, transport, workspace):
+    assert len(await check_transport(transport, workspace=f"{workspace}-new")) == 8
+
+
 @pytest.fixture
 def tracing():
     exporter, provider = InMemorySpanExporter(), TracerProvider()

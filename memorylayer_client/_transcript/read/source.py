@@ -7,6 +7,7 @@ from ..._core.retry import logger
 from ..._errors import UnreadableMessageError
 from ..._messages.copying import detached
 from ..._messages.message import ChatMessage
+from ..rows.ordering import by_index
 from ..rows.row import Row
 from .cache import Cache
 from .copy import UNREAD, Copy
@@ -66,7 +67,7 @@ class Source:
 
     async def unreadable(self, copy: Copy, bad: Row) -> UnreadableMessageError:
         """Return the error for a row of the copy. Its position takes counting all before it."""
-        position = copy.skipped + (copy.rows.index(bad) if bad in copy.rows else 0)
+        position = copy.skipped + _depth(copy, bad)
         if copy.newest_first:
             while not copy.is_whole:
                 copy = await self.reader.extend(copy.without_first(len(copy.rows)), MAX_PAGE)
@@ -85,3 +86,14 @@ class Source:
             thread_id=name,
             position=position,
         )
+
+
+def _depth(copy: Copy, row: Row) -> int:
+    """Return how many of the copy's rows come before this one, however its batch was listed."""
+    if row not in copy.rows:
+        return 0
+    places = [at for at, other in enumerate(copy.rows) if other.time == row.time]
+    batch = [copy.rows[at] for at in places]
+    if all(other.id for other in batch):
+        batch.sort(key=by_index, reverse=copy.newest_first)
+    return places[batch.index(row)]
