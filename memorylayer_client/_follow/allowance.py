@@ -32,6 +32,9 @@ _REQUESTS_A_POLL = 3  # For one that finds a change.
 _SHORTEST_WINDOW = 5.0
 _WINDOWS_TO_DOUBLE = 10
 _REMEMBERED_REQUESTS = 1000
+# A busy proxy sheds a request now and then. A limit asks for a wait, or soon refuses again.
+_SHEDDING_DELAY = 1.0
+_REQUESTS_THAT_SHOW_NO_LIMIT = 5
 
 
 class Allowance:
@@ -47,6 +50,7 @@ class Allowance:
         self._limit = self._window = 0.0
         self._sent: deque[float] = deque(maxlen=_REMEMBERED_REQUESTS)
         self._refused_at, self._spacing_after_refusal = -math.inf, 0.0
+        self._accepted_in_a_row = _REQUESTS_THAT_SHOW_NO_LIMIT
 
     def take_ticket(self) -> int:
         self._earn()
@@ -100,10 +104,13 @@ class Allowance:
                 self.spacing = min(max(resets_in, 1.0) / spare, self.spacing)
         if response.status == 429:
             delay = min(refusal(request, response).retry_after or 0.0, _LONGEST_WINDOW)
-            if not stated and now >= self._paused_until:
+            is_soon = self._accepted_in_a_row < _REQUESTS_THAT_SHOW_NO_LIMIT
+            self._accepted_in_a_row = 0
+            if not stated and now >= self._paused_until and (is_soon or delay > _SHEDDING_DELAY):
                 self._halve_the_rate(max(delay, _SHORTEST_WINDOW))
             self._paused_until = max(self._paused_until, now + delay + ROUNDED_OFF)
         elif not stated and response.status < 500:  # A proxy's error page says nothing of a limit.
+            self._accepted_in_a_row += 1
             doublings = (now - self._refused_at) / (_WINDOWS_TO_DOUBLE * max(self._window, 1.0))
             self.spacing = self._spacing_after_refusal * 0.5**doublings
 

@@ -19,6 +19,8 @@ REMEMBERED_MESSAGES = 10_000
 _WATCHED_ROWS = 500
 _KEEP_EXTRA_ROWS_FOR = 5.0
 _IDLE_BYTES_A_SECOND = 25_000
+# On a thread that is never still, only reading the rows again shows a plain delete.
+_LONGEST_TRUST = 20.0
 
 
 class Feed(ThreadPoller):
@@ -30,7 +32,8 @@ class Feed(ThreadPoller):
         # How many of the newest rows it checks for plain deletes.
         self.watched_rows = max(window or REMEMBERED_MESSAGES, _WATCHED_ROWS)
         self._rows_wanted = 0
-        self._keep_until = self._probed_at = -math.inf
+        self._newcomers_poll = 0
+        self._keep_until = self._probed_at = self._checked_at = -math.inf
         self._second_look_at = math.inf
 
     @property
@@ -40,6 +43,11 @@ class Feed(ThreadPoller):
     @property
     def own_writes(self) -> int:
         return self.source.cached.writes
+
+    def join(self) -> int:
+        """Return the number of a poll that will have all that was written before now."""
+        self._newcomers_poll = self.ask()
+        return self._newcomers_poll
 
     async def extend(self, size: int, pace: Pace) -> None:
         """Have a poll read older rows too: at most a page, so as to hold up no other follower."""
@@ -55,7 +63,7 @@ class Feed(ThreadPoller):
             copy = await source.read(need_for_window(self._window))
             # Beside a rollback, SQLite can miss a thread for a moment.
             copy = copy if copy.exists else await source.reader.catch_up(copy)
-            changed, self._probed_at = True, now
+            changed, self._probed_at, self._checked_at = True, now, now
         else:
             known = self._trimmed(before) if now > self._keep_until and not wanted else before
             copy = await self._refreshed(known)
@@ -87,13 +95,20 @@ class Feed(ThreadPoller):
             while probe_bytes(copy, depth) > LIGHT_BYTES:
                 depth = cut_before(copy.rows, depth - 1)
         is_partial = depth < len(copy.rows)
+        count, only_the_end = None, False
         # An update that overlapped with the last change can leave the count and the depth as
         # they were, so the end is read once more after each.
-        if now >= self._second_look_at and not is_partial:
-            return await reader.catch_up(copy)
-        holds, count = await reader.probe(copy, depth)
-        if holds and count == copy.count:
-            return copy
-        return await reader.catch_up(
-            copy, count=count, only_the_end=is_partial and count > copy.count
+        if now < self._second_look_at or is_partial:
+            holds, count = await reader.probe(copy, depth)
+            if holds and count == copy.count:
+                self._checked_at = now
+                return copy
+            only_the_end = is_partial and count > copy.count
+        # A follower that is reading further back would never get there if each poll began afresh.
+        is_recent = self._rows_wanted > 0 or now < self._checked_at + _LONGEST_TRUST
+        trusts = is_recent and self.has_made(self._newcomers_poll)
+        copy = await reader.catch_up(
+            copy, count=count, only_the_end=only_the_end, trusts_if_busy=trusts
         )
+        self._checked_at = self._checked_at if trusts else now
+        return copy

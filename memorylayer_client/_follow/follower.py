@@ -80,7 +80,7 @@ class Follower(Events[MessageEvent]):
         )
         if feed is not self._feed:
             # What the feed holds may be from before this caller's last write.
-            self._feed, self._first_poll = feed, feed.ask()
+            self._feed, self._first_poll = feed, feed.join()
             self._compared = 0
         return feed
 

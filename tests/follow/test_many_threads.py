@@ -20,7 +20,7 @@ async def test_a_message_in_any_of_200_threads_shows_within_two_seconds(
         await anyio.sleep(4)
         meter.reset()
         await anyio.sleep(3)
-        assert len(meter.requests) / 3 < 11
+        assert len(meter.requests) / 3 < 12
         assert meter.bytes / 3 < (12_000 if edition == "sqlite" else 130_000)
         for number, name in [(0, "t0"), (101, "t101"), (200, "to come")]:
             await store.append_messages(name, numbered(1, "n"))

@@ -9,7 +9,7 @@ import pytest
 
 from memorylayer_client import ChatMessage, Store
 from tests.follow.support import running
-from tests.support import Via, gather, ids, numbered
+from tests.support import Via, gather, ids, numbered, reply
 
 pytestmark = pytest.mark.anyio
 
@@ -148,3 +148,17 @@ async def test_polls_slow_down_under_a_limit_and_speed_up_when_it_is_lifted(
             before = limited.requests.total()
             await anyio.sleep(20)
             assert limited.requests.total() - before >= 9
+
+
+async def test_a_refusal_now_and_then_is_not_taken_for_a_limit(transport, new_store, store):
+    async def send(request):
+        times.append(anyio.current_time())
+        if len(times) % 20 == 0:
+            return reply(429, b"", {"retry-after": "0"})
+        return await transport.send(request)
+
+    times = []
+    await store.save_history("t", numbered(1))
+    async with running(new_store(Via(send)).follow("t", interval=0.1, max_interval=0.1)):
+        await anyio.sleep(40)
+    assert sum(time > times[-1] - 10 for time in times) > 50

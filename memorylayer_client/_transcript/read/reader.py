@@ -92,12 +92,18 @@ class Reader:
         raise PageLimitError(f"thread {self.thread_id!r}: the server keeps repeating a page")
 
     async def catch_up(
-        self, copy: Copy, *, count: int | None = None, only_the_end: bool = False
+        self,
+        copy: Copy,
+        *,
+        count: int | None = None,
+        only_the_end: bool = False,
+        trusts_if_busy: bool = False,
     ) -> Copy:
         """Return a copy of the end as it is now: `copy` itself if nothing has changed.
 
         What cannot be shown to be unchanged is left out, for its user to read again. `count` is
-        the thread's, if the caller has just seen it. `only_the_end` takes the older rows on trust.
+        the thread's, if the caller has just seen it. `only_the_end` takes the older rows on trust,
+        and so does `trusts_if_busy` if appends never leave a moment to check them.
         """
         for _ in range(_MAX_CATCH_UPS):
             end, joined = await self._read_the_end(copy, count)
@@ -114,9 +120,9 @@ class Reader:
                 return joined
             # An append that is under way shifts the depth too. A long copy is worth another look.
             if count == joined.count and (len(joined.rows) <= MAX_PAGE or joined is copy):
-                break
+                return end
             copy, only_the_end = joined, False
-        return end
+        return copy if trusts_if_busy else end
 
     async def poll(self, copy: Copy) -> Copy:
         """Like `catch_up`, but one small request if nothing has changed, and one more if it has."""
