@@ -8,7 +8,10 @@ from memorylayer_client import SaveResult, Store, TransportError
 from tests.simulator.schedule import EDITIONS, Schedule
 
 # Each of these once showed a fault.
-SEEDS = {"sqlite": [151, 969, 1855, 21048], "postgresql": [0, 23, 215, 1407, 3388, 3410, 4334]}
+SEEDS = {
+    "sqlite": [151, 969, 1855, 4487, 21048],
+    "postgresql": [0, 23, 215, 1407, 3388, 3410, 4334],
+}
 
 
 @pytest.mark.parametrize("seeds", [range(40), range(40, 80), None])

@@ -96,9 +96,13 @@ def _after_a_slow_clock(now: Situation) -> dict[str, Place]:
         is_left_over = row.time == newest.time and (precedes or now.wanted.exclusive)
         return (is_ours and (precedes or not is_listed)) or is_left_over
 
+    # What a rollback has left of a batch can look the same. The rest is put back in front of it.
+    dropped = (listed[message.id] for message in now.absent if message.id in now.call.appended)
+    first_dropped = min(dropped, default=len(listed))
     places: dict[str, Place] = {}
     for number, row in enumerate(last):
-        if row.message_id in listed and row.has_derived_id and not row.mark.place:
+        is_whole = listed.get(row.message_id, first_dropped) < first_dropped
+        if is_whole and row.has_derived_id and not (row.mark.place or row.key in now.call.moving):
             earlier = [other.place for other in last[number + 1 :] if came_first(other, row)]
             if earlier and listed[row.message_id] >= now.skipped:
                 # Of rows with one time, the index says which is the later.
