@@ -97,7 +97,7 @@ async def one_thread(backend: Backend) -> None:
     await backend.writer.save_history("t", messages(THREAD_LENGTH))
     await backend.store.load_history("t")
     print(f"One load of the window: {backend.kilobytes:.0f} kB")
-    backend.replies.clear()
+    backend = Backend(backend.transport, "one_thread")  # With nothing in its cache.
     async with backend.following(["t"] * FOLLOWERS, WINDOW):
         print(f"Connecting to one thread: {len(backend.replies)} requests,", end=" ")
         print(f"{backend.kilobytes:.0f} kB")

@@ -90,7 +90,7 @@ def _after_a_slow_clock(now: Situation) -> dict[str, Place]:
         if is_ours and (other.key in preceding or (precedes and other.id in call.row_ids)):
             return True
         # Where appends have overlapped, a lower index can also be a later one.
-        if other.position >= row.index or now.shared_indexes:
+        if other.position >= row.index or other.place.tie > 0 or now.shared_indexes:
             return False
         # A row that is not this call's must look like what a failed one left at the end.
         is_left_over = row.time == newest.time and (precedes or now.wanted.exclusive)
@@ -105,7 +105,13 @@ def _after_a_slow_clock(now: Situation) -> dict[str, Place]:
         if is_whole and row.has_derived_id and not (row.mark.place or row.key in now.call.moving):
             earlier = [other.place for other in last[number + 1 :] if came_first(other, row)]
             if earlier and listed[row.message_id] >= now.skipped:
-                # Of rows with one time, the index says which is the later.
-                step = timedelta(microseconds=earlier[-1].position >= row.index)
-                places[row.message_id] = Place(earlier[-1].time + step, row.index)
+                places[row.message_id] = _place_after(earlier[-1], row)
     return places
+
+
+def _place_after(place: Place, row: Row) -> Place:
+    """A `tie` above 0 tells other writers that no slow clock made it stand after higher indexes."""
+    if place.position < row.index:
+        return Place(place.time, row.index, max(place.tie, 0.0))
+    # Of rows with one time, the index says which is the later.
+    return Place(place.time + timedelta(microseconds=1), row.index, 1.0)
