@@ -182,12 +182,19 @@ class _PageRead:
             known = min(at.span, MAX_PAGE) if at and not stretch.rows else 0
             lacking = self.size - len(rows) + min(self.size, SPARE_ROWS)
             return max(lacking, known, len(stretch.marked))  # Updates fill other pages.
-        more = stretch.shortfall((row.place for row in rows), wary=bool(at and not at.was_calm))
+        is_wary = bool(at and not at.was_calm) or self._skips_indexes(stretch)
+        more = stretch.shortfall((row.place for row in rows), wary=is_wary)
         if more or not self.newest_first or (at and at.is_plain):
             return more
         if stretch.skipped:  # It is read again for each page, so it gets a smaller margin.
             return originals_need(stretch, rows, OVERLAP_ROWS)
         return originals_need(stretch, rows)
+
+    def _skips_indexes(self, stretch: Copy) -> bool:
+        """Whether some lie between the last page's rows and these. Theirs may be further on."""
+        if not (self.at and self.at.cut and stretch.skipped and stretch.rows):
+            return False
+        return all(abs(row.index - self.at.cut.position) != 1 for row in stretch.rows)
 
     def page_of(self, stretch: Copy) -> tuple[list[Row], PageToken | None]:
         """Return the page's rows, and where the next one goes on."""
@@ -228,7 +235,7 @@ class _PageRead:
             tie=given[-1].place.tie,
             furthest=min(positions) if self.newest_first else max(positions),
             count=stretch.count,
-            was_calm=stretch.is_calm,
+            was_calm=stretch.is_calm and not self._skips_indexes(stretch),
             changed_time=max(times, default=None),
             changed=max(changed, default=-1),
             is_plain=self.newest_first and (is_plain or bool(at and at.is_plain)),

@@ -1,7 +1,10 @@
 """Which rows to append, with which marks, and under which ids."""
 
+from collections.abc import Iterator
+
 from ..._messages.message import ChatMessage
 from ..rows.marks import UNMARKED, Mark, Place
+from ..rows.ordering import Transcript
 from ..rows.roles import is_summary
 from ..rows.row import Row, row_id
 from .repairs import repairs
@@ -141,7 +144,7 @@ def _retiring(now: Situation, found: list[Draft]) -> list[Draft]:
 
 def _keeping_marks(now: Situation) -> list[Draft]:
     """A racer's row can outrank or retire one that has a mark. It then takes that over."""
-    for loser, winner in now.thread.dead:
+    for loser, winner in _heirs(now.thread):
         held, message = winner.mark.retires, winner.message
         if (
             now.thread.live.get(winner.message_id) is not winner
@@ -157,3 +160,13 @@ def _keeping_marks(now: Situation) -> list[Draft]:
             draft = _next_version(now, winner, message, is_copy=True)
             return [draft._replace(mark=draft.mark._replace(retires={**held, **lacking}))]
     return []
+
+
+def _heirs(thread: Transcript) -> Iterator[tuple[Row, Row]]:
+    """Yield each dead row with the row that is to keep its marks."""
+    dead = {row for row, _ in thread.dead}
+    for loser, winner in thread.dead:
+        yield loser, winner
+        # Racers can each retire the row that has the other's mark, so that neither can go first.
+        if loser.mark.retires and winner in dead and winner.time <= loser.time and thread.rows:
+            yield winner, thread.rows[-1]

@@ -22,8 +22,9 @@ def repairs(now: Situation) -> tuple[dict[str, Place], set[object]]:
     if places := _after_a_slow_clock(now):
         return places, moved
     absent = {message.id for message in now.absent}
-    if now.wanted.only_appends:
-        # An append that did not search may have put a row behind those that it precedes.
+    if now.call.appended:
+        # An append that did not search, or that was refused part-way beside a rollback, may have
+        # put a row behind those that it precedes.
         own = [name for name in now.misplaced if name in now.call.appended]
         absent.update(name for name in own if now.thread.live[name].mark.changes_nothing)
     if absent.isdisjoint(message.id for message in now.messages[: -len(absent)]):
@@ -82,15 +83,20 @@ def _after_a_slow_clock(now: Situation) -> dict[str, Place]:
     in_line = {m.id for m in now.wanted.messages if keeps_its_place(m)}
 
     newest, preceding = max(last, key=by_index), {row.key for row in now.call.preceding}
+    acknowledged = {row.key for row in now.call.acknowledged.values()}
 
     def came_first(other: Row, row: Row) -> bool:
         call, is_ours = now.call, row.id in now.call.row_ids
         is_listed = {other.message_id, row.message_id} <= in_line
         precedes = is_listed and listed[other.message_id] < listed[row.message_id]
-        if is_ours and (other.key in preceding or (precedes and other.id in call.row_ids)):
+        # With no receipt, a row under one of this call's ids may be an earlier writer's.
+        if row.key in acknowledged and other.key in preceding:
             return True
-        # Where appends have overlapped, a lower index can also be a later one.
-        if other.position >= row.index or other.place.tie > 0 or now.shared_indexes:
+        if is_ours and precedes and other.id in call.row_ids:
+            return True
+        # Where appends have overlapped or failed part-way, a lower index can also be a later one.
+        is_uncertain = now.shared_indexes or row.index >= now.copy.count or other.place.tie > 0
+        if other.position >= row.index or is_uncertain:
             return False
         # A row that is not this call's must look like what a failed one left at the end.
         is_left_over = row.time == newest.time and (precedes or now.wanted.exclusive)
