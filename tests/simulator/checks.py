@@ -342,7 +342,10 @@ class History:
             if name in self.final and self.undisturbed(name)
             if not self.was_on_its_way(name, call.started)
         }
-        known = [name for name in seen if name in sure]
+        # A save that names a message as misplaced leaves its order open to another's repair.
+        earlier = [c.result for c in self.calls if c.outcome == "ok" and c.ended < call.ended]
+        misplaced = {name for result in earlier for name in getattr(result, "misplaced", ())}
+        known = [name for name in seen if name in sure - misplaced]
         if any(self.order[a] > self.order[b] for a, b in combinations(known, 2)):
             yield f"a load at {call.started:.4f} gave {seen}; the order is {[*self.final]}"
         first = -1 if call.names == [None] else min((self.order[n] for n in known), default=1e9)

@@ -10,7 +10,7 @@ from tests.simulator.schedule import EDITIONS, Schedule
 # Each of these once showed a fault.
 SEEDS = {
     "sqlite": [151, 969, 1855, 4487, 9172, 15433, 17825, 19469, 21048],
-    "postgresql": [0, 23, 215, 1407, 3388, 3410, 4334, 15340, 16538, 17336],
+    "postgresql": [0, 23, 215, 1407, 3388, 3410, 4334, 15340, 16538, 17336, 19714],
 }
 
 

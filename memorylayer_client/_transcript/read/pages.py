@@ -216,7 +216,9 @@ class _PageRead:
         else:
             cut = at.cut if at and stretch.skipped else None
         self._note([row for row in listed[:done] if not row.mark.changes_nothing])
-        to_come = max([cut.position - 1 if cut else -1, *(row.position for row in left)])
+        # A slow replica's rows lie past the cut with high indexes, and some may be dead already.
+        past = [*(row.position for row in left), *(row.index for row in listed[done:])]
+        to_come = max([cut.position - 1 if cut else -1, *past])
         changed = [p for row in self.marks.values() for p in row.mark.changed_positions]
         changed = [position for position in changed if position <= to_come]
         times = [row.place.time for row in left if row.mark.place]
