@@ -32,10 +32,13 @@ def repairs(now: Situation) -> tuple[dict[str, Place], set[object]]:
     placed = absent.union(message.id for message, _ in now.held if keeps_its_place(message))
     line = [message for message in now.messages if message.id in placed]
     runs = [list(run) for _, run in groupby(line, lambda message: message.id in absent)]
-    runs = runs[0 if runs[0][0].id in absent else 1 :]
+    opening = [] if runs[0][0].id in absent else runs.pop(0)
     gaps = list(zip(runs[::2], runs[1::2], strict=False))
     behind = [now.thread.live[message.id] for _, run in gaps for message in run]
-    if behind and _may_rewrite(now, behind, [message for run, _ in gaps for message in run]):
+    order = now.thread.order
+    if not behind or any(order[message.id] > order[behind[0].message_id] for message in opening):
+        return places, moved  # A place there would also be before messages that come first.
+    if _may_rewrite(now, behind, [message for run, _ in gaps for message in run]):
         moved.update(row.key for row in behind)
         for missing, following in gaps:
             places |= _places_before(now, now.thread.live[following[0].id], missing)
@@ -51,13 +54,16 @@ def _may_rewrite(now: Situation, rows: list[Row], missing: list[ChatMessage]) ->
     others = [row for row in rows if row.message_id not in now.call.appended]
     moving = {message.id for message in missing}
     indexes = {-1, *(row.index for row in now.copy.rows)}
+    # The caller's list may end before the batch does.
+    end = now.thread.rows[now.thread.order[rows[0].message_id] :]
+    end = [row for row in end if row.message_id not in moving]
     return (
         # An append goes to the end, unless a rollback has left a hole for it.
         (not now.wanted.only_appends or rows[0].index - 1 not in indexes)
         and len(others) <= BATCH_ROWS
-        and len({row.time for row in others}) == 1
+        and len({row.time for row in others + end[len(rows) :]}) == 1
         and all(row.has_derived_id for row in rows)
-        and [row for row in now.thread.rows if row.message_id not in moving][-len(rows) :] == rows
+        and end[: len(rows)] == rows
         # A prompt that is put in front on every turn must not have the thread rewritten each time.
         and any(message.role != "system" for message in missing)
     )
@@ -95,7 +101,8 @@ def _after_a_slow_clock(now: Situation) -> dict[str, Place]:
         if is_ours and precedes and other.id in call.row_ids:
             return True
         # Where appends have overlapped or failed part-way, a lower index can also be a later one.
-        is_uncertain = now.shared_indexes or row.index >= now.copy.count or other.place.tie > 0
+        is_uncounted = row.index >= now.copy.count and not precedes
+        is_uncertain = now.shared_indexes or is_uncounted or other.place.tie > 0
         if other.position >= row.index or is_uncertain:
             return False
         # A row that is not this call's must look like what a failed one left at the end.
