@@ -324,6 +324,13 @@ async def test_a_repeated_append_fills_the_hole_that_a_rollback_left(new_store, 
     assert await stored() == ["m1", "m2", "m3"]
 
 
+async def test_a_transcript_that_ends_inside_the_batch_fills_the_hole_too(new_store, raw, seen):
+    await new_store().save_history("t", numbered(3))
+    raw.delete(f"/v1/threads/t/messages/{stored_rows(raw, 't')[0]['id']}")
+    assert (await new_store().save_history("t", numbered(2))).misplaced == ()
+    assert ids(await seen()) == ["m1", "m2", "m3"]
+
+
 async def test_a_message_that_this_call_put_at_the_end_vouches_for_no_other(wired, wire, raw):
     async def remove_the_last_one():
         raw.delete(f"/v1/threads/t/messages/{stored_rows(raw, 't')[-3]['id']}")

@@ -54,12 +54,11 @@ def _may_rewrite(now: Situation, rows: list[Row], missing: list[ChatMessage]) ->
     others = [row for row in rows if row.message_id not in now.call.appended]
     moving = {message.id for message in missing}
     indexes = {-1, *(row.index for row in now.copy.rows)}
-    # The caller's list may end before the batch does.
     end = now.thread.rows[now.thread.order[rows[0].message_id] :]
     end = [row for row in end if row.message_id not in moving]
     return (
-        # An append goes to the end, unless a rollback has left a hole for it.
-        (not now.wanted.only_appends or rows[0].index - 1 not in indexes)
+        # Without the hole that a rollback leaves, it takes a transcript that reaches the end.
+        (rows[0].index - 1 not in indexes or (end == rows and not now.wanted.only_appends))
         and len(others) <= BATCH_ROWS
         and len({row.time for row in others + end[len(rows) :]}) == 1
         and all(row.has_derived_id for row in rows)
