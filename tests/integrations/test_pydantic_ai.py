@@ -413,7 +413,8 @@ async def test_listing_reads_only_the_end_of_each_thread(fresh, transport):
         received.append(response.body)
         return response
 
-    received, filler = [], [pai.ModelRequest.user_text_prompt("Later")] * 60
+    # PostgreSQL lists a batch's rows in any order, so the opening is batches away from the end.
+    received, filler = [], [pai.ModelRequest.user_text_prompt("Later")] * 250
     for name in ("old", "new"):
         messages = [pai.ModelRequest.user_text_prompt("Opening"), *filler]
         await fresh().save(Conversation(conversation_id=name, messages=messages))
