@@ -56,13 +56,15 @@ def _may_rewrite(now: Situation, rows: list[Row], missing: list[ChatMessage]) ->
     indexes = {-1, *(row.index for row in now.copy.rows)}
     end = now.thread.rows[now.thread.order[rows[0].message_id] :]
     end = [row for row in end if row.message_id not in moving]
+    listed, unlisted = end[: len(rows)], end[len(rows) :]
+    follows_a_hole = rows[0].index - 1 not in indexes
     return (
+        listed == rows
         # Without the hole that a rollback leaves, it takes a transcript that reaches the end.
-        (rows[0].index - 1 not in indexes or (end == rows and not now.wanted.only_appends))
+        and (follows_a_hole or not (unlisted or now.wanted.only_appends))
         and len(others) <= BATCH_ROWS
-        and len({row.time for row in others + end[len(rows) :]}) == 1
+        and len({row.time for row in others + unlisted}) == 1
         and all(row.has_derived_id for row in rows)
-        and end[: len(rows)] == rows
         # A prompt that is put in front on every turn must not have the thread rewritten each time.
         and any(message.role != "system" for message in missing)
     )
@@ -100,9 +102,9 @@ def _after_a_slow_clock(now: Situation) -> dict[str, Place]:
         if is_ours and precedes and other.id in call.row_ids:
             return True
         # Where appends have overlapped or failed part-way, a lower index can also be a later one.
-        is_uncounted = row.index >= now.copy.count and not precedes
-        is_uncertain = now.shared_indexes or is_uncounted or other.place.tie > 0
-        if other.position >= row.index or is_uncertain:
+        if other.position >= row.index or now.shared_indexes or other.place.tie > 0:
+            return False
+        if row.index >= now.copy.count and not precedes:
             return False
         # A row that is not this call's must look like what a failed one left at the end.
         is_left_over = row.time == newest.time and (precedes or now.wanted.exclusive)
