@@ -407,14 +407,15 @@ async def test_a_warm_turn_reads_what_is_new_yet_notices_changes(fresh, store, t
     assert prompts(await conversations.load("c"))[0] == "Redacted"
 
 
-async def test_listing_reads_only_the_end_of_each_thread(fresh, transport):
+async def test_listing_reads_only_the_end_of_each_thread(fresh, transport, edition):
     async def send(request):
         response = await transport.send(request)
         received.append(response.body)
         return response
 
-    # PostgreSQL lists a batch's rows in any order, so the opening is batches away from the end.
-    received, filler = [], [pai.ModelRequest.user_text_prompt("Later")] * 250
+    # PostgreSQL lists a batch's rows in any order, so there the opening must be batches away.
+    distance = 250 if edition == "postgresql" else 60
+    received, filler = [], [pai.ModelRequest.user_text_prompt("Later")] * distance
     for name in ("old", "new"):
         messages = [pai.ModelRequest.user_text_prompt("Opening"), *filler]
         await fresh().save(Conversation(conversation_id=name, messages=messages))
