@@ -23,12 +23,13 @@ from ._threads import creation, listing, records
 from ._threads.records import Thread
 from ._threads.snapshot import Snapshots
 from ._transcript.read.cache import Cache
-from ._transcript.read.context import read_context, summary_for
+from ._transcript.read.context import read_context
 from ._transcript.read.pages import message_pager
 from ._transcript.read.selection import estimate_tokens
 from ._transcript.read.source import Source
 from ._transcript.read.window import need_for_window, window_of
 from ._transcript.write.changes import Changes
+from ._transcript.write.compacting import compact
 from ._transcript.write.requests import Receipt
 from ._transcript.write.result import SaveResult
 from ._transport.protocol import Authority, Transport
@@ -58,9 +59,9 @@ class Store(Client):
     """Threads and their messages, each message stored once and in order.
 
     `window` is how many messages a load returns. `ownership="user"` keeps threads in the calling
-    user's own home, the same from every workspace. `verify=True` reads back after each append.
-    Share one Store among tasks, loops and threads: it and its `using` copies remember what threads
-    hold.
+    user's own home, the same from every workspace. Each write is read back; `verify=False` saves
+    that request on the PostgreSQL edition, which undoes none. Share one Store among tasks, loops
+    and threads: it and its `using` copies remember what threads hold.
     """
 
     def __init__(
@@ -72,7 +73,7 @@ class Store(Client):
         retry: Retry = DEFAULT_RETRY,
         window: int | None = 200,
         ownership: Literal["workspace", "user"] = "workspace",
-        verify: bool = False,
+        verify: bool = True,
     ) -> None:
         super().__init__(transport, workspace=workspace, authority=authority, retry=retry)
         self._window = None if window is None else check_count("window", window)
@@ -175,14 +176,16 @@ class Store(Client):
         thread_id: str,
         messages: Iterable[ChatMessage],
         *,
-        update: bool = False,
+        update: bool | None = None,
         exclusive: bool = False,
         strict: bool = True,
     ) -> SaveResult:
-        """Append those of `messages` whose ids the thread lacks, creating it if need be.
+        """Append those of `messages` that are new, creating the thread if need be.
 
-        `update` also stores each change to a held message, in its place. `exclusive` raises
-        `StaleHistoryError` unless the thread still ends as the stored part of `messages` does.
+        What others have changed or removed stays so. If you have changed a stored message, it
+        raises `ValueError`, unless `update` is True to store that or False to leave it.
+        `StaleHistoryError` says that the thread was cleared or deleted, that another has changed
+        the same message, or with `exclusive` that the thread no longer ends as `messages` did.
         All input is checked before the first write. After an error or a cancellation, call it
         again with the same messages. `strict=False` also takes roles and statuses that the spec
         does not list, to copy what another client stored.
@@ -196,7 +199,7 @@ class Store(Client):
         return result
 
     async def append_messages(self, thread_id: str, messages: Iterable[ChatMessage]) -> SaveResult:
-        """Append messages without reading the thread first. It too is safe to repeat."""
+        """Append the messages that the thread lacks, even removed ones. It is safe to repeat."""
         await records.check_new_thread_id(self._home, thread_id)
         changes = self._changes(thread_id)
         result = await changes.append(_listed(messages))
@@ -206,7 +209,8 @@ class Store(Client):
     async def update_message(self, thread_id: str, message: ChatMessage) -> SaveResult:
         """Give the stored message with this id new content or `meta`, in its old place.
 
-        The old text leaves the server. `StaleHistoryError` says that the thread lacks the message.
+        It overwrites whatever is stored. The old text leaves the server, with any summary of it.
+        `StaleHistoryError` says that the thread lacks the message.
         """
         changes = self._changes(thread_id)
         result = await changes.update(message)
@@ -216,10 +220,11 @@ class Store(Client):
     async def replace_messages(
         self, thread_id: str, old_ids: Iterable[str], new_messages: Iterable[ChatMessage]
     ) -> SaveResult:
-        """Append `new_messages` and take the old ones out, to regenerate or to edit and resend.
+        """Put `new_messages` where the old ones stand, to regenerate or to edit and resend.
 
-        No old message goes before all the new ones are stored, and no later save brings one back.
-        A new message whose id the thread holds is updated in its place.
+        Of racing calls one wins, and it may be repeated. If an old message has gone otherwise, it
+        raises `StaleHistoryError` and stores nothing. A new message whose id the thread holds is
+        updated in its place.
         """
         old = [name for name in text_list("old_ids", old_ids) if name]
         await records.check_new_thread_id(self._home, thread_id)
@@ -231,26 +236,29 @@ class Store(Client):
     async def compact(self, thread_id: str, summary_text: str, *, through: str) -> ChatMessage:
         """Store and return a summary of the thread up to and including the message `through`.
 
-        `load_context` then starts from it. No message is removed.
+        `load_context` then starts from it. No message is removed, and the summary goes when one
+        that it covers is changed or removed.
         """
         if not isinstance(summary_text, str) or not summary_text.strip():
             raise ValueError("summary_text must be text and not blank")
-        source, through = self._source(thread_id), _message_id("through", through)
-        message, is_stored = await summary_for(source, summary_text, through)
-        if not is_stored:
-            await self.append_messages(thread_id, [message])
+        changes = self._changes(thread_id)
+        message = await compact(changes, summary_text, _message_id("through", through))
+        await self._note_append(thread_id, changes.receipt)
         return message
 
     async def remove_messages(self, thread_id: str, message_ids: Iterable[str]) -> list[str]:
-        """Delete these messages, and return the ids of those that this call removed."""
+        """Remove these messages for good, and return the ids of those that this call removed."""
         wanted = [name for name in text_list("message_ids", message_ids) if name]
         changes = self._changes(thread_id)
-        return await changes.remove(wanted) if wanted else []
+        removed = await changes.remove(wanted)
+        await self._note_append(thread_id, changes.receipt)
+        return removed
 
     async def delete_history(self, thread_id: str) -> None:
-        """Delete every message, and keep the thread."""
+        """Remove every message at one instant, and keep the thread and what is sent meanwhile."""
         changes = self._changes(thread_id)
-        await changes.remove(None)
+        await changes.clear()
+        await self._note_append(thread_id, changes.receipt)
 
     @overload
     def follow(

@@ -118,7 +118,8 @@ class _Writer:
             return
         self.write(ThreadRecord.of(thread))
         async for message in messages_of(store, thread.id, omit):
-            self.write(MessageRecord(thread_id=thread.id, user_id=owner, message=message.to_dict()))
+            data = attrs.evolve(message, revision=None).to_dict()  # An import may follow a delete.
+            self.write(MessageRecord(thread_id=thread.id, user_id=owner, message=data))
         children = store.list_threads(parent_id=thread.id, include_archived=True, max_items=None)
         for child in reversed(await children.collect()):
             if child.user_id == owner:

@@ -14,9 +14,9 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from .._transcript.rows.marks import Place
+from .._transcript.rows.marks import EPOCH, Place
 from .._transcript.rows.ordering import CLOCK_SLACK
-from .view import EPOCH, Note, Stamp, View, tag
+from .view import Note, Stamp, View, tag
 
 RECENT_MESSAGES = 4
 

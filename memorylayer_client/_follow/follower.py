@@ -5,11 +5,9 @@ from collections import deque
 from collections.abc import Callable
 
 from .._core.api import Api
-from .._core.ids import digest
 from .._errors import MemoryLayerError
-from .._messages.copying import detached
 from .._transcript.read.copy import BATCH_ROWS
-from .._transcript.read.source import Source
+from .._transcript.read.source import Source, own_copy, scope_of
 from .._transcript.read.window import need_for_window, originals_need, window_of
 from .._transcript.rows.marks import Place
 from .cursors import Edge, read_cursor, recover
@@ -45,7 +43,7 @@ class Follower(Events[MessageEvent]):
         self._circle, self._thread_id = circle, thread_id
         self._source_on, self._pace, self._window = source_on, pace, window
         self._skip_unreadable = skip_unreadable
-        self._scope = digest(circle.api.workspace, circle.api.user_id, thread_id)
+        self._scope = scope_of(circle.api, thread_id)
         self._cursor = None if cursor is None else read_cursor(cursor, self._scope)
         self._owes_reset = cursor is not None
         self._feed: Feed | None = None
@@ -67,9 +65,8 @@ class Follower(Events[MessageEvent]):
             return FollowReset(cursor=self._shown.cursor)
         if self._shown and self._changes:
             change = self._changes.popleft()
-            return self._shown.apply(
-                change._replace(message=change.message and detached(change.message))
-            )
+            message = own_copy(change.row, self._scope) if change.row else None
+            return self._shown.apply(change, message)
         await self._step(self._current_feed())
         return None
 

@@ -5,19 +5,20 @@ from itertools import accumulate, islice
 from typing import NamedTuple
 
 from .._messages.message import ChatMessage
-from .._transcript.rows.marks import Place
+from .._transcript.rows.marks import EPOCH, Place
+from .._transcript.rows.row import Row
 from .cursors import RECENT_MESSAGES, Cursor, Edge, fingerprint, write_cursor
 from .events import MessageAdded, MessageRemoved, MessageUpdated
-from .view import EPOCH, Note, Stamp, View, latest
+from .view import Note, Stamp, View, latest
 
 _NOWHERE = Place(EPOCH, -1)
 
 
 class Change(NamedTuple):
-    """An event to come. With no `message` it is a removal. `as_of` is for its cursor."""
+    """An event to come. With no `row` it is a removal. `as_of` is for its cursor."""
 
     note: Note
-    message: ChatMessage | None
+    row: Row | None
     as_of: Stamp
 
 
@@ -88,16 +89,17 @@ class Shown:
         as_of = self._as_of
         for note in sorted(updated, key=lambda note: note.stamp[::-1]):
             as_of = latest(as_of, note.stamp)
-            changes.append(Change(note, view.rows[note.id].message, as_of))
+            changes.append(Change(note, view.rows[note.id], as_of))
         if changes:
             changes[-1] = changes[-1]._replace(as_of=view.newest)
         else:
             self._as_of = view.newest
         added = [note for note in line if note.id in arrived or note.id in displaced]
-        return changes + [Change(note, view.rows[note.id].message, view.newest) for note in added]
+        return changes + [Change(note, view.rows[note.id], view.newest) for note in added]
 
-    def apply(self, change: Change) -> MessageAdded | MessageRemoved:
-        note, message, self._as_of = change
+    def apply(self, change: Change, message: ChatMessage | None) -> MessageAdded | MessageRemoved:
+        """`message` is the caller's own copy of the row's."""
+        note, _, self._as_of = change
         own = fingerprint(note)
         self._recent = [other for other in self._recent if other[:2] != own[:2]]
         if message is None:

@@ -6,7 +6,7 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import NamedTuple
 
 import attrs
@@ -14,11 +14,9 @@ import attrs
 from .._core.ids import digest
 from .._messages.message import ChatMessage
 from .._transcript.read.copy import Copy
-from .._transcript.rows.marks import Place
+from .._transcript.rows.marks import EPOCH, Place
 from .._transcript.rows.ordering import CLOCK_SLACK, by_index, is_regular
 from .._transcript.rows.row import Row, RowKey
-
-EPOCH = datetime.fromtimestamp(0, UTC)
 
 Stamp = tuple[datetime, int]
 """When a row was written, and its index."""
@@ -113,7 +111,12 @@ class View:
         return not is_regular(rows, sys.maxsize)
 
     def is_retired(self, note: Note) -> bool:
-        retirement = self.copy.transcript.retired.get(note.id)
+        cleared, retirement = (
+            self.copy.transcript.cleared,
+            self.copy.transcript.retired.get(note.id),
+        )
+        if cleared and cleared.includes(note.place.time, note.place.position + 1):
+            return True
         return retirement is not None and retirement.life >= note.rank[0]
 
     def rules_out(self, note: Note) -> bool:

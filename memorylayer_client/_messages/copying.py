@@ -10,9 +10,10 @@ from .parts import NO_KEYS, OpenModel, TextPart
 _SCALARS = {str, int, float, bool, type(None)}
 
 
-def detached(message: ChatMessage) -> ChatMessage:
+def detached(message: ChatMessage, revision: str | None = None) -> ChatMessage:
     """Return an equal message that shares no dict or list with this one."""
     fields = message.__dict__.copy()
+    fields["revision"] = revision
     for part in message.content:  # Mere text cannot change, so it is shared.
         if type(part) is not TextPart or part.annotations or part.extra is not NO_KEYS:
             fields["content"] = tuple([_copy_model(part) for part in message.content])

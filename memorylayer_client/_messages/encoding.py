@@ -74,13 +74,13 @@ def _shape(annotation: Any) -> _Shape:
 
 @functools.cache
 def field_types(kind: Any) -> dict[str, Any]:
-    """Each field's annotation, less `| None`."""
+    """The annotation of each of the spec's fields, less `| None`."""
     return {
         field.name: get_args(field.type)[0]
         if get_origin(field.type) in (Union, types.UnionType)
         else field.type
         for field in attrs.fields(kind)
-        if field.name != "extra"
+        if field.name not in ("extra", "revision")
     }
 
 

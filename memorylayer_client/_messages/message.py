@@ -12,6 +12,8 @@ from .decoding import decode
 from .encoding import encode
 from .parts import OpenModel, Part, TextPart, ToolResultPart
 
+REVISION_PREFIX = "mlv1_"
+
 _FORMATS = (
     "for a provider's or a UI's message, use from_openai, from_responses, from_anthropic or "
     "from_ui_messages in memorylayer_client.formats"
@@ -91,6 +93,11 @@ class ChatMessage(OpenModel):
     """The other messages that it refers to."""
     schema_version: str = "1.0"
     """The version of the spec that it was written in."""
+    revision: str | None = attrs.field(default=None, eq=False, repr=False)
+    """Opaque text on a loaded message, from which a save tells what has changed since.
+
+    Keep it with the message. It is not stored, and means nothing in another thread.
+    """
 
     @classmethod
     def user(
@@ -155,18 +162,25 @@ class ChatMessage(OpenModel):
         if _is_another_format(data):
             raise ValueError(f"this is not a message of the messaging spec; {_FORMATS}")
         try:
-            return decode(jsonable(data, "data"), cls)
+            fields = jsonable(data, "data")
+            is_ours = str(fields.get("revision")).startswith(REVISION_PREFIX)
+            revision = fields.pop("revision") if is_ours else None
+            message = decode(fields, cls)
         except ValueError as error:
             if "id" in data and "role" in data and not isinstance(data.get("content"), str):
                 raise
             raise ValueError(f"{error}; {_FORMATS}") from None
+        return attrs.evolve(message, revision=revision) if revision else message
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the spec's JSON, without the fields that are None."""
+        """Return the spec's JSON, without the fields that are None, and with any `revision`."""
         try:
-            return encode(self)
+            data = encode(self)
         except ValueError as error:
             raise ValueError(f"message {self.id!r:.80}: {error}") from None
+        if self.revision is not None:
+            data.setdefault("revision", self.revision)  # `extra` may have another writer's key.
+        return data
 
     @property
     def text(self) -> str:

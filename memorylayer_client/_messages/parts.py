@@ -37,7 +37,7 @@ class OpenModel:
 
     def __repr__(self) -> str:
         # Most fields are usually unset, and would drown the rest.
-        values = attrs.asdict(self, recurse=False)
+        values = attrs.asdict(self, recurse=False, filter=lambda field, _: bool(field.repr))
         texts = {name: repr(value) for name, value in values.items()}
         shown = [f"{name}={text}" for name, text in texts.items() if text not in ("None", "{}")]
         return f"{type(self).__name__}({', '.join(shown)})"

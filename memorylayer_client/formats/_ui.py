@@ -100,7 +100,7 @@ def _write(message: Json, parts: list[Json]) -> Json:
     data = {"id": message["id"], "role": role, "parts": list(map(_write_part, parts))}
     meta = message["meta"]
     rest = _unsaid(others(message, "content", "meta"), _envelope(data))
-    if meta.keys() == {_BARE_METADATA} and not rest:
+    if meta.keys() == {_BARE_METADATA} and not others(rest, "revision"):
         return data | {"metadata": meta[_BARE_METADATA]}
     metadata = meta | ({_OURS: rest} if rest else {})
     return data | ({"metadata": metadata} if metadata else {})

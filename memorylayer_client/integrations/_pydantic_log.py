@@ -148,7 +148,8 @@ class Log:
             if name in current and name in self._shelved:
                 yield message
             elif name in self.committed and name not in current and name not in self._shelved:
-                payload = {"format": _FORMAT, "message": message.to_dict()}
+                data = attrs.evolve(message, revision=None).to_dict()
+                payload = {"format": _FORMAT, "message": data}
                 part = DynamicPart(kind=_SHELVED, payload=payload)
                 yield attrs.evolve(message, role="system", content=[part], meta={})
 

@@ -58,7 +58,7 @@ class MemoryLayerSaver(Client, BaseCheckpointSaver[Any]):
         workspace: str,
         authority: Authority | None = None,
         retry: Retry = DEFAULT_RETRY,
-        verify: bool = False,
+        verify: bool = True,
         serde: SerializerProtocol | None = None,
     ) -> None:
         Client.__init__(self, transport, workspace=workspace, authority=authority, retry=retry)

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import anyio
 
 from ..._core.cache import Recent, shared_state
-from ..._messages.message import ChatMessage
 from ..._transport.pools import here
 from ..rows.row import Owner, Row
 from .copy import UNREAD, Copy
+from .origins import Origins
 
 CACHE_BYTES = 64 * 1024 * 1024
 
@@ -33,9 +33,8 @@ class Saved(NamedTuple):
     While those rows stay, a list that begins with the same messages needs no comparing.
     """
 
-    messages: list[ChatMessage]
+    said: list[object]  # All that each message said then, out of the caller's reach.
     rows: list[Row]
-    with_meta: bool  # Whether their `meta` is as stored, too.
 
 
 class CachedThread:
@@ -48,6 +47,7 @@ class CachedThread:
         self.is_doubtful = False  # A write has ended without learning what it did.
         self.writes = 0  # Rises as each begins and ends.
         self.saved: Saved | None = None
+        self.origins = Origins()  # It outlasts the thread's deletion.
         self.owner: Owner | None = None
         self.plain_ids_are_taken = False
         self.spent: dict[str, None] = {}  # Row ids that a DELETE may still be on its way to.
@@ -100,10 +100,11 @@ class CachedThread:
     def weigh(self) -> int:
         """Return about how many bytes it holds, after letting go of what could never fit."""
         with shared_state:
-            while (weight := self._weight()) > CACHE_BYTES:
-                size = len(self.end.rows) * CACHE_BYTES // weight * 9 // 10
+            room = CACHE_BYTES - self.origins.size
+            while (weight := self._weight()) > room:
+                size = len(self.end.rows) * room // weight * 9 // 10
                 self.end, self.start, self.saved = self.end.trimmed(size), None, None
-            return max(weight, _LEAST_BYTES)
+            return max(weight + self.origins.size, _LEAST_BYTES)
 
     def _weight(self) -> int:
         copies = [self.end, self.start] if self.start else [self.end]

@@ -4,15 +4,12 @@ import functools
 from itertools import takewhile
 from typing import NamedTuple
 
-from ..._core.ids import digest
 from ..._core.retry import logger
-from ..._errors import StaleHistoryError
-from ..._messages.copying import detached
 from ..._messages.message import ChatMessage
 from ..rows.ordering import resolve
-from ..rows.roles import SUMMARY_KEY, is_summary
+from ..rows.roles import is_summary
 from ..rows.row import Row
-from .copy import BATCH_ROWS, SPARE_ROWS, Copy
+from .copy import BATCH_ROWS, Copy
 from .reader import Reader
 from .selection import Count, select
 from .signposts import leaves_alone, unread_part
@@ -118,23 +115,3 @@ async def read_context(source: Source, budget: int | None, count: Count) -> list
         text = "thread %r: the least context that is valid has %d tokens, and max_tokens is %d"
         logger.warning(text, source.thread_id, total, budget)
     return messages
-
-
-async def summary_for(source: Source, text: str, through: str) -> tuple[ChatMessage, bool]:
-    """Return the message that stores a summary, and whether it is the latest one already."""
-
-    def need(copy: Copy) -> int:
-        if row := copy.transcript.live.get(through):
-            return copy.shortfall([row.place])
-        return max(len(copy.rows), 4 * SPARE_ROWS)
-
-    transcript = (await source.read(need)).transcript
-    if through not in transcript.live:
-        raise StaleHistoryError(source.thread_id, f"it has no message {through!r}")
-    since = transcript.rows[transcript.order[through] :]
-    latest = next((row.message for row in reversed(since) if is_summary(row.message)), None)
-    if latest and (latest.meta[SUMMARY_KEY], latest.text) == (through, text):
-        return detached(latest), True
-    # Those who repeat the call derive the same id, so the summary is stored once.
-    name = f"summary_{digest(through, text, latest and latest.id)}"
-    return ChatMessage.system(text, id=name, meta={SUMMARY_KEY: through}), False

@@ -8,11 +8,12 @@ import functools
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from itertools import islice, takewhile
+from operator import attrgetter
 from typing import NamedTuple, Self
 
 import attrs
 
-from ..rows.marks import Place
+from ..rows.marks import EPOCH, Place, Seen
 from ..rows.ordering import CLOCK_SLACK, Transcript, by_index, is_regular, resolve
 from ..rows.row import Row
 
@@ -23,6 +24,8 @@ BATCH_ROWS = 100
 OVERLAP_ROWS = 2 * BATCH_ROWS
 # Enough to get past three ordinary turns, so that most reads are one request.
 SPARE_ROWS = 12
+
+_time = attrgetter("time")
 
 
 class Cut(NamedTuple):
@@ -86,7 +89,13 @@ class Copy:
                 longer := transcript.followed_by(new)
             ):
                 return longer
-        return resolve(reversed(self.rows) if self.newest_first else self.rows, self.count)
+        listed = reversed(self.rows) if self.newest_first else self.rows
+        return resolve(listed, self.count, is_whole=self.is_whole)
+
+    @property
+    def seen(self) -> Seen:
+        """For a copy of the end, how far it shows the thread."""
+        return Seen(max(map(_time, self.rows[:OVERLAP_ROWS]), default=EPOCH), self.count)
 
     @functools.cached_property
     def marked(self) -> list[Row]:

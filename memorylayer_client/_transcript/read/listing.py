@@ -6,7 +6,7 @@ Rows that tie, as those of a batch do on PostgreSQL, can come in another order i
 
 import marshal
 from collections import Counter
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 import attrs
@@ -18,6 +18,7 @@ from ..._errors import APIError, ReplyTooLargeError, ServerError, TransportError
 from ..._threads.records import check_thread_id
 from ..._transport.protocol import Request
 from ..rows.codec import decode_row
+from ..rows.marks import EPOCH
 from ..rows.row import Row, RowKey
 
 MAX_PAGE = 1000
@@ -31,7 +32,6 @@ _FAILURES_TO_BLAME_A_ROW = 5
 # A row that the server cannot return costs as much as the ten requests that it takes to pass it.
 _FAILING_ROW_BYTES = 100_000
 _GOLDEN_RATIO = (5**0.5 - 1) / 2  # Its multiples spread evenly, however many are taken.
-_BEGINNING = datetime.fromtimestamp(0, UTC)
 
 _Places = list[Row | None]  # None stands for a row that the server fails to return.
 
@@ -178,7 +178,7 @@ class Listing:
     def _with_stand_ins(self, places: _Places) -> list[Row]:
         """All that is known of a row that the server fails to return is which row it follows."""
         step = -1 if self._order == "desc" else 1
-        index, time = min((row.index for row in places if row), default=1) - 1, _BEGINNING
+        index, time = min((row.index for row in places if row), default=1) - 1, EPOCH
         rows = []
         for row in places[::step]:
             problem = "the server fails to return it"

@@ -4,15 +4,13 @@ A mark lies after what it changes, but it may be anywhere after it, and the serv
 for one. So about one row in a hundred says what its writer knew of all the rows before.
 """
 
-from datetime import UTC, datetime
-
-from ..rows.marks import Place, Signpost
+from ..rows.marks import EPOCH, Place, Signpost
 from ..rows.roles import edited_id, is_summary
 from .copy import SPARE_ROWS, Copy
 
 SIGNPOST_SPACING = 100
 
-_NOTHING = Signpost(datetime.fromtimestamp(0, UTC))
+_NOTHING = Signpost(EPOCH)
 _ANYTHING = Signpost(_NOTHING.through, lowest_change=0, has_summary=True, is_plain=False)
 
 

@@ -1,22 +1,37 @@
 """One thread, as a call reads it: through the reader, from and into the Store's cache."""
 
-from collections.abc import Hashable, Iterable
+import functools
+from collections.abc import Hashable
 
 from ..._core.api import Api
+from ..._core.ids import digest
 from ..._core.retry import logger
 from ..._errors import UnreadableMessageError
 from ..._messages.copying import detached
 from ..._messages.message import ChatMessage
 from ..rows.ordering import by_index
+from ..rows.revisions import Revision, write_revision
 from ..rows.row import Row
 from .cache import Cache
 from .copy import UNREAD, Copy
 from .listing import MAX_PAGE
 from .reader import Need, Reader, everything
 
-# Set on a message object that was loaded from a thread or saved to it. An exclusive save uses it to
-# tell a message that has since been removed from one that is new.
-SEEN_IN = "_seen_in"
+
+def scope_of(api: Api, thread_id: str) -> str:
+    """Return what stands for a thread in its messages' revisions and its followers' cursors."""
+    return digest(api.workspace, api.user_id, thread_id)
+
+
+def revision_of(row: Row, scope: str) -> str | None:
+    if row.revision is None and row.message:
+        row.revision = write_revision(Revision.of(row.message, row.place), scope, row.message_id)
+    return row.revision
+
+
+def own_copy(row: Row, scope: str) -> ChatMessage | None:
+    """Return the row's message for a caller, with its revision."""
+    return row.message and detached(row.message, row.revision or revision_of(row, scope))
 
 
 class Source:
@@ -48,21 +63,20 @@ class Source:
         """Count the thread as just used, at its present size."""
         self._cache.keep(self._key, self.cached)
 
-    def note_seen(self, messages: Iterable[ChatMessage]) -> None:
-        for message in messages:
-            message.__dict__[SEEN_IN] = self.home
+    @functools.cached_property
+    def scope(self) -> str:
+        return scope_of(self.api, self.thread_id)
 
     async def messages_of(
         self, copy: Copy, rows: list[Row], *, skip_unreadable: bool = False
     ) -> list[ChatMessage]:
         """Return the rows' messages as the caller's own, and account for unreadable ones."""
-        messages = [detached(row.message) for row in rows if row.message is not None]
+        messages = [message for row in rows if (message := own_copy(row, self.scope))]
         if len(messages) < len(rows):
             if not skip_unreadable:
                 raise await self.unreadable(copy, next(row for row in rows if row.message is None))
             skipped = len(rows) - len(messages)
             logger.warning("thread %r: skipped %d unreadable rows", self.thread_id, skipped)
-        self.note_seen(messages)
         return messages
 
     async def unreadable(self, copy: Copy, bad: Row) -> UnreadableMessageError:

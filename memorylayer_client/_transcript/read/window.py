@@ -59,7 +59,12 @@ def originals_need(copy: Copy, rows: Sequence[Row], most: int = ROWS_SEARCHED_FO
     """An append that comes late, or is repeated, can store a message that an earlier row outranks.
 
     That row is no older than the message, so there is nothing to look for in a live conversation.
+    Near the thread's start it may also be an orphan, which only the whole thread shows.
     """
+    if copy.floor < BATCH_ROWS and copy.cut and not copy.is_whole:
+        seen = (row.mark.seen for row in rows if row.mark.seen and row.continues)
+        if any(one.time < copy.cut.time for one in seen):
+            return max(len(copy.rows), SPARE_ROWS)
     if not copy.fringe or len(copy.rows) >= len(rows) + most or unread_part(copy).is_plain:
         return 0
     newest_unread = max(row.time for row in copy.fringe)

@@ -1,13 +1,12 @@
 """Messages as the server's rows, in the layout that the spec's own codec reads and writes."""
 
 import json
+import os
 from typing import Any
-
-import attrs
 
 from ..._core.jsonable import dump
 from ..._messages.decoding import decode, decode_parts
-from ..._messages.encoding import encode
+from ..._messages.encoding import encode, field_types
 from ..._messages.message import NO_ADDRESS, ChatMessage, MessageAddress, MessageRef
 from ..._messages.parts import NO_KEYS, Part
 from .exact import protect, restore, unordered
@@ -25,13 +24,14 @@ _SPECS_KEYS = ("schema_version", "message_id", "created_at", "addr", "ref")
 _EXTRA, _ADDED_ORIGIN = "extra_fields", "added_app_workspace"
 _MARK, _HINTS = "memorylayer_client_mark", "memorylayer_client_exact"
 _RESERVED = {*_SPECS_KEYS, _EXTRA, _ADDED_ORIGIN, _MARK}
-_FIELDS = attrs.fields_dict(ChatMessage).keys() - {"extra"}
+_FIELDS = field_types(ChatMessage).keys()
+_BLANK = os.urandom(16).hex()  # Stands for a mark that is filled in later.
 
 
 def encode_row(
     message: ChatMessage,
     row_id: str,
-    mark: Mark = UNMARKED,
+    mark: Mark | None = UNMARKED,
     *,
     origin: str | None = None,
     strict: bool = True,
@@ -40,6 +40,7 @@ def encode_row(
 
     `origin` is the caller's workspace, for a thread that is kept outside it. Without `strict`, it
     takes the roles and choices that the spec does not list, to copy what another client stored.
+    A row with no id and no mark is for `filled_in`.
     """
     try:
         data = encode(message, strict=strict)
@@ -47,7 +48,7 @@ def encode_row(
             raise ValueError("its id holds a lone surrogate")
         if strict and data["role"] not in _ROLES:
             raise ValueError(f"its role must be one of {_ROLES}")
-        metadata = _metadata(data, origin, None if mark is UNMARKED else encode_mark(mark, row_id))
+        metadata = _metadata(data, origin, _BLANK if mark is None else _mark_json(mark, row_id))
         blocks = list(map(_block, message.content, data["content"]))
         row = {"id": row_id, "role": data["role"], "content": blocks, "metadata": metadata}
         if hints := protect(row):
@@ -61,9 +62,19 @@ def encode_row(
     return body
 
 
-def with_id(body: bytes, row_id: str) -> bytes:
-    """Return an unmarked row that was encoded with an empty id, with this one."""
-    return b'{"id":"%s%s' % (row_id.encode(), body.removeprefix(b'{"id":"'))
+def filled_in(body: bytes, row_id: str, mark: Mark) -> bytes:
+    """Return a row that was encoded without them, with an id and a mark that changes nothing."""
+    rest = body.removeprefix(b'{"id":"').replace(dump(_BLANK), dump(_mark_json(mark, row_id)))
+    return b'{"id":"%s%s' % (row_id.encode(), rest)
+
+
+def _mark_json(mark: Mark, row_id: str) -> dict[str, Any] | None:
+    if mark is UNMARKED:
+        return None
+    data = encode_mark(mark, row_id)
+    if "retires" in data:
+        data["retires"] = unordered(data["retires"])
+    return unordered(data)
 
 
 def as_stored(message: ChatMessage) -> ChatMessage:
@@ -81,9 +92,7 @@ def _block(part: Part, data: dict[str, Any]) -> dict[str, Any]:
     return block
 
 
-def _metadata(
-    data: dict[str, Any], origin: str | None, mark: dict[str, Any] | None
-) -> dict[str, Any]:
+def _metadata(data: dict[str, Any], origin: str | None, mark: object) -> dict[str, Any]:
     meta, addr = data.get("meta", {}), data.get("addr", {})
     callers = meta.get(_NAMESPACE, {})
     if not isinstance(callers, dict) or not _RESERVED.isdisjoint(callers):
@@ -99,9 +108,7 @@ def _metadata(
     if extra := {name: value for name, value in data.items() if name not in _FIELDS}:
         own[_EXTRA] = extra
     if mark:
-        if "retires" in mark:
-            mark["retires"] = unordered(mark["retires"])
-        own[_MARK] = unordered(mark)
+        own[_MARK] = mark
     metadata = dict(meta)
     if addr.get("workspace_id"):
         metadata.setdefault(_ORIGIN, addr["workspace_id"])

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+EPOCH = datetime.fromtimestamp(0, UTC)
+
 
 class Place(NamedTuple):
     """Where a message stands: the time and index of its first row. `tie` fits others in beside."""
@@ -16,6 +18,17 @@ class Place(NamedTuple):
     time: datetime
     position: int
     tie: float = 0.0
+
+
+class Seen(NamedTuple):
+    """How far a writer had seen a thread: its latest row's time, and its count."""
+
+    time: datetime
+    count: int  # type: ignore[assignment]
+
+    def includes(self, time: datetime, count: int) -> bool:
+        """Both must agree, as a slow clock sets the time back and a slow append the count."""
+        return time <= self.time and count <= self.count
 
 
 class Signpost(NamedTuple):
@@ -36,8 +49,11 @@ class Mark(NamedTuple):
 
     `version` rises with each update, `place` is the message's unless it is the row's own, and
     `over` is the index of the row that this one updates. `retires` maps each message that it
-    replaces to (life, position): all versions of that life are dead, even one that lands late.
-    `life` rises when a replaced message is brought back on purpose.
+    takes out to (life, position): all versions of that life are dead, even one that lands late.
+    `life` rises when such a message is brought back on purpose.
+
+    `seen` is what the row's writer had seen, and `number` the row's in its batch. `cleared` is what
+    the latest clear that the writer knew of had seen. A tombstone has a mark and no message.
     """
 
     life: int = 0
@@ -46,16 +62,25 @@ class Mark(NamedTuple):
     over: int | None = None
     retires: Mapping[str, tuple[int, int]] = {}
     signpost: Signpost | None = None
+    seen: Seen | None = None
+    number: int = 0
+    cleared: Seen | None = None
+    is_tombstone: bool = False
 
     @property
     def changes_nothing(self) -> bool:
-        return self is UNMARKED or not (self.life or self.version or self.place or self.retires)
+        return not (self.life or self.version or self.place or self.retires or self.is_tombstone)
+
+    @property
+    def is_a_clear(self) -> bool:
+        return self.is_tombstone and not self.retires
 
     @property
     def changed_positions(self) -> list[int]:
         """Where the messages and rows stand that it takes the place of."""
         positions = [position for _, position in self.retires.values()]
         positions += [] if self.over is None else [self.over]
+        positions += [0, self.cleared.count - 1] if self.is_a_clear and self.cleared else []
         return [*positions, self.place.position] if self.place else positions
 
 
@@ -78,6 +103,12 @@ def encode_mark(mark: Mark, row_id: str) -> dict[str, Any]:
         data["retires"] = dict(mark.retires)
     if mark.signpost:
         data["signpost"] = [mark.signpost.through.isoformat(), *mark.signpost[1:]]
+    if mark.seen:
+        data["seen"] = [mark.seen.time.isoformat(), mark.seen.count, mark.number]
+    if mark.cleared:
+        data["cleared"] = [mark.cleared.time.isoformat(), mark.cleared.count]
+    if mark.is_tombstone:
+        data["tombstone"] = True
     return data
 
 
@@ -88,11 +119,16 @@ def decode_mark(data: Any, row_id: str) -> Mark:
     if data["format"] != 1:
         raise ValueError("a later release wrote it; upgrade this package")
     place, over, post = data.get("place"), data.get("over"), data.get("signpost")
+    retires, seen, cleared = data.get("retires"), data.get("seen"), data.get("cleared")
     return Mark(
         int(data["life"]),
         int(data["version"]),
         place and Place(parse_time(place[0]), int(place[1]), float(place[2])),
         over and int(over),
-        {name: (int(life), int(at)) for name, (life, at) in data.get("retires", {}).items()},
+        {name: (int(life), int(at)) for name, (life, at) in retires.items()} if retires else {},
         post and Signpost(parse_time(post[0]), post[1] and int(post[1]), *map(bool, post[2:4])),
+        seen and Seen(parse_time(seen[0]), int(seen[1])),
+        int(seen[2]) if seen else 0,
+        cleared and Seen(parse_time(cleared[0]), int(cleared[1])),
+        "tombstone" in data,
     )

@@ -14,7 +14,9 @@ from typing import NamedTuple
 
 import attrs
 
+from .marks import Seen
 from .row import Row
+from .sweeping import is_cleared, orphans, was_sent_before
 
 # Overlapping appends begin closer together than this, and replicas' clocks differ by less. So a
 # longer fall in time means that the clock was set back.
@@ -25,11 +27,21 @@ _by_time = attrgetter("time", "index")
 
 
 class Retirement(NamedTuple):
-    """A message was replaced: in which life, where it stood, and the row that says so."""
+    """A message was taken out: in which life, where it stood, and the row that says so."""
 
     life: int
     position: int
     by: Row
+
+    @property
+    def strength(self) -> tuple[int, Seen]:
+        return self.life, self.by.mark.seen or Seen(self.by.time, self.by.index)
+
+    def kills(self, row: Row) -> bool:
+        """It spares a row that was appended on purpose by a writer that had not read this far."""
+        (life, knew), seen = self.strength, row.mark.seen
+        is_later = seen is not None and seen.time > knew.time and seen.count > knew.count
+        return row.mark.life <= life and not (is_later and row.position != self.position)
 
 
 @attrs.frozen(slots=False, eq=False, repr=False)
@@ -41,6 +53,9 @@ class Transcript:
     retired: dict[str, Retirement] = attrs.Factory(dict)
     live: dict[str, Row] = attrs.field()  # By message id.
     is_in_turn: bool = False  # No row changes another, and their indexes rise with their times.
+    cleared: Seen | None = None  # What the latest clear had seen.
+    tombstones: list[Row] = attrs.Factory(list)
+    orphans: list[Row] = attrs.Factory(list)  # They are also dead, each as its own successor.
 
     @live.default
     def _by_message_id(self) -> dict[str, Row]:
@@ -59,11 +74,12 @@ class Transcript:
         new = {row.message_id: row for row in rows if row.id and row.mark.changes_nothing}
         if len(new) < len(rows) or any(map(self.knows, new)):
             return None
-        if self.rows and rows and self.rows[-1].place >= rows[0].place:
+        if not self.rows or (rows and self.rows[-1].place >= rows[0].place):
             return None
-        return Transcript(
-            self.rows + rows, self.dead, self.retired, self.live | new, self.is_in_turn
-        )
+        for mark in (row.mark for row in rows):
+            if mark.cleared != self.cleared or (mark.seen and mark.seen.time < self.rows[0].time):
+                return None
+        return attrs.evolve(self, rows=self.rows + rows, live=self.live | new)
 
 
 def is_regular(rows: Sequence[Row], count: int) -> bool:
@@ -84,41 +100,60 @@ def by_place(row: Row) -> tuple[object, ...]:
     return row.mark.place or (row.time, row.index, 0.0), not row.message_id, row.message_id
 
 
-def resolve(listed: Iterable[Row], count: int) -> Transcript:
+def resolve(listed: Iterable[Row], count: int, *, is_whole: bool = False) -> Transcript:
     """Return the transcript of these rows. `count` is the index that the server gives out next."""
     rows = sorted(listed, key=by_index)
+    strays = orphans(rows, is_whole=is_whole)
+    dead = [(row, row) for row in strays]
+    rows = _without(rows, dead)
+    witnesses, cleared = rows, None
+    if clears := {row.mark.cleared: row for row in reversed(rows) if row.mark.cleared}:
+        cleared = max(clears)
+        witnesses = [row for row in rows if not was_sent_before(row, cleared)]
+        dead += [(row, clears[cleared]) for row in rows if is_cleared(row, cleared)]
+        rows = _without(rows, dead)
     plain = {row.message_id: row for row in rows if row.mark.changes_nothing}
-    if len(plain) == len(rows) and is_regular(rows, count):
-        return Transcript(rows, live=plain, is_in_turn=True)
+    if not dead and len(plain) == len(rows) and is_regular(rows, count):
+        return Transcript(rows, live=plain, is_in_turn=True, cleared=cleared)
     steps = [] if is_steady(rows) else _clock_steps(rows, count)
-    written = sorted(rows, key=_by_time)
+    written = sorted((row for row in rows if not row.mark.is_tombstone), key=_by_time)
     if steps:
         written.sort(key=lambda row: bisect_right(steps, row.index))
-    retired: dict[str, Retirement] = {}
+    retired = _retirements(witnesses)
     best: dict[object, Row] = {}
     for row in written:
-        for name, (life, position) in row.mark.retires.items():
-            if name not in retired or life >= retired[name].life:
-                retired[name] = Retirement(life, position, row)
+        if row.message_id in retired and retired[row.message_id].kills(row):
+            continue
         # Of equal rows the first counts, so that two writers never both give way.
         if row.rank > best.setdefault(row.message_id or object(), row).rank:
             best[row.message_id] = row
-    for name, retirement in list(retired.items()):
-        if name in best and best[name].mark.life > retirement.life:
-            del retired[name]
-        else:
-            best.pop(name, None)
+    retired = {name: one for name, one in retired.items() if name not in best}
     live = sorted(best.values(), key=by_place)
     if steps:
         live.sort(key=lambda row: bisect_right(steps, row.position))
-    dead = []
-    for row in written if len(live) < len(rows) else ():
+    for row in written if len(live) < len(written) else ():
         if row.message_id in retired:
             dead.append((row, retired[row.message_id].by))
         # A row that is listed twice is no second copy.
         elif row.message_id and best[row.message_id].id != row.id:
             dead.append((row, best[row.message_id]))
-    return Transcript(live, dead, retired)
+    tombstones = [row for row in rows if row.mark.is_tombstone]
+    return Transcript(live, dead, retired, cleared=cleared, tombstones=tombstones, orphans=strays)
+
+
+def _without(rows: list[Row], dead: list[tuple[Row, Row]]) -> list[Row]:
+    gone = {row for row, _ in dead}
+    return [row for row in rows if row not in gone] if gone else rows
+
+
+def _retirements(rows: list[Row]) -> dict[str, Retirement]:
+    retired: dict[str, Retirement] = {}
+    for row in rows:
+        for name, (life, position) in row.mark.retires.items():
+            one = Retirement(life, position, row)
+            if name not in retired or one.strength >= retired[name].strength:
+                retired[name] = one
+    return retired
 
 
 def _clock_steps(rows: list[Row], count: int) -> list[int]:

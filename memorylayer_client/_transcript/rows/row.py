@@ -6,21 +6,29 @@ import attrs
 
 from ..._core.ids import digest
 from ..._messages.message import ChatMessage
-from .marks import UNMARKED, Mark, Place
+from .marks import UNMARKED, Mark, Place, Seen
 
 Owner = tuple[str, str | None]
 RowKey = tuple[str, datetime]
 
 
-def row_id(workspace: str, thread_id: str, name: object, owner: Owner | None = None) -> str:
+def row_id(
+    workspace: str,
+    thread_id: str,
+    name: object,
+    owner: Owner | None = None,
+    cleared: Seen | None = None,
+) -> str:
     """Return the id under which every client of this package stores a row. A stored format.
 
     Row ids are unique across the whole server, so it refuses a second copy. `name` is the message's
     id for its first row, and a list for any other. `owner`, a tenant and a user, is for a thread
-    whose ids another user's thread of the same name has taken.
+    whose ids another user's thread of the same name has taken. Ids change with each clear, whose
+    deletes could otherwise hit a message that was stored again.
     """
     prefix = f"ml{'o' if owner else 'r'}{1 if isinstance(name, str) else 2}_"
-    return prefix + digest(workspace, thread_id, name, *(owner or ()))
+    era = [[cleared.time.isoformat(), cleared.count]] if cleared else []
+    return prefix + digest(workspace, thread_id, name, *(owner or ()), *era)
 
 
 @attrs.define(eq=False, repr=False)
@@ -38,6 +46,7 @@ class Row:
     problem: str = ""
     mark: Mark = UNMARKED
     size: int = 0  # About how many bytes it takes in a reply.
+    revision: str | None = None  # Its message's, once that has been worked out.
     # Its identity. A message that is removed and saved again has its id, but a new time.
     key: RowKey = attrs.field(init=False)
 
@@ -57,6 +66,11 @@ class Row:
     @property
     def rank(self) -> tuple[int, int]:
         return self.mark.life, self.mark.version
+
+    @property
+    def continues(self) -> bool:
+        """Whether it was written for a thread that had rows already."""
+        return bool(self.mark.seen and self.mark.seen.count)
 
     @property
     def has_derived_id(self) -> bool:

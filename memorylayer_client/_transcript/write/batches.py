@@ -1,13 +1,13 @@
 """Drafts as the bodies of append requests, each of a size that the server and any proxy takes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import attrs
 
-from ..read.copy import BATCH_ROWS
-from ..rows.codec import encode_row, with_id
-from ..rows.marks import UNMARKED
+from ..read.copy import BATCH_ROWS, Copy
+from ..rows.codec import encode_row, filled_in
+from ..rows.marks import Seen
 from .drafts import id_for
 from .situation import Situation
 from .steps import Draft
@@ -29,9 +29,8 @@ Batch = list[Outgoing]
 
 @attrs.define(eq=False, repr=False)
 class Batcher:
-    """For one call. `home` is its workspace and thread, and the rest is as for `encode_row`."""
+    """For one call. Its options are as for `encode_row`."""
 
-    home: tuple[str, str]
     origin: str | None
     strict: bool
     _row_limit: int = _MOST_ROWS_IN_ONE_PIECE
@@ -41,7 +40,7 @@ class Batcher:
         """Raise `ValueError` for any of the caller's messages that cannot be stored."""
         for draft in drafts:
             if not draft.is_copy and draft.message.id not in self._bodies:
-                body = encode_row(draft.message, "", origin=self.origin, strict=self.strict)
+                body = encode_row(draft.message, "", None, origin=self.origin, strict=self.strict)
                 self._bodies[draft.message.id] = body
 
     def halve(self, rows: int) -> bool:
@@ -50,24 +49,31 @@ class Batcher:
         self._row_limit = max(rows // 2, 1)
         return rows > 1
 
-    def batches(self, drafts: list[Draft], now: Situation) -> Iterator[Batch]:
-        """Yield the batches of drafts that have been checked."""
-        # An exclusive save goes in one piece where it can, so that no turn can come in between.
-        limit = self._row_limit if now.wanted.exclusive else min(self._row_limit, BATCH_ROWS)
+    def batches(
+        self, drafts: list[Draft], now: Situation, latest: Callable[[], Copy]
+    ) -> Iterator[Batch]:
+        """Yield the batches of checked drafts. Each says what `latest` shows when it is made."""
+        # A racer goes in one piece where it can, so that no other can come in between.
+        limit = self._row_limit if now.wanted.races else min(self._row_limit, BATCH_ROWS)
         batch: Batch = []
-        size = 0
+        size, seen = 0, latest().seen
         for draft in drafts:
-            row_id = id_for(draft, self.home, now)
-            body = self._body(draft, row_id)
-            if batch and (len(batch) == limit or size + len(body) > BATCH_BYTES):
+            row = self._outgoing(draft, now, seen, len(batch))
+            if batch and (len(batch) == limit or size + len(row.body) > BATCH_BYTES):
                 yield batch
-                batch, size = [], 0
-            batch.append(Outgoing(draft, row_id, body))
-            size += len(body)
+                batch, size, seen = [], 0, latest().seen
+                row = self._outgoing(draft, now, seen, 0)
+            batch.append(row)
+            size += len(row.body)
         yield batch
 
-    def _body(self, draft: Draft, row_id: str) -> bytes:
-        if draft.mark is UNMARKED and not draft.is_copy:
-            return with_id(self._bodies[draft.message.id], row_id)
-        strict = self.strict and not draft.is_copy
-        return encode_row(draft.message, row_id, draft.mark, origin=self.origin, strict=strict)
+    def _outgoing(self, draft: Draft, now: Situation, seen: Seen, number: int) -> Outgoing:
+        mark, row_id = draft.mark, id_for(draft, now)
+        cleared = mark.cleared or now.thread.cleared
+        mark = mark._replace(seen=mark.seen or seen, number=number, cleared=cleared)
+        if mark.changes_nothing and not (draft.is_copy or mark.signpost):
+            body = filled_in(self._bodies[draft.message.id], row_id, mark)
+        else:
+            strict = self.strict and not draft.is_copy
+            body = encode_row(draft.message, row_id, mark, origin=self.origin, strict=strict)
+        return Outgoing(draft._replace(mark=mark), row_id, body)

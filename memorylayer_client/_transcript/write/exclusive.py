@@ -4,7 +4,7 @@ from ..read.copy import OVERLAP_ROWS
 from ..rows.roles import covered_id, edited_id, is_summary, keeps_its_place
 from ..rows.row import Row
 from .situation import Situation
-from .steps import Delete, Stale
+from .standing import Standing, is_same
 
 
 def _later_rows(now: Situation) -> list[Row]:
@@ -14,45 +14,31 @@ def _later_rows(now: Situation) -> list[Row]:
     return now.thread.rows[max(stored, default=-1) + 1 :]
 
 
-def verdict(now: Situation) -> Stale | Delete | None:
-    """Return None to go on. A save that lost after its rows were accepted takes them back."""
-    call = now.call
+def why_it_lacks_its_turn(now: Situation) -> str:
+    """Return "" if it may go on."""
     reason = _what_has_gone(now) or _what_a_slow_clock_hid(now) or _what_has_come(now)
-    if not reason and not call.acknowledged:
-        reason = _what_has_changed(now)
-    if not reason:
-        return None
-    acknowledged = {row.key for row in call.acknowledged.values()}
-    own = [row for _, row in now.held if row.key in acknowledged]
-    own = [row for row in own if row.message_id in call.appended]
-    return Delete(own[::-1]) if own else Stale(reason)
+    return reason or ("" if now.call.acknowledged else _what_has_changed(now))
 
 
 def _what_has_changed(now: Situation) -> str:
-    for message in now.messages:
-        if message.id in now.thread.retired and message.id not in now.call.appended:
-            return f"message {message.id!r} has been replaced"
-    for message, row in now.differing:
-        is_our_change = now.wanted.update and message.id not in now.wanted.as_loaded
-        is_our_change &= now.call.based_on.get(message.id, row.key) == row.key
-        if not is_our_change and not (message.id in now.call.appended and row.mark.version):
+    for message, row, how in now.differing:
+        is_ours = how is Standing.CHANGED or (how is Standing.DIFFERENT and now.wanted.update)
+        is_ours = is_ours or (message.id in now.call.appended and row.mark.version > 0)
+        if not is_ours and row.message and not is_same(message, row.message):
             return f"message {message.id!r} is stored with other content"
     return ""
 
 
 def _what_has_gone(now: Situation) -> str:
-    stored = {message.id for message, _ in now.held} - now.call.appended
+    call = now.call
+    stored = {message.id for message, _ in now.held} - call.appended
     last = max((n for n, message in enumerate(now.messages) if message.id in stored), default=0)
-    earlier = {message.id for message in now.messages[:last]}
-    for message in now.absent:
-        was_stored = message.id in earlier or message.id in now.wanted.were_held
-        # A prompt with a fixed id rightly opens the thread again after a clear.
-        if was_stored and message.role != "system" and message.id not in now.call.appended:
+    earlier = {message.id for message in now.messages[:last] if message.role != "system"}
+    for message in now.gone + [message for message in now.absent if message.id in earlier]:
+        # A summary goes with a message that this very call has changed.
+        is_our_doing = call.first_change and is_summary(message)
+        if message.id not in call.appended and not is_our_doing:
             return f"message {message.id!r} is no longer in it"
-    # With nothing else to go by, several turns for a cleared thread are taken to be its past.
-    is_cleared = now.wanted.unfamiliar and now.copy.count and not now.thread.rows
-    if is_cleared and not now.call.appended and sum(m.role == "user" for m in now.absent) > 1:
-        return "it has been cleared"
     return ""
 
 
@@ -75,16 +61,13 @@ def _what_a_slow_clock_hid(now: Situation) -> str:
 
 def _is_news(now: Situation, row: Row) -> bool:
     """A row that sorts early may just be before the caller's window. A new Store cannot tell."""
-    return (
-        not now.wanted.unfamiliar
-        and row.key not in now.wanted.seen_last
-        and row.index == now.copy.count - 1
-    )
+    seen = now.wanted.seen_last
+    return bool(seen) and row.key not in seen and row.index == now.copy.count - 1
 
 
 def _what_has_come(now: Situation) -> str:
     ours = now.call.acknowledged
-    if not ours and not now.absent and not (now.wanted.update and now.differing):
+    if not ours and not now.absent and not now.updates:
         return ""  # The winner is being repeated.
     given = {message.id for message in now.wanted.messages}
     # An edit of a message that the caller does not have is no news to it.

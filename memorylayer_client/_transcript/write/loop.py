@@ -2,6 +2,7 @@
 
 import random
 from datetime import UTC, datetime
+from operator import attrgetter
 
 import anyio
 import attrs
@@ -12,37 +13,41 @@ from ..._errors import (
     MemoryLayerError,
     PayloadTooLargeError,
     ServerError,
-    StaleHistoryError,
     TransportError,
 )
-from ..._threads.records import revive_thread
+from ..._threads.records import get_thread, revive_thread
 from ..read.context import read_start
-from ..read.copy import NO_THREAD, OVERLAP_ROWS, UNREAD, Copy
+from ..read.copy import OVERLAP_ROWS, UNREAD, Copy
 from ..read.listing import MAX_PAGE
 from ..read.reader import Reader
 from ..read.source import Source
 from ..rows.row import Row
+from ..rows.sweeping import is_cleared
 from .batches import Batch, Batcher
-from .drafts import SUSPICIOUS_REFUSALS
 from .plan import next_step
-from .requests import Receipt, append_rows, delete_row
+from .requests import Receipt, append_rows, delete_row, drop_thread
 from .situation import Situation
 from .steps import (
+    SUSPICIOUS_REFUSALS,
     Append,
     CatchUp,
     Commit,
     Delete,
     Done,
     Draft,
+    DropThread,
     Extend,
+    Pause,
     Progress,
     ReadStart,
-    Stale,
+    Refuse,
     Wanted,
 )
 
 # More steps than this with nothing gained count as a failure, whatever the server keeps doing.
 _MAX_IDLE_STEPS = 60
+# How long another writer is given to send the request that it is about to send.
+PAUSE_SECONDS = 1.0
 
 
 @attrs.define(eq=False, repr=False)
@@ -86,6 +91,7 @@ class Loop:
         gains, steps = len(self._gains), 0
         while steps < _MAX_IDLE_STEPS * (1 + len(self._gains) - gains):
             steps += 1
+            self._note_what_marks_did()
             now = Situation(self.wanted, self.copy, self.call, self.source.cached)
             try:
                 match step := next_step(now):
@@ -99,8 +105,14 @@ class Loop:
                         await self._commit(describe=step.describe)
                     case Delete():
                         await self._delete(step)
-                    case Stale():
-                        raise StaleHistoryError(self.source.thread_id, step.reason)
+                    case DropThread():
+                        await self._drop_the_thread(step.orphan)
+                    case Pause():
+                        await anyio.sleep(PAUSE_SECONDS)
+                        self.call.waited_for.update(row.key for row in step.rows)
+                        self.call.owe(CatchUp.IN_FULL)
+                    case Refuse():
+                        raise step.error
             except MemoryLayerError as error:
                 if len(self._gains) == gains:
                     raise
@@ -148,6 +160,25 @@ class Loop:
             call.durable |= call.seen_before_commit
         self._claim_refused_rows()
 
+    def _note_what_marks_did(self) -> None:
+        call, thread = self.call, self.copy.transcript
+        orphans, cleared = {row.key for row in thread.orphans}, thread.cleared
+        for name, row in list(call.acknowledged.items()) if orphans or cleared else ():
+            came_after_a_clear = cleared and not cleared.includes(row.time, row.index + 1)
+            if row.key in orphans or (cleared and came_after_a_clear and is_cleared(row, cleared)):
+                call.dead_on_arrival.add(row.key)
+                call.appended.discard(name)
+                call.unanswered.pop(name, None)
+                del call.acknowledged[name]
+        marks = (
+            sorted(self.copy.marked, key=attrgetter("time", "index")) if call.first_marks else []
+        )
+        for name, first in call.first_marks.items():
+            if name not in thread.retired:
+                call.first_marks[name] = None
+            elif first is None:
+                call.first_marks[name] = next((r for r in marks if name in r.mark.retires), None)
+
     def _doubt_a_copy_without_our_rows(self) -> None:
         """They were rolled back, or else are listed further down than was read."""
         sent, self._unseen = self._unseen, []
@@ -187,61 +218,65 @@ class Loop:
         self.call.owe(CatchUp.IN_FULL)
 
     async def _delete(self, step: Delete) -> None:
-        source, call, live = self.source, self.call, self.copy.transcript.live
+        source, call = self.source, self.call
+        call.error = call.error or step.error
         if undone := call.deleted.keys() & {row.key for row in step.rows}:
             call.deleted = {key: row for key, row in call.deleted.items() if key not in undone}
             raise TransportError(f"thread {source.thread_id!r}: the server undid a delete")
-        call.deleting.update(row.message_id for row in step.rows)
         try:
             for row in step.rows:
-                await self._delete_row(row, is_live=live.get(row.message_id) is row)
+                await self._delete_row(row)
         finally:
             self.copy = self.copy.without(row for row in step.rows if row.key in call.deleted)
-        if call.verify:
+        if call.confirms:
             call.owe(CatchUp.IF_CHANGED)
 
-    async def _delete_row(self, row: Row, *, is_live: bool) -> None:
-        call = self.call
+    async def _delete_row(self, row: Row) -> None:
         try:
-            was_there = await delete_row(self.source.api, self.source.thread_id, row.id)
+            await delete_row(self.source.api, self.source.thread_id, row.id)
         except BaseException as error:
             if not never_ran(error):
                 self.source.cached.spend(row.id)
-                if is_live:
-                    call.removed[row.message_id] = None
-            if not (is_live and never_ran(error)):
-                call.owe(CatchUp.IN_FULL)  # By the next try, a dead row's id may be a live one's.
+            self.call.owe(CatchUp.IN_FULL)  # By the next try, a dead row's id may be a live one's.
             raise
-        call.deleted[row.key] = row
+        self.call.deleted[row.key] = row
         self._gains.add(("deleted", row.key))
-        if is_live:
-            call.gone.add(row.message_id)
-            if was_there:
-                call.removed[row.message_id] = None
-            else:
-                call.owe(CatchUp.IN_FULL)  # It may have been updated.
+
+    async def _drop_the_thread(self, orphan: Row) -> None:
+        """It is sent only straight after a read, and never again if it may still be on its way."""
+        api, thread_id, call = self.source.api, self.source.thread_id, self.call
+        call.may_drop_the_thread = False
+        call.owe(CatchUp.IN_FULL)
+        once = attrs.evolve(api, retry=attrs.evolve(api.retry, attempts=1))
+        record, seen = await get_thread(once, thread_id), orphan.mark.seen
+        # A rollback or a restore can also set the count of a thread back to 0.
+        if record and seen and record.created_at > seen.time:
+            await drop_thread(api, thread_id)
+            call.may_drop_the_thread = True
 
     async def _append(self, step: Append, now: Situation) -> None:
         call, drafts = self.call, step.drafts
+        call.first_change = now.first_change
+        call.first_marks |= dict.fromkeys(row.message_id for row in now.victims)
         if not call.row_ids:
             call.preceding = self.copy.rows[:OVERLAP_ROWS]
         self.batcher.check(drafts)  # All input is checked before the first write.
         for draft in drafts:
             call.confirms |= not draft.mark.changes_nothing
-            if draft.over:
-                call.based_on[draft.message.id] = draft.over.key
-                if draft.is_moved:
-                    call.moving.add(draft.over.key)
+            call.cleared = draft.mark.cleared or call.cleared
+            if draft.over and draft.is_moved:
+                call.moving.add(draft.over.key)
         if call.refusals or call.acknowledged:
             await self._pause_before_repeating(drafts)
-        for batch in self.batcher.batches(drafts[: len(drafts) - step.held_back], now):
+        drafts = drafts[: len(drafts) - step.held_back]
+        for batch in self.batcher.batches(drafts, now, lambda: self.copy):
             if not await self._send(batch) or (call.owed and not await self._confirm(batch)):
                 break
 
     async def _confirm(self, batch: Batch) -> bool:
         """Read a batch back, and say whether it is all that has changed, so that the plan holds."""
         before = self.copy
-        if self.call.owed is not CatchUp.THE_END or before.is_unread:
+        if self.call.owed is not CatchUp.THE_END:
             return False
         await self._read(CatchUp.THE_END)
         stored = {self.call.acknowledged[row.draft.message.id].key for row in batch}
@@ -281,6 +316,8 @@ class Loop:
             call.owe(CatchUp.IN_FULL)
             if not is_refused_append(error):
                 self._claim(batch)
+                for draft, _, _ in batch:
+                    call.unanswered.setdefault(draft.message.id, draft.mark)
                 raise
             if not self._took_refusal(batch):
                 raise
@@ -312,14 +349,10 @@ class Loop:
 
     def _took_receipt(self, batch: Batch, receipt: Receipt) -> None:
         call, rows, first = self.call, receipt.rows, receipt.rows[0]
-        if self.copy.is_unread and first.index == 0:
-            self.copy = NO_THREAD
         copy = self.copy
         # Anything else shows another writer, a rollback, a slow clock or a thread made anew.
-        is_as_expected = (
-            not copy.is_unread
-            and (first.index, receipt.total) == (copy.count, rows[-1].index + 1)
-            and all(row.index < first.index and row.time < first.time for row in copy.rows[:1])
+        is_as_expected = (first.index, receipt.total) == (copy.count, rows[-1].index + 1) and all(
+            row.index < first.index and row.time < first.time for row in copy.rows[:1]
         )
         if is_as_expected and not call.confirms:
             self.copy = copy.with_end(rows[::-1], 0, receipt.total, copy.unverified + len(rows))
@@ -329,5 +362,7 @@ class Loop:
             call.owe(CatchUp.THE_END)
         self.receipt, call.answered = receipt, True
         self._claim(batch)
-        call.acknowledged |= {row.message_id: row for row in rows}
+        for row in rows:
+            call.acknowledged[row.message_id] = row
+            call.unanswered.pop(row.message_id, None)
         self._gains.add(("stored", rows[-1].message_id))

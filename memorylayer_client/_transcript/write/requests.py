@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ..._core.api import Api, ignore
-from ..._core.quirks import is_missing_row
+from ..._core.quirks import is_missing_row, is_missing_thread
 from ..._errors import NotFoundError
+from ..._transport.protocol import Request
 from ..read.listing import MESSAGES_ROUTE, parse_rows
 from ..rows.row import Row
 
@@ -26,13 +27,17 @@ async def append_rows(api: Api, thread_id: str, rows: Iterable[bytes]) -> Receip
     return await api.once(api.request("POST", MESSAGES_ROUTE, thread_id, body=body), _parse_receipt)
 
 
-async def delete_row(api: Api, thread_id: str, row_id: str) -> bool:
-    """Return whether the row was there."""
-    request = api.request("DELETE", MESSAGES_ROUTE + "/{message_id}", thread_id, row_id)
+async def delete_row(api: Api, thread_id: str, row_id: str) -> None:
+    await _delete(api, api.request("DELETE", MESSAGES_ROUTE + "/{message_id}", thread_id, row_id))
+
+
+async def drop_thread(api: Api, thread_id: str) -> None:
+    await _delete(api, api.request("DELETE", "/v1/threads/{thread_id}", thread_id))
+
+
+async def _delete(api: Api, request: Request) -> None:
     try:
         await api.once(request, ignore)
     except NotFoundError as error:
-        if not is_missing_row(error):
+        if not (is_missing_row(error) or is_missing_thread(error)):
             raise
-        return False
-    return True

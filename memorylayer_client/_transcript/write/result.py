@@ -10,10 +10,10 @@ class SaveResult:
     appended: tuple[str, ...] = ()
     """Added by this call. Of writers who race with one message, several may list it."""
     changed: tuple[str, ...] = ()
-    """In the thread with another role or content, which stays, as no update was asked for."""
+    """In the thread in another form, which stays, as no update was asked for."""
     updated: tuple[str, ...] = ()
     """Given new content or `meta` by this call, in their old places."""
     misplaced: tuple[str, ...] = ()
     """Stored, but after a message that they precede in the transcript."""
     replaced: tuple[str, ...] = attrs.field(default=(), eq=False)
-    """Not stored, because `replace_messages` has taken them out of the thread."""
+    """Not stored, because they were in the thread and have been taken out."""

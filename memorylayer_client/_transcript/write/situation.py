@@ -3,7 +3,6 @@
 import functools
 from collections import Counter
 from itertools import takewhile
-from operator import attrgetter
 
 import attrs
 
@@ -11,34 +10,29 @@ from ..._messages.message import ChatMessage
 from ..read.cache import CachedThread
 from ..read.copy import OVERLAP_ROWS, SPARE_ROWS, Copy
 from ..read.signposts import leaves_alone
-from ..rows.codec import as_stored
+from ..rows.marks import Place
 from ..rows.ordering import Transcript
-from ..rows.roles import covered_id, edited_id, keeps_its_place
+from ..rows.roles import covered_id, edited_id, is_summary, keeps_its_place
 from ..rows.row import Row
+from .standing import Standing, all_that_it_says, is_same, standing_of
 from .steps import Progress, Wanted
 
-_role_and_content = attrgetter("role", "content")
-_all_that_it_says = attrgetter("role", "content", "meta", "ref")
 
-
-def is_same(a: ChatMessage, b: ChatMessage, *, exactly: bool = False) -> bool:
-    """Whether both have the same role and content, and with `exactly` also `meta` and `ref`."""
-    compared = _all_that_it_says if exactly else _role_and_content
-    return bool(compared(a) == compared(b) or compared(as_stored(a)) == compared(as_stored(b)))
-
-
-def still_saved(cached: CachedThread, copy: Copy) -> list[ChatMessage]:
-    """Return the list that was saved last, if nothing has happened to its rows."""
+def is_still_saved(cached: CachedThread, copy: Copy) -> bool:
+    """Whether nothing has happened to the rows of the list that was saved last."""
     if not cached.saved:
-        return []
+        return False
     live, rows = copy.transcript.rows, cached.saved.rows
     first = next((n for n, row in enumerate(live) if row is rows[0]), 0)
-    return cached.saved.messages if live[first : first + len(rows)] == rows else []
+    return live[first : first + len(rows)] == rows
 
 
 @attrs.define(slots=False, eq=False, repr=False)
 class Situation:
-    """The plan's input. `messages` leaves out an opening that is known to be stored as it is."""
+    """The plan's input. `messages` leaves out an opening that is known to be stored as it is.
+
+    Each of those is `held` by the copy, `absent` and to be stored, or `gone` and to be left out.
+    """
 
     wanted: Wanted
     copy: Copy
@@ -47,8 +41,9 @@ class Situation:
     thread: Transcript = attrs.field(init=False)
     skipped: int = attrs.field(init=False)
     messages: list[ChatMessage] = attrs.field(init=False)
-    absent: list[ChatMessage] = attrs.field(init=False)
     held: list[tuple[ChatMessage, Row]] = attrs.field(init=False)
+    absent: list[ChatMessage] = attrs.field(init=False)
+    gone: list[ChatMessage] = attrs.field(init=False)
 
     def __attrs_post_init__(self) -> None:
         self.thread, repeated = self.copy.transcript, self.wanted.repeated
@@ -58,43 +53,76 @@ class Situation:
         if self.wanted.exclusive and not self.copy.is_whole:
             # An exclusive save answers for the thread's end, and takes the rest as stored.
             first = next((n for n, m in enumerate(self.messages) if self.anchors(m)), 0)
-            earlier = [m for m in self.messages[:first] if self.thread.knows(m.id)]
-            self.messages = earlier + self.messages[first:]
+            self.messages[:first] = filter(self._needs_a_look, self.messages[:first])
         elif not self.copy.is_whole and self.call.has_start:
             self.messages = self.messages[len(list(takewhile(self._opens_it, self.messages))) :]
         self.held = [(m, live[m.id]) for m in self.messages if m.id in live]
-        self.absent = [m for m in self.messages if m.id not in live]
-        if self.thread.retired:
-            self.absent = [message for message in self.absent if self._is_welcome(message.id)]
+        missing = [m for m in self.messages if m.id not in live]
+        self.gone = list(filter(self._was_stored, missing))
+        if self.gone and self.wanted.is_a_list and not self.has_a_foothold:
+            self.gone = [message for message in self.gone if not self._opens_it_again(message)]
+        gone = {message.id for message in self.gone}
+        self.absent = [message for message in missing if message.id not in gone]
 
     def _follows_the_last_save(self, length: int) -> bool:
         saved, live = self.cached.saved, self.thread.live
-        if not (saved and still_saved(self.cached, self.copy)):
+        if not (saved and is_still_saved(self.cached, self.copy)):
             return False
         rows = (live[m.id] for m in self.wanted.messages[length:] if m.id in live)
         return all(row.place > saved.rows[-1].place for row in rows)
 
+    def _needs_a_look(self, message: ChatMessage) -> bool:
+        basis = self.wanted.basis_of(message)
+        return self.thread.knows(message.id) or bool(basis and basis.is_changed(message))
+
     def _opens_it(self, message: ChatMessage) -> bool:
         """Whether the thread's start has it as it is. A model's context begins with such."""
         row = self.cached.start.transcript.live.get(message.id) if self.cached.start else None
-        if not (row and row.message) or self.thread.knows(message.id) or self.wanted.named:
+        if not (row and row.message and self.wanted.is_a_list) or self._needs_a_look(message):
             return False
-        if self.wanted.only_appends or (
-            self.wanted.update and not leaves_alone(self.copy, row.index)
-        ):
+        if self.wanted.update and not leaves_alone(self.copy, row.index):
             return False
-        return is_same(row.message, message, exactly=self.wanted.update)
+        return is_same(row.message, message, exactly=bool(self.wanted.update))
 
-    def _is_welcome(self, message_id: str) -> bool:
-        """Only a replacement brings a replaced message back, and not one that is being repeated."""
-        retired, old = self.thread.retired, self.wanted.replaces
-        if message_id not in retired:
-            return True
-        if old is None:
+    def _was_stored(self, message: ChatMessage) -> bool:
+        """A list leaves out what was ever stored. Other calls store it anew, but only once."""
+        name, call = message.id, self.call
+        own, retirement = call.acknowledged.get(name), self.thread.retired.get(name)
+        if own and self.thread.cleared and self.thread.cleared.includes(own.time, own.index + 1):
+            return own.mark.cleared != self.thread.cleared
+        if self.wanted.is_a_list and name not in call.appended:
+            return bool(retirement or self.wanted.basis_of(message))
+        if retirement is None:
             return False
-        if own := self.call.acknowledged.get(message_id):
-            return own.mark.life > retired[message_id].life
-        return bool(self.victims or self.call.appended) or retired.keys().isdisjoint(old)
+        if sent := own.mark if own else call.unanswered.get(name):
+            is_earlier = own and retirement.position != own.position and not self.wanted.is_a_list
+            return sent.life <= retirement.life and not is_earlier
+        return bool(self.wanted.replaces and not self.victims and not call.appended)
+
+    @functools.cached_property
+    def _opening(self) -> set[str]:
+        """The ids before the list's first user message, such as a prompt's and a greeting's."""
+        return {m.id for m in takewhile(lambda m: m.role != "user", self.wanted.messages)}
+
+    @property
+    def has_a_foothold(self) -> bool:
+        """Whether the thread still has part of the conversation that the list continues."""
+        stored = {message.id for message, _ in self.held} - self.call.appended
+        if self.skipped or not stored <= self._opening:
+            return True
+        # Another worker may have opened a cleared thread with the same prompt.
+        retired, is_all_opening = self.thread.retired, len(self._opening) == len(self.messages)
+        return bool(stored) and (is_all_opening or all(m.id in retired for m in self.gone))
+
+    def _opens_it_again(self, message: ChatMessage) -> bool:
+        basis = self.wanted.basis_of(message)
+        if message.id not in self._opening or (basis and basis.is_loaded):
+            return False
+        is_empty = self.copy.is_whole and self.thread.live.keys() <= self.call.appended
+        has_a_question = len(self._opening) < len(self.wanted.messages)
+        if message.id in self.thread.retired:
+            return is_empty and has_a_question and message.id not in self.call.appended
+        return is_empty or (has_a_question and self.copy.is_whole)
 
     def anchors(self, message: ChatMessage) -> bool:
         """Whether all that follows this message in the thread is known."""
@@ -107,27 +135,55 @@ class Situation:
 
     @functools.cached_property
     def victims(self) -> list[Row]:
-        """The live rows that a replacement has yet to retire."""
-        if not self.wanted.replaces:
-            return []
-        kept = {message.id for message in self.messages}
-        names = [name for name in self.wanted.replaces if name not in kept]
-        return [self.thread.live[name] for name in names if name in self.thread.live]
+        """The live rows that the call names and has yet to take out, in the thread's order."""
+        names = {*self.wanted.removes, *(self.wanted.replaces or ())}
+        names = (
+            (names & self.thread.live.keys()) - {m.id for m in self.messages} if names else names
+        )
+        return [self.thread.live[name] for name in sorted(names, key=self._number)]
+
+    def _number(self, name: str) -> int:
+        return self.thread.order[name]
 
     @functools.cached_property
-    def differing(self) -> list[tuple[ChatMessage, Row]]:
+    def differing(self) -> list[tuple[ChatMessage, Row, Standing]]:
         """The held messages that the thread has in another form, unless written after ours."""
-        found, update, alike = [], self.wanted.update, self.call.alike
+        found, standings = [], self.call.standings
         for message, row in self.held:
-            if row in alike:
-                continue
-            if is_same(row.message, message, exactly=update) if row.message else not update:
-                alike.add(row)
-                continue
-            own = self.call.acknowledged.get(message.id)
-            if not (own and row.rank > own.rank and row.time > own.time):
-                found.append((message, row))
+            if row not in standings:
+                standings[row] = self._standing(message, row)
+            if standings[row] is not Standing.SAME:
+                own = self.call.acknowledged.get(message.id)
+                if not (own and row.rank > own.rank and row.time > own.time):
+                    found.append((message, row, standings[row]))
         return found
+
+    def _standing(self, message: ChatMessage, row: Row) -> Standing:
+        if row.message and all_that_it_says(message) == all_that_it_says(row.message):
+            return Standing.SAME
+        own = self.call.acknowledged.get(message.id)
+        is_ours = message.id in self.call.appended or (own and own.key == row.key)
+        return standing_of(message, row.message, None if is_ours else self.wanted.basis_of(message))
+
+    @functools.cached_property
+    def updates(self) -> list[tuple[ChatMessage, Row]]:
+        """The held messages whose changes the call has yet to store."""
+        left = Standing.OUTDATED, Standing.CONFLICT
+        return [
+            (m, row) for m, row, how in self.differing if self.wanted.update and how not in left
+        ]
+
+    @functools.cached_property
+    def rewritten(self) -> list[Row]:
+        """The rows whose text the call is about to take out of the conversation."""
+        rows = [row for m, row in self.updates if not (row.message and is_same(m, row.message))]
+        return [row for row in self.victims + rows if not is_summary(row.message)]
+
+    @property
+    def first_change(self) -> Place | None:
+        """The earliest place of such a row, also of one that the call has dealt with."""
+        places = [row.place for row in self.rewritten]
+        return min(filter(None, [self.call.first_change, *places]), default=None)
 
     @property
     def misplaced(self) -> list[str]:
@@ -157,6 +213,10 @@ class Situation:
         """
         is_counted = row.index < self.copy.count and row.index not in self.shared_indexes
         return is_counted or row.key in self.call.durable
+
+    @functools.cached_property
+    def dead_ids(self) -> set[str]:
+        return {row.id for row, _ in self.thread.dead}
 
     @property
     def has_owned_ids(self) -> bool:

@@ -2,33 +2,42 @@
 
 import enum
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import attrs
 
 from ..._messages.message import ChatMessage
-from ..rows.marks import UNMARKED, Mark
+from ..rows.marks import UNMARKED, Mark, Place, Seen
 from ..rows.row import Row, RowKey
 from .result import SaveResult
+from .standing import Basis, Standing
+
+# A taken row id fails like any passing fault. This many in a row are worth looking into.
+SUSPICIOUS_REFUSALS = 2
 
 
 class Wanted(NamedTuple):
-    """The state that a call must bring the thread to."""
+    """The state that a call must bring the thread to. `home` is its workspace and id."""
 
+    home: tuple[str, str]
     messages: list[ChatMessage]
+    is_a_list: bool = False  # A caller's transcript, which may be stale.
+    basis_of: Callable[[ChatMessage], Basis | None] = lambda _message: None
     repeated: int = 0  # How many of them are the list that was saved last.
     only_appends: bool = False  # They are taken to be new, so they are not searched for.
-    update: bool = False
+    update: bool | None = False
     must_exist: bool = False
     exclusive: bool = False
-    were_held: Collection[str] = ()  # For an exclusive save: seen in the thread earlier.
-    as_loaded: Collection[str] = ()  # Of those, the ones that the caller has not changed.
     seen_last: Collection[RowKey] = ()  # The newest rows when the Store last looked.
-    unfamiliar: bool = False  # The Store has never seen the thread.
     replaces: list[str] | None = None
     removes: Collection[str] = ()
     clears: bool = False
+
+    @property
+    def races(self) -> bool:
+        """Whether only one of several such calls may succeed."""
+        return self.exclusive or bool(self.replaces)
 
     @property
     def named(self) -> list[str]:
@@ -61,14 +70,15 @@ class CatchUp(enum.IntEnum):
 class Progress:
     """What one call has done and seen so far."""
 
-    verify: bool  # Also make sure that deletes have held.
-    confirms: bool  # Read each append back, and rely on no row that a rollback could still take.
+    confirms: bool  # Read each write back, and rely on no row that a rollback could still take.
     owed: CatchUp | None = None  # Nothing is decided until this is done.
     is_current: bool = False  # All of the copy has been checked during this call.
     has_start: bool = False  # The copy of the thread's start is as new as that of its end.
     answered: bool = False
-    alike: set[Row] = attrs.Factory(set)  # Found to hold the caller's message as it is.
+    standings: dict[Row, Standing] = attrs.Factory(dict)
     acknowledged: dict[str, Row] = attrs.Factory(dict)
+    unanswered: dict[str, Mark] = attrs.Factory(dict)  # Sent, with an unknown outcome.
+    dead_on_arrival: set[RowKey] = attrs.Factory(set)
     preceding: list[Row] = attrs.Factory(list)  # The newest rows before its first append.
     # A read also shows rows that are not committed. One is durable if it is seen on both sides of
     # a commit.
@@ -76,17 +86,20 @@ class Progress:
     durable: set[RowKey] = attrs.Factory(set)
     appended: set[str] = attrs.Factory(set)  # Message ids that it stored, or may have.
     updated: set[str] = attrs.Factory(set)
-    based_on: dict[str, RowKey] = attrs.Factory(dict)  # The version that an update is meant for.
     row_ids: set[str] = attrs.Factory(set)
     moving: set[RowKey] = attrs.Factory(set)  # Rows that a repair of the order is to rewrite.
     # By the first message of the refused batch.
     refusals: defaultdict[str, int] = attrs.Factory(lambda: defaultdict(int))
     described: bool = False
     trial: Draft | None = None  # Sent under an owned id, to learn whether the plain one is taken.
-    deleting: set[str] = attrs.Factory(set)  # Message ids, as are the next.
-    gone: set[str] = attrs.Factory(set)
+    first_change: Place | None = None
+    cleared: Seen | None = None  # What its clear takes away, fixed at the first attempt.
+    # For each message that it tried to take out, the first row that was seen to do so.
+    first_marks: dict[str, Row | None] = attrs.Factory(dict)
+    waited_for: set[RowKey] = attrs.Factory(set)
+    may_drop_the_thread: bool = True
+    error: Exception | None = None  # Once it has begun to take its rows back, it goes no further.
     deleted: dict[RowKey, Row] = attrs.Factory(dict)
-    removed: dict[str, None] = attrs.Factory(dict)
 
     def owe(self, read: CatchUp) -> None:
         self.owed = max(self.owed or read, read)
@@ -116,20 +129,34 @@ class Append(NamedTuple):
 
 
 class Delete(NamedTuple):
-    """Delete rows in this order."""
+    """Delete rows in this order. With `error` they are the call's own, and it then raises that."""
+
+    rows: list[Row]
+    error: Exception | None = None
+
+
+class DropThread(NamedTuple):
+    """Delete the thread, if it was this orphan that made it."""
+
+    orphan: Row
+
+
+class Pause(NamedTuple):
+    """Give the writer of these rows time to finish, and read again."""
 
     rows: list[Row]
 
 
-class Stale(NamedTuple):
-    reason: str
+class Refuse(NamedTuple):
+    error: Exception
 
 
 class Done(NamedTuple):
     """`stuck` are rows that should go, but that no request can name."""
 
     result: SaveResult
+    held: list[tuple[ChatMessage, Row]]
     stuck: list[Row]
 
 
-Step = CatchUp | Extend | ReadStart | Commit | Append | Delete | Stale | Done
+Step = CatchUp | Extend | ReadStart | Commit | Append | Delete | DropThread | Pause | Refuse | Done

@@ -1,0 +1,164 @@
+"""The marks that take messages out, and the rows that keep them.
+
+A mark is never dropped, short of a clear. It goes on a message's row where one can take it, so that
+other clients see only messages, and otherwise on a tombstone.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+
+from ..._core.ids import digest
+from ..._messages.message import ChatMessage
+from ..._messages.parts import ControlPart
+from ..rows.marks import Mark, Seen
+from ..rows.ordering import Transcript
+from ..rows.roles import covered_id
+from ..rows.row import Row
+from ..rows.sweeping import is_cleared, was_sent_before
+from .situation import Situation
+from .steps import Draft
+from .versions import next_version
+
+Retires = Mapping[str, tuple[int, int]]
+
+# For one row's marks, and for a message that is written again just to carry some.
+MARK_BYTES = 100_000
+_BYTES_BESIDE_AN_ID = 12
+
+
+def clearing(now: Situation) -> list[Draft]:
+    """Return a clear's tombstone, unless the thread shows that it has taken effect."""
+    thread, through = now.thread, now.call.cleared or _all_seen(now)
+    if thread.cleared and thread.cleared >= through:
+        return []
+    marks = (retirement.by for retirement in thread.retired.values())
+    if any(is_cleared(row, through) for row in thread.rows) or any(
+        was_sent_before(row, through) for row in marks
+    ):
+        name = ["clear", through.time.isoformat(), through.count]
+        return [_tombstone("cleared", name, Mark(seen=through, cleared=through))]
+    return []
+
+
+def _all_seen(now: Situation) -> Seen:
+    """Return what includes every row of a whole copy, and all that their writers had seen."""
+    points = [now.copy.seen]
+    for row in now.copy.rows:
+        points += [Seen(max(row.time, row.place.time), row.index + 1), row.mark.seen or points[0]]
+    if earlier := now.thread.cleared:
+        points.append(Seen(earlier.time, earlier.count + 1))
+    return Seen(max(point.time for point in points), max(point.count for point in points))
+
+
+def stale_summaries(now: Situation) -> list[Row]:
+    """Return the summaries that cover a message which the call changes or takes out."""
+    if (first := now.first_change) is None:
+        return []
+    call, live = now.call, now.thread.live
+    written = call.appended.union(call.updated, (message.id for message, _ in now.updates))
+    found = []
+    for row in now.thread.rows:
+        if row.message and (name := covered_id(row.message)) and row.message_id not in written:
+            if name in live:
+                found += [row] if live[name].place >= first else []
+            elif name in now.thread.retired and row.place > first:
+                found.append(row)
+    return found
+
+
+def retiring(now: Situation, found: list[Draft], victims: list[Row]) -> list[Draft]:
+    """Return the drafts with a mark for the victims, and for those that the victims had marked.
+
+    It is on the last row if the call replaces, so that old messages go only once all new ones are
+    stored. Otherwise it is on the first, so that no summary outlives a change.
+    """
+    retires = {row.message_id: (row.mark.life, row.position) for row in victims}
+    retires = {**retires, **unkept(now.thread, victims)}
+    if not found:
+        last = victims[-1]
+        return _carrying(now, None, retires, victims, ["retires", last.id, last.time.isoformat()])
+    at = len(found) - 1 if now.victims else 0
+    rows = _carrying(now, found[at], retires, victims, None)
+    return found[:at] + rows + found[at + 1 :]
+
+
+def keeping_marks(now: Situation, going: Collection[Row] = ()) -> list[Draft]:
+    """Return rows for the marks that only dead rows have, or `going` ones, or small tombstones."""
+    if not now.thread.retired:
+        return []
+    if retires := unkept(now.thread, going):
+        return _carrying(now, None, retires, going, None)
+    if going or not now.thread.tombstones or (survivor := _survivor(now, going)) is None:
+        return []
+    kept = keepers(now.thread)
+    for tombstone in now.thread.tombstones:
+        retires = {name: one for name, one in tombstone.mark.retires.items() if name in kept}
+        retires = {name: one for name, one in retires.items() if kept[name] is tombstone}
+        if retires and _size(retires) + _size(survivor.mark.retires) <= MARK_BYTES:
+            return _carrying(now, survivor, retires, going, None)
+    return []
+
+
+def keepers(thread: Transcript, going: Collection[Row] = ()) -> dict[str, Row]:
+    """Return for each retired message the row that will keep its mark. A live one comes first."""
+    kept, leaving = {}, set(going)
+    for row in thread.tombstones + thread.rows if thread.retired else ():
+        for name, said in row.mark.retires.items() if row not in leaving else ():
+            if name in thread.retired and said == thread.retired[name][:2]:
+                kept[name] = row
+    return kept
+
+
+def unkept(thread: Transcript, going: Collection[Row]) -> Retires:
+    kept = keepers(thread, going)
+    return {n: (one.life, one.position) for n, one in thread.retired.items() if n not in kept}
+
+
+def _survivor(now: Situation, going: Collection[Row]) -> Draft | None:
+    """Return the last message that stays, written again. The others' order then does not change."""
+    leaving = set(going)
+    row = next((row for row in reversed(now.thread.rows) if row not in leaving), None)
+    # A row that was not written through the spec is known to its writer by the row's own id.
+    if row is None or row.message is None or row.size > MARK_BYTES or row.id == row.message_id:
+        return None
+    return next_version(now, row, row.message, is_copy=True)
+
+
+def _carrying(
+    now: Situation,
+    carrier: Draft | None,
+    retires: Retires,
+    going: Collection[Row],
+    name: list[object] | None,
+) -> list[Draft]:
+    """Return the carrier, or else a survivor, with the marks, and tombstones for what is left."""
+    pieces, found = list(_pieces(retires)), [carrier] if carrier else []
+    carrier = carrier or _survivor(now, going)
+    if carrier and _size(carrier.mark.retires) + _size(pieces[0]) <= MARK_BYTES:
+        mark = carrier.mark._replace(retires={**carrier.mark.retires, **pieces.pop(0)})
+        found = [carrier._replace(mark=mark)]
+    name = name or ["keeps", now.copy.seen.time.isoformat()]
+    return found + [
+        _tombstone("removed", [*name, digest(*piece)], Mark(retires=piece)) for piece in pieces
+    ]
+
+
+def _size(retires: Retires) -> int:
+    return sum(len(name.encode()) + _BYTES_BESIDE_AN_ID for name in retires)
+
+
+def _pieces(retires: Retires) -> Iterator[Retires]:
+    piece: dict[str, tuple[int, int]] = {}
+    size = 0
+    for name, said in retires.items():
+        if (size := size + _size({name: said})) > MARK_BYTES and piece:
+            yield piece
+            piece, size = {}, _size({name: said})
+        piece[name] = said
+    yield piece
+
+
+def _tombstone(kind: str, name: list[object], mark: Mark) -> Draft:
+    """The spec tells other clients to ignore a control part of a kind that they do not know."""
+    part = ControlPart(kind=f"memorylayer_client.{kind}")
+    message = ChatMessage(id=f"tombstone_{digest(*name)}", role="system", content=[part])
+    return Draft(message, name, mark._replace(is_tombstone=True), is_copy=True)

@@ -1,0 +1,72 @@
+"""A replacement: where its messages stand, and which of several wins."""
+
+from ..rows.marks import Place
+from ..rows.roles import is_summary
+from ..rows.row import Row, row_id
+from .situation import Situation
+
+
+def race_name(victims: list[Row]) -> list[object]:
+    """Racers name their first row after the last message that they retire, so one is refused."""
+    last = next((row for row in reversed(victims) if not is_summary(row.message)), victims[-1])
+    return ["instead", last.message_id, last.mark.life, last.place.time.isoformat(), last.position]
+
+
+def unfinished_rival(now: Situation) -> list[Row]:
+    """Return the rows of one that has won the race, but has not stored its last row."""
+    if not (now.wanted.replaces and now.victims):
+        return []
+    own = {message.id for message in now.wanted.messages}
+    taken = row_id(*now.wanted.home, race_name(now.victims), None, now.thread.cleared)
+    first = next((row for row in now.thread.rows if row.id == taken), None)
+    if first is None or first.message_id in own:
+        return []
+    beside = [row for row in now.thread.rows if row.place[:2] == first.place[:2]]
+    room = first.place.tie + 1
+    return [r for r in beside if first.place.tie <= r.place.tie < room and r.time >= first.time]
+
+
+def places_of_the_new(now: Situation) -> dict[str, Place]:
+    """Return places just after the first old message, or after the last new one that is stored."""
+    if not (now.wanted.replaces and now.absent):
+        return {}
+    live = now.thread.live
+    last_held = max((n for n, m in enumerate(now.messages) if m.id in live), default=-1)
+    rows = now.victims[:1] + ([live[now.messages[last_held].id]] if last_held >= 0 else [])
+    if not rows:
+        return {}
+    number = max(now.thread.order[row.message_id] for row in rows)
+    place, going = now.thread.rows[number].place, set(now.victims)
+    following = next((row.place for row in now.thread.rows[number + 1 :] if row not in going), None)
+    room = following.tie - place.tie if following and following[:2] == place[:2] else 1.0
+    new = now.messages[last_held + 1 :]
+    step = room / (len(new) + 1)
+    return {m.id: place._replace(tie=place.tie + step * n) for n, m in enumerate(new, 1)}
+
+
+def why_it_has_lost(now: Situation) -> str:
+    """Return "" unless old messages have gone, and not by this call or one that it repeats."""
+    call, new = now.call, {message.id for message in now.wanted.messages}
+    old = [name for name in now.wanted.replaces or () if name not in new]
+    missing = next((name for name in old if name not in now.thread.live), None)
+    if missing is None:
+        return ""
+    firsts = [call.first_marks.get(name) for name in old]
+    came_second = all(row and row.message_id not in new for row in firsts) and not now.gone
+    if _has_left_its_mark(now, set(old)) and not (came_second and call.appended):
+        return ""
+    return f"message {missing!r} is no longer in it, so nothing was stored in its place"
+
+
+def _has_left_its_mark(now: Situation, old: set[str]) -> bool:
+    call, differing = now.call, {message.id for message, _, _ in now.differing}
+    if not (now.absent or now.gone or differing or call.appended):
+        return True
+    if any(m.id in call.acknowledged and m.id in now.thread.retired for m in now.gone):
+        return True  # Its own messages have been replaced in turn.
+    return any(
+        not old.isdisjoint(row.mark.retires)
+        for message, row in now.held
+        if message.id not in differing
+        and (message is now.messages[-1] or message.id in call.appended | call.updated)
+    )

@@ -1,0 +1,87 @@
+"""How one of the caller's messages stands against the thread's: who has changed it, if anyone."""
+
+import enum
+from collections.abc import Collection
+from operator import attrgetter
+from typing import NamedTuple
+
+from ..._messages.message import ChatMessage
+from ..._messages.parts import ApprovalRequestPart, Part, ToolCallPart
+from ..read.origins import Origins
+from ..rows.codec import as_stored
+from ..rows.revisions import Revision, content_hash, read_revision
+
+_role_and_content = attrgetter("role", "content")
+all_that_it_says = attrgetter("id", "role", "content", "meta", "ref")
+
+
+class Standing(enum.Enum):
+    SAME = enum.auto()
+    SIMILAR = enum.auto()  # Nothing is known of it, and only `meta` or `ref` differs.
+    DIFFERENT = enum.auto()  # Nothing is known of it.
+    OUTDATED = enum.auto()  # Only others have changed it.
+    CHANGED = enum.auto()  # Only the caller has.
+    CONFLICT = enum.auto()  # Both have.
+
+
+class Basis(NamedTuple):
+    """What a message was when the caller last had it from the thread, or saved it."""
+
+    revision: Revision
+    is_loaded: bool
+    saved_as: Collection[bytes] = ()  # What this very object has held at earlier saves.
+
+    def is_changed(self, message: ChatMessage) -> bool:
+        return content_hash(as_stored(message)) not in (self.revision.content, *self.saved_as)
+
+
+def basis_of(scope: str, origins: Origins, message: ChatMessage) -> Basis | None:
+    """Return None for a message that is not known ever to have been in this thread."""
+    if revision := read_revision(message, scope):
+        return Basis(revision, is_loaded=True)
+    if not (versions := origins.of(message)):
+        return None
+    saved_as = [one.revision.content for one in versions if one.message() is message]
+    return Basis(versions[-1].revision, False, saved_as)
+
+
+def is_same(a: ChatMessage, b: ChatMessage, *, exactly: bool = False) -> bool:
+    """Whether both have the same role and content, and with `exactly` also `meta` and `ref`."""
+    compared = all_that_it_says if exactly else _role_and_content
+    return bool(compared(a) == compared(b) or compared(as_stored(a)) == compared(as_stored(b)))
+
+
+def standing_of(message: ChatMessage, stored: ChatMessage | None, basis: Basis | None) -> Standing:
+    """`stored` is None if its row cannot be read."""
+    if stored is None:
+        return Standing.OUTDATED if basis and not basis.is_changed(message) else Standing.SIMILAR
+    if is_same(message, stored, exactly=True):
+        return Standing.SAME
+    if basis is None:
+        return Standing.SIMILAR if is_same(message, stored) else Standing.DIFFERENT
+    if not basis.is_changed(message):
+        return Standing.OUTDATED
+    if content_hash(stored) == basis.revision.content or _goes_on_from(message, stored, basis):
+        return Standing.CHANGED
+    return Standing.CONFLICT
+
+
+def _goes_on_from(message: ChatMessage, stored: ChatMessage, basis: Basis) -> bool:
+    """Whether the stored message is an earlier stage of this one, so that no change is undone.
+
+    A browser keeps one revision while a reply goes through approvals, and is saved after each.
+    """
+    if (message.role, message.meta, message.ref) != (stored.role, stored.meta, stored.ref):
+        return False
+    parts = iter(message.content)
+    return len(stored.content) >= basis.revision.parts and all(
+        any(_is_a_stage_of(part, earlier) for part in parts) for earlier in stored.content
+    )
+
+
+def _is_a_stage_of(part: Part, earlier: Part) -> bool:
+    if isinstance(part, ApprovalRequestPart) and isinstance(earlier, ApprovalRequestPart):
+        return part == earlier or (part.id, "pending") == (earlier.id, earlier.status)
+    if isinstance(part, ToolCallPart) and isinstance(earlier, ToolCallPart):
+        return (part.id, part.name, part.args) == (earlier.id, earlier.name, earlier.args)
+    return part == earlier

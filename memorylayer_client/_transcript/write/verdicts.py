@@ -1,0 +1,97 @@
+"""Whether a write may go on, or has been overtaken by what others did."""
+
+from ..._errors import MemoryLayerError, StaleHistoryError
+from ..._messages.message import ChatMessage
+from ..rows.row import Row
+from .exclusive import why_it_lacks_its_turn
+from .replacing import why_it_has_lost
+from .situation import Situation
+from .standing import Standing
+
+_STORE_ANEW = "append_messages stores messages anew"
+
+
+def objection(now: Situation) -> MemoryLayerError | ValueError | None:
+    """Return the error that the call must end with, if the copy is current."""
+    wanted, thread_id = now.wanted, now.wanted.home[1]
+    if wanted.must_exist and not now.held:
+        return StaleHistoryError(thread_id, f"it has no message {wanted.messages[0].id!r}")
+    reason = _why_it_may_undo_a_removal(now)
+    if wanted.replaces:
+        reason = reason or why_it_has_lost(now)
+    if wanted.is_a_list:
+        reason = reason or _why_the_list_has_no_place(now) or _conflict(now)
+    if wanted.exclusive:
+        reason = reason or why_it_lacks_its_turn(now)
+    if reason:
+        return StaleHistoryError(thread_id, reason)
+    changed = [message.id for message, _, how in now.differing if how is Standing.CHANGED]
+    if changed and wanted.update is None:
+        return ValueError(
+            f"thread {thread_id!r}: you have changed message {changed[0]!r:.80}, so nothing was "
+            "saved; pass update=True to store changes, or update=False to save only what is new"
+        )
+    return None
+
+
+def own_rows(now: Situation) -> list[Row]:
+    """Return the rows to take back before the call raises: those that it is sure to have added."""
+    call, found = now.call, []
+    for message, row in now.held:
+        if message.id in call.appended:
+            own, sent = call.acknowledged.get(message.id), call.unanswered.get(message.id)
+            is_acknowledged = own is not None and own.place == row.place
+            if is_acknowledged or (sent and row.id in call.row_ids and sent.seen == row.mark.seen):
+                found.append(row)
+    return found
+
+
+def _why_it_may_undo_a_removal(now: Situation) -> str:
+    """An append whose reply was lost may have been stored, shown and deleted since."""
+    call, cleared = now.call, now.thread.cleared
+    for message in now.absent if call.unanswered else ():
+        if (sent := call.unanswered.get(message.id)) and sent.seen:
+            was_cleared = cleared and cleared != sent.cleared and cleared.count > sent.seen.count
+            if was_cleared or (sent.seen.count and not now.copy.exists):
+                verb = "cleared" if was_cleared else "deleted"
+                return f"it was {verb} while {message.id!r} was on its way ({_STORE_ANEW})"
+    return ""
+
+
+def _why_the_list_has_no_place(now: Situation) -> str:
+    gone = [message for message in now.gone if message.id not in now.call.appended]
+    if not gone:
+        return ""
+    if not now.has_a_foothold and not _came_first(now, gone):
+        what = "it has been deleted" if not now.copy.exists else "it has been cleared of them"
+        return f"your list has messages that were stored in it, and {what} ({_STORE_ANEW})"
+    latest = {row.index: row.time for row in reversed(now.copy.rows)}
+    for message in gone:
+        if message.id not in now.thread.retired and (basis := now.wanted.basis_of(message)):
+            time, position, _ = basis.revision.place
+            # A delete never frees an index.
+            if position >= now.copy.count or latest.get(position, time) > time:
+                return (
+                    f"it has gone back to before message {message.id!r}, as when the database is "
+                    f"restored from a backup ({_STORE_ANEW})"
+                )
+    return ""
+
+
+def _came_first(now: Situation, gone: list[ChatMessage]) -> bool:
+    """Whether this call's rows were stored before the messages were taken out."""
+    own = min((row.index for row in own_rows(now)), default=None)
+    marks = [now.thread.retired.get(message.id) for message in gone]
+    return own is not None and all(
+        mark and mark.by.mark.seen and mark.by.mark.seen.count > own for mark in marks
+    )
+
+
+def _conflict(now: Situation) -> str:
+    for message, _, how in now.differing if now.wanted.update is not False else ():
+        if how is Standing.CONFLICT:
+            return (
+                f"you have changed message {message.id!r}, and so has another write since you got "
+                "it (update_message overwrites that, and update=False leaves it)"
+            )
+    return ""

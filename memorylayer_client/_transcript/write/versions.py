@@ -1,0 +1,28 @@
+"""The draft of a message's first row, and of each later one."""
+
+from ..._messages.message import ChatMessage
+from ..rows.marks import Mark, Place
+from ..rows.row import Row
+from .situation import Situation
+from .steps import Draft
+
+
+def first_version(now: Situation, message: ChatMessage, place: Place | None, owned: bool) -> Draft:
+    if retirement := now.thread.retired.get(message.id):
+        life, time = retirement.life, retirement.by.time.isoformat()
+        return Draft(message, ["revives", message.id, life, time], Mark(life + 1, place=place))
+    return Draft(message, message.id, Mark(place=place), owned=owned)
+
+
+def next_version(
+    now: Situation,
+    row: Row,
+    message: ChatMessage,
+    place: Place | None = None,
+    *,
+    is_copy: bool = False,
+) -> Draft:
+    retires = {name: said for name, said in row.mark.retires.items() if name in now.thread.retired}
+    mark = Mark(row.mark.life, row.mark.version + 1, place or row.place, row.index, retires)
+    # Those who race to supersede one row derive the same id, so the server takes one at a time.
+    return Draft(message, ["over", row.id, row.time.isoformat()], mark, row, is_copy=is_copy)
