@@ -1,5 +1,6 @@
 """What must be true of a schedule's calls and of the thread that they leave, as a plain list."""
 
+import functools
 import json
 import math
 from collections import Counter
@@ -8,6 +9,9 @@ from itertools import chain, combinations, pairwise
 
 SAVES = ("save", "append", "save_update", "exclusive", "replace")
 UPDATES = ("update", "save_update", "replace")
+DELIBERATE = ("append", "replace")  # They store a removed message anew.
+REFILL = False
+REFUSALS = ("StaleHistoryError", "ValueError")
 
 
 def ids(messages):
@@ -80,11 +84,12 @@ async def readers_agree(schedule, user, store, final):
 
 async def tidy(schedule, user):
     store = schedule.new_store("tidier", user, window=None)
-    await store.save_history("t", await store.load_history("t"))
+    await store.load_history("t")
+    await store.remove_messages("t", ["none"])
 
 
 async def one_row_each(schedule, user, final):
-    """Other clients see each message once: at once if all went well, or else after one save."""
+    """Other clients see each message once: at once if all went well, or else after one write."""
     calls = [call for call in schedule.calls if call.kind != "load"]
     in_turn = all(a.ended <= b.started and a.store == b.store for a, b in pairwise(calls))
     failed = any(call.outcome != "ok" for call in calls)
@@ -97,7 +102,9 @@ async def one_row_each(schedule, user, final):
         await tidy(schedule, user)
     rows = [row.json for row in schedule.network.model.rows_of((user, "t"))]
     stored = Counter(row["content"][0]["text"] for row in rows)
-    is_wrong = final and stored != Counter(message.text for message in final)
+    if not final:
+        del stored[None]  # Tombstones, which no message has taken over.
+    is_wrong = stored != Counter(message.text for message in final)
     return [f"the rows of {user} are {stored}, for {ids(final)}"] if is_wrong else []
 
 
@@ -114,6 +121,7 @@ class History:
         for exchange in schedule.network.exchanges:
             if exchange.call in self.writes and exchange.request.method != "GET":
                 self.writes[exchange.call].append(exchange)
+        self.sent = functools.cache(self._sent)
         self.moved_at = dict(sorted(self.moves())) if schedule.skew else {}
 
     def problems(self):
@@ -122,6 +130,11 @@ class History:
                 yield from self.kept_in_order(call)
             if call.outcome == "ok" and call.kind in UPDATES:
                 yield from self.updated(call)
+            if call.outcome == "ok":
+                yield from self.stays_gone(call)
+                yield from self.summaries_go(call)
+            if call.outcome in REFUSALS:
+                yield from self.refused(call)
             if check := getattr(self, f"after_{call.kind}", None):
                 yield from check(call)
         for message in self.final.values():
@@ -132,64 +145,61 @@ class History:
         """When the last of its writes landed, which may be long after it ended."""
         return max([call.ended, *(exchange.ended for exchange in self.writes[call])])
 
-    def takes_out(self, call, name):
-        if call.kind == "exclusive":  # It takes its own rows back if it finds that it has lost.
-            deletes = [e for e in self.writes[call] if e.request.path.split("/")[-1][:2] == "ml"]
-            return call.outcome != "ok" and bool(deletes) and name in ids(call.messages)
-        named = call.kind in ("remove", "replace") and name in call.names
-        return named or call.kind in ("clear", "delete")
+    def takes_back(self, call, name):
+        """A call that finds that it has lost deletes the rows that it has added."""
+        deletes = [e for e in self.writes[call] if e.request.method == "DELETE"]
+        deletes = [e for e in deletes if e.request.path.split("/")[-1] != "commit"]
+        may_lose = call.kind in ("save", "save_update", "exclusive", "replace")
+        return may_lose and call.outcome != "ok" and deletes and name in self.sent(call)
 
-    def may_be_gone(self, name, since, store=None):
+    def takes_out(self, call, name):
+        if call.kind in ("remove", "replace") and name in call.names:
+            return True
+        if name.startswith("summary") and call.kind in (*UPDATES, "remove", "compact"):
+            return True
+        return call.kind in ("clear", "delete") or self.takes_back(call, name)
+
+    def may_be_gone(self, name, since):
         """Whether someone asked for the message to go, with effect after that time.
 
-        A Store must outlive its own late DELETE of a row. It cannot know of another Store's, and
-        nothing outlives a late DELETE of the thread.
+        What is left of a removal that has succeeded does no harm. Nothing outlives a late DELETE of
+        the thread.
         """
-        takers = [call for call in self.calls if self.takes_out(call, name)]
-        for call in takers:
-            own = call.store == store and call.kind in ("remove", "clear")
-            if (call.ended if own else self.last_effect(call)) > since:
+        for call in self.calls:
+            is_over = call.outcome == "ok" and call.kind != "delete"
+            if self.takes_out(call, name) and since < (
+                call.ended if is_over else self.last_effect(call)
+            ):
                 return True
-        # Once a message has been taken out, another's tidying can hit its row id again, and an
-        # update of the old one can still arrive.
-        for call, exchanges in self.writes.items() if takers else ():
-            for exchange in exchanges:
-                tidied = exchange.reply.status == 204 and exchange.sender != store
-                body = exchange.request.body
-                updated = call.started < since and b"_mark" in body and f'"{name}"'.encode() in body
-                if exchange.ended > since and (tidied or updated):
-                    return True
         return False
 
     def undisturbed(self, name):
         return not self.may_be_gone(name, -1)
 
+    def sent_rows(self, call):
+        bodies = (json.loads(e.request.body or "{}") for e in self.writes[call])
+        return [row["metadata"]["scitrera"] for body in bodies for row in body.get("messages", ())]
+
+    def _sent(self, call):
+        return {row["message_id"] for row in self.sent_rows(call)}
+
     def reported(self, call):
         """The messages that a call vouches for, and that nobody has taken out since."""
-        replaced = getattr(call.result, "replaced", ())
         for name in ids(call.messages):
-            # A warm Store does not see what others have deleted, or what their late requests did.
-            fresh = call.cold or name in call.result.appended or call.kind == "append"
-            if name in replaced:
-                continue
-            if self.undisturbed(name) or (
-                fresh and not self.may_be_gone(name, call.started, call.store)
+            # A take-back leaves no mark, and a Store does not read back to what it has saved.
+            is_unseen = name not in call.result.appended and any(
+                self.takes_back(other, name) for other in self.calls
+            )
+            if not (
+                name in call.result.replaced or is_unseen or self.may_be_gone(name, call.started)
             ):
                 yield name
 
-    def was_replaced(self, name):
-        return any(call.kind == "replace" and name in call.names for call in self.calls)
-
     def kept_in_order(self, call):
-        for name in getattr(call.result, "replaced", ()):
-            if not self.was_replaced(name):
-                yield f"{call.store} was told that {name} had been replaced"
-        # A call that does not read that far back cannot tell that an id was replaced earlier.
-        unchecked = ids(call.messages) if call.kind == "append" else call.result.appended
-        unchecked = [
-            name for name in unchecked if call.kind != "replace" and self.was_replaced(name)
-        ]
-        names = [name for name in self.reported(call) if name not in unchecked]
+        for name in call.result.replaced:
+            if self.undisturbed(name) and not self.was_never_confirmed(name, call):
+                yield f"{call.store} was told that {name} had been taken out"
+        names = list(self.reported(call))
         if lost := [name for name in names if name not in self.final]:
             yield f"{call.store} saved {lost} at {call.started:.4f}, and they are lost"
         misplaced = getattr(call.result, "misplaced", ())
@@ -243,51 +253,125 @@ class History:
         said = b"".join(e.request.body + e.reply.body for e in self.exchanges if e.call in since)
         return bool(adds) and self.rows[name]["id"].encode() not in said
 
+    def was_never_confirmed(self, name, call):
+        """A load can show a row that is then rolled back. Its own writer stores it again."""
+        return self.rolls_back and not self.was_saved_before(name, call)
+
+    def changes(self, call):
+        """The messages that a call may write over stored ones. A stale list changes none."""
+        if call.kind == "save_update":
+            return [m for m in call.messages if m.id not in call.known or m.text in call.edits]
+        return call.messages if call.kind in UPDATES else []
+
     def updated(self, call):
-        """The text is this call's, or that of a write that did not end before this one began."""
+        """The text is this call's, or that of a change that did not end before this one began."""
         for message in call.messages:
-            looked = call.cold or call.kind != "save_update" or message.id in call.result.updated
-            if looked and message.id in self.final and self.undisturbed(message.id):
+            is_change = call.kind != "save_update" or message.id in call.result.updated
+            is_change |= message.text in call.edits
+            if is_change and message.id in self.final and self.undisturbed(message.id):
                 rivals = [c for c in self.calls if self.last_effect(c) >= call.started]
-                texts = [m.text for c in rivals if c.kind in UPDATES for m in c.messages]
-                if self.final[message.id].text not in texts:
+                texts = [m.text for c in rivals for m in self.changes(c)]
+                if self.final[message.id].text not in [message.text, *texts]:
                     yield f"the update to {message.text} at {call.started:.4f} is lost"
 
-    def may_be_back(self, name, since, kinds=(*SAVES, "update")):
-        return any(
-            call.kind in kinds
-            and self.last_effect(call) > since
-            # A write with a mark to carry may copy the thread's last message.
-            and (name in ids(call.messages) or call.kind == "replace")
-            for call in self.calls
-        )
+    def taken_out_by(self, call):
+        """The messages that were surely stored before the call, and that it was to take out."""
+        if call.kind in ("clear", "delete"):
+            names = {name for other in self.calls for name in ids(other.messages)}
+        elif call.kind in ("remove", "replace"):
+            names = set(call.names) - set(ids(call.messages))
+        else:
+            return []
+        return [name for name in sorted(names) if self.was_saved_before(name, call)]
 
-    def after_remove(self, call):
-        for name in call.names if call.outcome == "ok" else ():
-            explained = self.may_be_back(name, call.started) or self.was_replaced(name)
-            if name in self.final and not explained:
-                yield f"{name} was removed at {call.started:.4f}, and is there"
+    def stays_gone(self, call):
+        """No later load has them, unless someone has stored them anew."""
+        loads = [c for c in self.calls if c.kind == "load" and c.outcome == "ok"]
+        shown = {name for c in loads if c.started > call.ended for name in ids(c.result)}
+        for name in self.taken_out_by(call):
+            if (name in shown or name in self.final) and not self.may_be_back(name, call):
+                yield f"{name} is back after the {call.kind} at {call.started:.4f}"
 
-    def after_clear(self, call):
-        for name, message in self.final.items() if call.outcome == "ok" else ():
-            if message.role == "user" and not self.may_be_back(name, call.started):
-                yield f"{name} outlived the clear at {call.started:.4f}"
+    def may_be_back(self, name, removal):
+        """Whether a call has stored it on purpose, or could not know that it had ever been."""
+        wipes = [call for call in self.calls if call.kind in ("clear", "delete")]
+        for call in self.calls:
+            if name not in self.sent(call):
+                continue
+            if name in ids(call.messages) and call.kind in SAVES:
+                is_new = name not in call.known and (wipes or self.was_taken_back(name))
+                if call.kind in DELIBERATE or is_new:
+                    # One that failed may yet take effect, if the message had gone before it.
+                    is_open = call.outcome != "ok" and self.had_gone_before(name, call, removal)
+                    if (self.last_effect(call) if is_open else call.ended) > removal.started:
+                        return True
+            if self.is_unrecognisable(call, name):
+                return True
+        return False
+
+    def was_taken_back(self, name):
+        return any(self.takes_back(call, name) for call in self.calls)
+
+    def had_gone_before(self, name, call, removal):
+        others = [one for one in self.calls if one is not removal and one.started < removal.ended]
+        return any(self.takes_out(one, name) for one in others)
+
+    def is_unrecognisable(self, call, name):
+        """Whether it landed after a thread's delete, and nothing on the server can show that.
+
+        It was the thread's first append, or else the new thread has a clock that is behind or
+        has changed its first message.
+        """
+        deletes = [e for c in self.calls if c.kind == "delete" for e in self.writes[c]]
+        for exchange in self.writes[call]:
+            rows = json.loads(exchange.request.body or "{}").get("messages", ())
+            own = [row["metadata"]["scitrera"] for row in rows]
+            if any(row["message_id"] == name for row in own) and any(
+                call.started < delete.ended and delete.began < exchange.ended for delete in deletes
+            ):
+                if not own[0]["memorylayer_client_mark"]["seen"][1]:
+                    return True
+                stored = json.loads(exchange.reply.body).get("messages")
+                if not stored or stored[0]["message_index"]:
+                    return REFILL
+        return False
+
+    def summaries_go(self, call):
+        """A summary that was stored before the call does not outlive a change to what it covers."""
+        changed = [*getattr(call.result, "updated", ()), *self.taken_out_by(call)]
+        compacts = [c for c in self.calls if c.kind == "compact"]
+        is_earlier = all(c.outcome == "ok" and c.ended < call.started for c in compacts)
+        for summary in self.final.values() if is_earlier else ():
+            if through := summary.meta.get("summary_through"):
+                last = self.order.get(through, -1)
+                for name in changed:
+                    is_covered = name == through or self.order.get(name, math.inf) <= last
+                    is_stored_again = any(summary.id in ids(c.messages) for c in self.calls)
+                    if is_covered and self.is_calm([]) and not (
+                        is_stored_again or name.startswith("summary") or self.may_be_back(name, call)
+                    ):
+                        yield f"a summary of {name} outlived the {call.kind} at {call.started:.4f}"
+
+    def refused(self, call):
+        """It has stored nothing, and had a reason."""
+        for name in ids(call.messages):
+            others = [c for c in self.calls if c is not call and name in ids(c.messages)]
+            is_settled = not any(exchange.doubtful for exchange in self.writes[call])
+            if name in self.final and name in self.sent(call) and is_settled and not others:
+                yield f"{call.store} was refused at {call.started:.4f}, and yet stored {name}"
+        others = [c for c in self.calls if c is not call and c.kind not in ("load", "save", "append")]
+        if call.kind in ("save", "append") and not (others or self.rolls_back):
+            yield f"{call.store} was refused at {call.started:.4f} without a reason"
 
     def after_replace(self, call):
         new = ids(call.messages)
         old = [name for name in call.names if name not in new]
-        others = [one for one in self.calls if one.kind in ("remove", "clear", "delete")]
-        # With no message left to carry its mark, a replacement is a removal.
-        for one in self.calls:
-            replies = {exchange.reply.status for exchange in self.writes[one]}
-            others += [one] * (
-                one.kind == "replace" and not one.messages and 201 not in replies and 204 in replies
-            )
-        if call.outcome == "ok" and new and not others:
-            for name in old:
-                revived = any(c.kind == "replace" and name in ids(c.messages) for c in self.calls)
-                if name in self.final and not revived and self.was_saved_before(name, call):
-                    yield f"{name} was replaced at {call.started:.4f}, and is back"
+        for other in self.calls if call.outcome == "ok" and old and new else ():
+            if other.kind == "replace" and other.outcome == "ok" and other.names == call.names:
+                both = [*call.result.appended[:1], *other.result.appended[:1]]
+                is_a_race = len(set(both)) == 2 and set(new).isdisjoint(ids(other.messages))
+                if is_a_race and not any(self.was_stored_again(name) for name in old):
+                    yield f"{both} both replaced {old}"
         if not self.rolls_back and any(self.undisturbed(n) and n not in self.final for n in new):
             for name in old:
                 takers = [one for one in self.calls if self.takes_out(one, name)]
@@ -298,8 +382,16 @@ class History:
                 ):
                     yield f"{name} went before {new} were stored"
 
+    def was_stored_again(self, name):
+        takers = [call.started for call in self.calls if self.takes_out(call, name)]
+        return any(
+            name in self.sent(call) and name in ids(call.messages) and call.ended > min(takers)
+            for call in self.calls
+        )
+
     def was_saved_before(self, name, call):
         saves = [one for one in self.calls if one.kind in SAVES and one.outcome == "ok"]
+        saves = [one for one in saves if name not in one.result.replaced]
         return any(one.ended < call.started and name in ids(one.messages) for one in saves)
 
     def after_exclusive(self, call):
@@ -339,6 +431,7 @@ class History:
             for one in self.calls
             if one.kind in SAVES and one.outcome == "ok" and one.ended < call.started
             for name in ids(one.messages)
+            if name not in one.result.replaced
             if name in self.final and self.undisturbed(name)
             if not self.was_on_its_way(name, call.started)
         }

@@ -18,8 +18,8 @@ from tests.simulator.followers import Followers
 from tests.simulator.model import EPOCH
 from tests.simulator.network import Network
 
-GROWING = {"save": 10, "append": 3, "load": 3, "restart": 1}
-REMOVING = {"remove": 2, "clear": 0.6, "delete": 0.6}
+GROWING = {"save": 10, "append": 3, "load": 3, "restart": 1, "json": 1.5}
+REMOVING = {"remove": 2, "clear": 0.6, "delete": 0.6, "append_again": 0.4}
 CHANGING = {
     "update": 2,
     "save_update": 1,
@@ -59,17 +59,19 @@ class Call:
     ended: float = 0.0
     outcome: str = "cancelled"  # Or "ok", or the error's class.
     result: object = None
-    cold: bool = False  # The Store's first call.
+    known: frozenset = frozenset()  # The ids that have a revision, or that its Store has added.
+    edits: frozenset = frozenset()  # The texts that the worker has written, and not yet saved.
 
 
 class Worker:
     def __init__(self, schedule, name, user):
         self.schedule, self.chance, self.name, self.user = schedule, schedule.chance, name, user
         self.transcript, self.replaced, self.lives = [], [], count()
+        self.removed, self.edits = [], set()
         self.restart()
 
     def restart(self):
-        self.store_name, self.cold = f"{self.name}.{next(self.lives)}", True
+        self.store_name, self.added = f"{self.name}.{next(self.lives)}", set()
         self.store = self.schedule.new_store(self.store_name, self.user)
 
     async def work(self, steps):
@@ -83,7 +85,8 @@ class Worker:
         """Make a call, and mostly repeat it after a failure, perhaps as a restarted worker."""
         while True:
             call = Call(kind, self.user, self.store_name, list(messages), list(names))
-            call.started, call.cold, self.cold = trio.current_time(), self.cold, False
+            call.started, call.edits = trio.current_time(), frozenset(self.edits)
+            call.known = frozenset(m.id for m in messages if m.revision or m.id in self.added)
             self.schedule.calls.append(call)
             self.schedule.network.calls[trio.lowlevel.current_task()] = call
             self.schedule.log(self.store_name, "CALLS", kind, [m.text for m in messages], names)
@@ -92,12 +95,16 @@ class Worker:
                 try:
                     call.result = await getattr(self.store, method)("t", *args, **options)
                     call.outcome = "ok"
-                except MemoryLayerError as error:
+                except (MemoryLayerError, ValueError) as error:
+                    assert isinstance(error, MemoryLayerError) or "update=True" in str(error)
                     call.outcome, call.result = type(error).__name__, error
             call.ended = trio.current_time()
             shown = [m.text for m in call.result] if kind == "load" and call.outcome == "ok" else 0
             self.schedule.log(self.store_name, "ENDS", kind, call.outcome, shown or call.result)
-            if call.outcome in ("ok", "StaleHistoryError") or self.chance.random() < 0.2:
+            self.added.update(getattr(call.result, "appended", ()))
+            if call.outcome == "ok" and kind in checks.UPDATES:
+                self.edits.difference_update(message.text for message in messages)
+            if call.outcome in ("ok", *checks.REFUSALS) or self.chance.random() < 0.2:
                 return call
             if self.chance.random() < 0.3:
                 self.restart()
@@ -118,6 +125,7 @@ class Worker:
 
     def edited(self, message):
         text = f"{message.id}/{self.user}/v{next(self.schedule.numbers[self.user])}"
+        self.edits.add(text)
         return attrs.evolve(message, content=text)
 
     def some(self):
@@ -127,10 +135,25 @@ class Worker:
     async def do_restart(self):
         self.restart()
 
+    async def do_json(self):
+        """The list goes through a queue, perhaps to another process."""
+        text = json.dumps([message.to_dict() for message in self.transcript])
+        self.transcript = list(map(ChatMessage.from_dict, json.loads(text)))
+        if self.chance.random() < 0.5:
+            self.restart()
+
     async def do_save(self, kind="save", **options):
         self.transcript = self.transcript + self.new()
         messages = self.transcript[-self.chance.choice([1000, 1000, 8]) :]
-        return await self.call(kind, "save_history", messages, messages=messages, **options)
+        call = await self.call(kind, "save_history", messages, messages=messages, **options)
+        if call.outcome in checks.REFUSALS and self.chance.random() < 0.7:
+            await self.do_load()
+        return call
+
+    async def do_append_again(self):
+        again = self.removed[-1:]
+        self.transcript = [m for m in self.transcript if m.id not in checks.ids(again)] + again
+        await self.call("append", "append_messages", again, messages=again)
 
     async def do_append(self):
         new = self.new()
@@ -144,9 +167,10 @@ class Worker:
             self.transcript = list(call.result)
 
     async def do_remove(self):
-        names = [message.id for message in self.some()]
+        self.removed = self.some()
+        names = checks.ids(self.removed)
         await self.call("remove", "remove_messages", names, names=names)
-        if self.chance.random() < 0.7:
+        if self.chance.random() < 0.5:
             self.transcript = [message for message in self.transcript if message.id not in names]
 
     async def do_clear(self, kind="clear", method="delete_history"):
@@ -183,12 +207,13 @@ class Worker:
 
     async def do_exclusive(self):
         await self.do_load()
-        if (await self.do_save("exclusive", exclusive=True)).outcome != "ok":
+        if (await self.do_save("exclusive", exclusive=True)).outcome not in ("ok", *checks.REFUSALS):
             await self.do_load()
 
     async def do_compact(self):
         for message in self.some():
-            await self.call("compact", "compact", f"summary/{self.user}", through=message.id)
+            text = f"summary/{self.user}"
+            await self.call("compact", "compact", text, names=[message.id], through=message.id)
 
 
 class Schedule:
@@ -206,11 +231,11 @@ class Schedule:
         faults = ["drop", "unanswered", "late", "500"]
         self.odds = {name: chance.choice([0, 0.03, 0.08]) for name in faults}
         self.odds["rollback"] = chance.choice([0, 0, 0.03])
-        self.verify = bool(self.odds["rollback"]) or chance.random() < 0.1
-        self.skew = 0.0
+        self.verify, self.skew = True, 0.0
         if edition == "postgresql":
             # From less than one request's time to more than the whole schedule's.
             self.odds["rollback"], self.skew = 0, chance.choice([0, 0, 0.001, 0.01, -0.05, 1])
+            self.verify = chance.random() < 0.7
 
     def log(self, *words):
         assert len(self.trace) < 2 * MAX_REQUESTS, "the requests do not end"
@@ -278,7 +303,7 @@ def _short(word):
     data = json.loads(word or "{}")
     rows = [
         f"{row.get('message_index', '')}:{row.get('created_at', '')[17:-1]}:{row['id'][:9]}:"
-        + row["content"][0]["text"]
+        + (row["content"][0].get("text") or "tombstone")
         + _short_mark(row["metadata"]["scitrera"].get("memorylayer_client_mark", {}))
         for row in data.get("messages", ())
     ]
@@ -288,4 +313,5 @@ def _short(word):
 
 def _short_mark(mark):
     said = {key: value for key, value in mark.items() if key not in ("format", "row") and value}
+    said["seen"] = said.get("seen", ())[:2]
     return str(said or "").replace("2026-01-01T00:00:", "").replace("+00:00", "")

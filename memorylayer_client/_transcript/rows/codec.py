@@ -23,7 +23,7 @@ _SPECS_KEYS = ("schema_version", "message_id", "created_at", "addr", "ref")
 # and the hints of `exact.py`.
 _EXTRA, _ADDED_ORIGIN = "extra_fields", "added_app_workspace"
 _MARK, _HINTS = "memorylayer_client_mark", "memorylayer_client_exact"
-_RESERVED = {*_SPECS_KEYS, _EXTRA, _ADDED_ORIGIN, _MARK}
+_RESERVED = {*_SPECS_KEYS, _EXTRA, _ADDED_ORIGIN}
 _FIELDS = field_types(ChatMessage).keys()
 _BLANK = os.urandom(16).hex()  # Stands for a mark that is filled in later.
 
@@ -97,8 +97,9 @@ def _metadata(data: dict[str, Any], origin: str | None, mark: object) -> dict[st
     callers = meta.get(_NAMESPACE, {})
     if not isinstance(callers, dict) or not _RESERVED.isdisjoint(callers):
         raise ValueError(f"meta[{_NAMESPACE!r}] must be a dict without {sorted(_RESERVED)}")
-    # A message that another client read from one of our rows has that row's hints.
+    # A message that another client read from one of our rows has that row's hints and mark.
     callers.pop(_HINTS, None)
+    callers.pop(_MARK, None)
     own = {**callers, "message_id": data["id"]}
     own |= {name: data[name] for name in ("schema_version", "created_at") if name in data}
     if "ref" in data:
