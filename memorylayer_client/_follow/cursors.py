@@ -14,8 +14,7 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from .._transcript.rows.marks import EPOCH, Place
-from .._transcript.rows.ordering import CLOCK_SLACK
+from .._transcript.rows.marks import CLOCK_SLACK, EPOCH, Place
 from .view import Note, Stamp, View, tag
 
 RECENT_MESSAGES = 4

@@ -9,7 +9,7 @@ from .._transcript.read.listing import MAX_PAGE
 from .._transcript.read.reader import LIGHT_BYTES, probe_bytes
 from .._transcript.read.source import Source
 from .._transcript.read.window import need_for_window
-from .._transcript.rows.ordering import CLOCK_SLACK
+from .._transcript.rows.marks import CLOCK_SLACK
 from .hub import Hub, ThreadPoller
 from .polling import Pace
 from .view import View

@@ -14,8 +14,8 @@ import attrs
 from .._core.ids import digest
 from .._messages.message import ChatMessage
 from .._transcript.read.copy import Copy
-from .._transcript.rows.marks import EPOCH, Place
-from .._transcript.rows.ordering import CLOCK_SLACK, by_index, is_regular
+from .._transcript.rows.marks import CLOCK_SLACK, EPOCH, Place
+from .._transcript.rows.ordering import by_index, is_regular
 from .._transcript.rows.row import Row, RowKey
 
 Stamp = tuple[datetime, int]

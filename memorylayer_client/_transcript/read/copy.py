@@ -13,8 +13,8 @@ from typing import NamedTuple, Self
 
 import attrs
 
-from ..rows.marks import EPOCH, Place, Seen
-from ..rows.ordering import CLOCK_SLACK, Transcript, by_index, is_regular, resolve
+from ..rows.marks import CLOCK_SLACK, EPOCH, Place, Seen
+from ..rows.ordering import Transcript, by_index, is_regular, resolve
 from ..rows.row import Row
 
 # The server is fastest at about 100 rows an append.

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import attrs
 
-from ..rows.marks import Place
-from ..rows.ordering import CLOCK_SLACK, by_index, is_regular
+from ..rows.marks import CLOCK_SLACK, Place
+from ..rows.ordering import by_index, is_regular
 from ..rows.row import Row
 from .copy import OVERLAP_ROWS, SPARE_ROWS, Copy, cut_after, cut_before, may_tie
 from .listing import Listed

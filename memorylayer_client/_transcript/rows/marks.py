@@ -6,10 +6,13 @@ which any later writer can finish, so readers must never depend on it.
 
 import functools
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 EPOCH = datetime.fromtimestamp(0, UTC)
+# Overlapping appends begin closer together than this, and replicas' clocks differ by less. So a
+# longer fall in time means that the clock was set back.
+CLOCK_SLACK = timedelta(seconds=2)
 
 
 class Place(NamedTuple):

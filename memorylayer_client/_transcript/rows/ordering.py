@@ -7,20 +7,15 @@ time. It depends on each row alone: removing one never makes the others change p
 import functools
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from datetime import timedelta
 from itertools import groupby, pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
 import attrs
 
-from .marks import Seen
+from .marks import CLOCK_SLACK, Seen
 from .row import Row
 from .sweeping import is_cleared, orphans, was_sent_before
-
-# Overlapping appends begin closer together than this, and replicas' clocks differ by less. So a
-# longer fall in time means that the clock was set back.
-CLOCK_SLACK = timedelta(seconds=2)
 
 by_index = attrgetter("index")
 _by_time = attrgetter("time", "index")

@@ -72,6 +72,11 @@ class Row:
         """Whether it was written for a thread that had rows already."""
         return bool(self.mark.seen and self.mark.seen.count)
 
+    def saw_only_before(self, time: datetime) -> bool:
+        """Whether it continues a thread in which its writer saw no row from that time on."""
+        seen = self.mark.seen
+        return seen is not None and seen.count > 0 and seen.time < time
+
     @property
     def has_derived_id(self) -> bool:
         return self.id.startswith(("mlr1_", "mlo1_", "mlr2_", "mlo2_"))

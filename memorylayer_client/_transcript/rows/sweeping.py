@@ -6,7 +6,7 @@ decides. A writer that finds its own row dead on arrival sends it again, or rais
 
 from collections.abc import Sequence
 
-from .marks import Seen
+from .marks import CLOCK_SLACK, Seen
 from .row import Row
 
 
@@ -15,16 +15,13 @@ def orphans(rows: Sequence[Row], *, is_whole: bool) -> list[Row]:
     found = [row for row in rows if row.index == row.mark.number and row.continues]
     if not is_whole or not rows or rows[0].index:
         return found
-    # Others may have begun the thread again first. A thread that still has its first row also has
-    # what its writers saw, unless marks say otherwise.
+    # Others may have begun the thread again first. Then all of it is newer than what the row saw.
     earliest, began = min(row.time for row in rows), rows[0].time
-    late = [
-        row
-        for row in rows
-        if (seen := row.mark.seen) and seen.count and seen.time < earliest and began <= row.time
-    ]
-    if late and any(0 in row.mark.changed_positions for row in set(rows).difference(found)):
-        return found
+    late = [row for row in rows if row.saw_only_before(earliest) and began <= row.time]
+    marks = (row.mark for row in rows if row not in found and not row.mark.is_a_clear)
+    if late and any(0 in mark.changed_positions for mark in marks):
+        # Two first appends may have raced, and the one that the row saw has been deleted since.
+        late = [row for row in late if row.saw_only_before(earliest - CLOCK_SLACK)]
     return list(dict.fromkeys(found + late))
 
 

@@ -22,6 +22,7 @@ The invariants:
 from ..read.copy import BATCH_ROWS, OVERLAP_ROWS, SPARE_ROWS
 from ..read.listing import MAX_PAGE
 from ..read.signposts import SIGNPOST_SPACING, new_signpost
+from ..rows.row import Row
 from .drafts import drafts
 from .removals import keepers, keeping_marks
 from .replacing import unfinished_rival
@@ -69,12 +70,18 @@ def _refuse(now: Situation) -> Step | None:
         return None
     if not now.call.is_current:
         return CatchUp.IN_FULL
+
+    def is_ours(row: Row) -> bool:
+        return row.id in now.call.row_ids
+
     if own := own_rows(now):
         if rescue := keeping_marks(now, own):
             return Append(rescue)
         is_safe = all(map(now.is_durable, keepers(now.thread, own).values()))
-        return Delete(own[::-1], error) if is_safe else Commit()
-    has_dead_rows = any(row.id in now.call.row_ids for row, _ in now.thread.dead)
+        names = {row.message_id for row in own}
+        earlier = [row for row, _ in now.thread.dead if row.message_id in names and is_ours(row)]
+        return Delete(earlier + own[::-1], error) if is_safe else Commit()
+    has_dead_rows = any(is_ours(row) for row, _ in now.thread.dead)
     if has_dead_rows and (step := _send(now, keeping_marks(now)) or tidy(now)):
         return step
     return Refuse(error)
