@@ -11,6 +11,7 @@ from .._errors import APIError, ConflictError, InvalidRequestError, NotFoundErro
 APPEND_REFUSAL = "Failed to append messages"
 
 _GARBLED_RECORD = r"\d+ validation errors? for (Workspace|ChatThread)\n"
+_FAILED_CHANGE = r"Failed to (replace|update|delete|restore) (\w+ )?(memory|skill)"
 
 
 def is_unknown_route(status: int, detail: str | None) -> bool:
@@ -73,6 +74,16 @@ def is_failed_recall(error: BaseException) -> bool:
 def is_failed_memory_delete(error: BaseException) -> bool:
     """Whether a memory's delete failed inside the server, as when another record refers to it."""
     return isinstance(error, ServerError) and error.detail == "Failed to delete memory"
+
+
+def is_failed_change(error: BaseException) -> bool:
+    """Whether a change to a memory or a skill failed inside the server, as after a torn write."""
+    return isinstance(error, ServerError) and re.match(_FAILED_CHANGE, error.detail) is not None
+
+
+def is_failed_purge(error: BaseException) -> bool:
+    """Whether a workspace's delete failed inside the server, as when a rollback cut into it."""
+    return isinstance(error, ServerError) and error.detail == "Failed to delete workspace"
 
 
 def is_spent_idempotency_key(error: BaseException) -> bool:

@@ -41,6 +41,13 @@ class Retry:
 DEFAULT_RETRY = Retry()
 
 
+def brisk(policy: Retry) -> Retry:
+    """Return the policy with short waits, for failures that do not mean the server is unwell."""
+    return attrs.evolve(
+        policy, initial_delay=min(policy.initial_delay, 0.01), max_delay=min(policy.max_delay, 0.3)
+    )
+
+
 def is_transient(error: BaseException) -> bool:
     """Whether the same request might succeed later."""
     if isinstance(error, APIError):

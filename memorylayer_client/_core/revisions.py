@@ -7,12 +7,14 @@ from typing import Any, TypeVar
 
 import attrs
 
-from .._errors import ConflictError, NotFoundError, PageLimitError, PreconditionFailedError
+from .._errors import ConflictError, NotFoundError, PageLimitError
+from .._transport.protocol import Request
 from .api import Api
+from .confirming import RolledBackError, commit, until_kept
 from .ids import digest
 from .paging import Page, Pager, check_bound, check_count
 from .quirks import is_missing_workspace
-from .retry import retrying
+from .retry import is_transient, retrying
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -21,9 +23,6 @@ MAX_PAGE = 500
 RESOURCE_KEY = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/-]{0,199}")
 
 _MAX_PASSES = 20
-# On PostgreSQL, a change to one of these that overlaps its own earlier attempt is answered 412.
-# That attempt has ended by then, so asking once more gives the replay.
-_BLIND_TO_OVERLAPS = ("memory", "skill")
 
 
 def idempotency_key(operation_id: str) -> str:
@@ -48,9 +47,17 @@ def _resource(raw: Json) -> Json:
     return raw
 
 
+def _conditions(key: str, etag: str | None) -> dict[str, str]:
+    condition = {"if-none-match": "*"} if etag is None else {"if-match": etag}
+    return {"idempotency-key": key, **condition}
+
+
 @attrs.frozen
 class Collection:
-    """One kind of resource. `ids` fill the route's placeholders; `item` names its members' own."""
+    """One kind of resource. `ids` fill the route's placeholders; `item` names its members' own.
+
+    Its writes are confirmed. Memories and skills need more for that, and have `Journaled`.
+    """
 
     api: Api
     route: str
@@ -74,8 +81,16 @@ class Collection:
         except NotFoundError:
             return None
 
+    async def confirm(self, item_id: str, seen: Json) -> None:
+        """Make sure that a state which needs no change is committed, or raise `ConflictError`."""
+        await commit(self.api)
+        head = await self.find(item_id)
+        if head is None or (head["etag"] != seen["etag"] and head["revision"] <= seen["revision"]):
+            raise ConflictError(None, "what was read has been rolled back", "GET", self.route)
+
     async def create(self, body: Mapping[str, Any], *, key: str) -> Written:
-        return await self._write("POST", self.route, self.ids, body, key, None)
+        # The answer is read after the commit, and is a 500 if there is nothing to read.
+        return await self._send(self._creation(body, key))
 
     async def change(
         self,
@@ -91,32 +106,50 @@ class Collection:
 
         Without a `key`, one is derived from the request.
         """
-        ids = (*self.ids, item_id)
-        key = key or digest(method, ids, suffix, etag, body)
-        return await self._write(method, self._item_route(suffix), ids, body, key, etag)
+        key = key or digest(method, (*self.ids, item_id), suffix, etag, body)
+        request = self._alteration(method, item_id, suffix, etag, key, body)
+        return await self._change(item_id, request)
 
-    async def _write(
+    async def _change(self, item_id: str, request: Request) -> Written:
+        async def attempt() -> Written:
+            written = await self._send(request)
+            # The answer is read after the commit, so it has the old ETag if the write was undone.
+            if written.resource["etag"] == request.headers.get("if-match"):
+                raise RolledBackError(request)
+            return written
+
+        return await until_kept(self.api, f"{request.method} {request.path}", attempt)
+
+    def _creation(self, body: Mapping[str, Any], key: str) -> Request:
+        headers = _conditions(key, None)
+        return self.api.request("POST", self.route, *self.ids, body=body, headers=headers)
+
+    def _alteration(
         self,
         method: str,
-        route: str,
-        ids: tuple[str, ...],
-        body: Mapping[str, Any] | None,
-        key: str,
+        item_id: str,
+        suffix: str,
         etag: str | None,
+        key: str,
+        body: Mapping[str, Any] | None,
+    ) -> Request:
+        route, headers = self._item_route(suffix), _conditions(key, etag)
+        return self.api.request(method, route, *self.ids, item_id, body=body, headers=headers)
+
+    async def _send(
+        self, request: Request, when: Callable[[BaseException], bool] = is_transient
     ) -> Written:
-        condition = {"if-none-match": "*"} if etag is None else {"if-match": etag}
-        headers = {"idempotency-key": key, **condition}
-        request = self.api.request(method, route, *ids, body=body, headers=headers)
+        """Return an answer that the server gave after a commit."""
 
         def parse(reply: Json) -> Written:
             return Written(_resource(reply[self.envelope]), reply["replayed"] is True)
 
-        try:
-            return await self.api.call(request, parse)
-        except PreconditionFailedError:
-            if self.envelope not in _BLIND_TO_OVERLAPS:
-                raise
-        return await self.api.call(request, parse)
+        written = await self.api.call(request, parse, when)
+        if not written.replayed:
+            return written
+        # The server also replays a write that is still under way.
+        await commit(self.api)
+        return await self.api.call(request, parse, when)
 
     def revisions(self, item_id: str, *, page_size: int = 100) -> Pager[Json]:
         """Return a pager, newest first. Each state has its `action` and `operation_id` added."""

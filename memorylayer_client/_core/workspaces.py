@@ -6,9 +6,10 @@ import attrs
 
 from .._errors import APIError, NotFoundError
 from .._transport.protocol import Request
+from .confirming import RolledBackError, until_kept
 from .ids import digest
 from .quirks import is_refused_workspace
-from .retry import retrying
+from .retry import is_transient
 
 if TYPE_CHECKING:
     from .api import Api
@@ -63,11 +64,15 @@ async def create_if_missing(api: "Api") -> None:
             raise NotFoundError(absence.status, detail, absence.method, absence.path)
         try:
             await api.once(creations.pop(0), lambda _reply: None)
-            return
         except APIError as error:
             if not is_refused_workspace(error):
                 raise
+        else:
+            if not await workspace_exists(api):
+                raise RolledBackError(plain)
+            return
 
 
 async def ensure_workspace(api: "Api") -> None:
-    await retrying(api.retry, f"creating workspace {api.workspace}", lambda: create_if_missing(api))
+    label = f"creating workspace {api.workspace}"
+    await until_kept(api, label, lambda: create_if_missing(api), is_transient)

@@ -4,14 +4,11 @@ from typing import get_args
 
 import attrs
 
-from .._core.api import Api, ignore
-from .._core.retry import retrying
-from .._core.workspaces import ROUTE, CompanionKind, companion, workspace_exists
+from .._core.api import Api
+from .._core.workspaces import CompanionKind, companion
 from .._errors import MemoryLayerError, NotFoundError, PermissionDeniedError
 from .contents import erase_contents
-
-# On SQLite, another client's rollback can undo a delete that was acknowledged.
-_DELETES = 3
+from .purging import exists, holds_anything, purge
 
 
 async def delete_workspace(api: Api) -> None:
@@ -20,7 +17,7 @@ async def delete_workspace(api: Api) -> None:
     for kind in (*get_args(CompanionKind), None):
         name = companion(api.workspace, kind) if kind else api.workspace
         try:
-            left[name] = await _erase(attrs.evolve(api, workspace=name))
+            left[name] = await _erase(attrs.evolve(api, workspace=name), is_companion=bool(kind))
         except PermissionDeniedError as error:
             if kind is None:
                 raise
@@ -30,17 +27,14 @@ async def delete_workspace(api: Api) -> None:
         raise MemoryLayerError(f"erasure is incomplete. Left {'. Left '.join(reversed(places))}")
 
 
-async def _erase(api: Api) -> list[str]:
+async def _erase(api: Api, *, is_companion: bool) -> list[str]:
     """Return what is left of one workspace."""
-
-    async def exists() -> bool:
-        return await retrying(api.retry, "looking for a workspace", lambda: workspace_exists(api))
-
-    for _ in range(_DELETES):
-        if not await exists():
-            return []
-        try:
-            await api.call(api.request("DELETE", ROUTE, api.workspace), ignore)
-        except NotFoundError:
-            break  # It is gone, or this is the PostgreSQL edition, which deletes no workspace.
-    return await erase_contents(api) if await exists() else []
+    # A rollback can take a workspace that a write created, and leave what that write stored.
+    if not await exists(api) and (is_companion or not await holds_anything(api)):
+        return []
+    try:
+        await purge(api)
+    except NotFoundError:
+        # It is gone, or this is the PostgreSQL edition, which deletes no workspace.
+        return await erase_contents(api) if await exists(api) else []
+    return []

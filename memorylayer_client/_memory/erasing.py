@@ -6,39 +6,51 @@ import uuid
 import attrs
 
 from .._core.api import Api, ignore
-from .._core.quirks import is_failed_memory_delete
-from .._core.retry import retrying
+from .._core.confirming import RolledBackError, commit, until_kept
+from .._core.quirks import is_failed_memory_delete, is_spent_idempotency_key
+from .._core.retry import is_transient, retrying
 from .._core.revisions import Json, contend
-from .._errors import NotFoundError, ServerError
-from .requests import ROUTE, memories, overwrite
+from .._errors import APIError, NotFoundError, ServerError
+from .requests import ROUTE, memories
+from .unconditional import ITEM, delete, overwrite
 from .writing import revise
 
-_LINKS = ROUTE + "/{id}/associations"
+_LINKS = ITEM + "/associations"
 # The server goes on linking a new memory to its neighbours for a moment.
 _ATTEMPTS = 4
 
 
-async def delete(api: Api, memory_id: str, *, hard: bool = False) -> None:
-    request = api.request("DELETE", ROUTE + "/{id}", memory_id, query={"hard": hard or None})
-    with contextlib.suppress(NotFoundError):  # An attempt whose reply was lost has deleted it.
-        await (api.once if hard else api.call)(request, ignore)
-
-
 async def erase(api: Api, memory_id: str) -> str | None:
     """Erase one memory with its revisions. If the server refuses, forget it and return why."""
-    head = await contend(api, "restoring a memory to erase it", lambda: _revive(api, memory_id))
+    label = f"erasing memory {memory_id}"
+    head = await contend(api, label, lambda: _revive(api, memory_id))
     if head is None:
         return None
     if head["deleted_at"]:
         return f"{memory_id} has no key and another client deleted it, so no request reaches it"
 
+    request = api.request("DELETE", ITEM, memory_id, query={"hard": True})
+
     async def attempt() -> None:
-        await _unlink(api, memory_id)
-        await delete(api, memory_id, hard=True)
+        unlinked = await _unlink(api, memory_id)
+        try:
+            await api.once(request, ignore)
+        except NotFoundError:
+            await commit(api)  # Another attempt has deleted it, and may still be under way.
+        except ServerError as error:
+            if is_failed_memory_delete(error) and unlinked & await _links(api, memory_id):
+                raise RolledBackError(request) from None
+            raise
+        if await contend(api, label, lambda: _revive(api, memory_id)) is not None:
+            raise RolledBackError(request)
 
     policy = attrs.evolve(api.retry, attempts=min(api.retry.attempts, _ATTEMPTS))
+
+    def is_worth_repeating(error: BaseException) -> bool:
+        return is_transient(error) and not isinstance(error, RolledBackError)
+
     try:
-        await retrying(policy, f"erasing memory {memory_id}", attempt)
+        await until_kept(api, label, lambda: retrying(policy, label, attempt, is_worth_repeating))
     except ServerError as error:
         if not is_failed_memory_delete(error):
             raise
@@ -50,6 +62,36 @@ async def erase(api: Api, memory_id: str) -> str | None:
     return None
 
 
+async def erase_and_check(api: Api, memory_id: str) -> str | None:
+    """Like `erase`, and also say if a rollback has kept the revisions of the deleted memory.
+
+    The server deletes those first, and shows them only while it has the memory. But each has an
+    idempotency key, which is refused for as long as the revision is there.
+    """
+    try:
+        newest = (await memories(api).revisions(memory_id, page_size=1).page()).items
+    except NotFoundError:
+        newest = ()
+    if (refusal := await erase(api, memory_id)) or not newest:
+        return refusal
+    # The server looks the key up before it refuses the blank text.
+    blank = {"content": " ", "type": "semantic", "logical_key": "never-stored"}
+    headers = {"idempotency-key": newest[0]["operation_id"], "if-none-match": "*"}
+    try:
+        await api.call(
+            api.request("POST", ROUTE, body=blank, headers=headers), ignore, _is_unanswered
+        )
+    except APIError as error:
+        if is_spent_idempotency_key(error):
+            return f"{memory_id} is deleted, but another client's rollback has kept its revisions"
+    return None
+
+
+def _is_unanswered(error: BaseException) -> bool:
+    # An embedding service may fail on a blank text, which is after the key was looked up.
+    return is_transient(error) and getattr(error, "status", None) != 500
+
+
 async def _revive(api: Api, memory_id: str) -> Json | None:
     """Return the head, live if it can be. The server erases only a live memory."""
     head = await memories(api).find(memory_id)
@@ -58,15 +100,20 @@ async def _revive(api: Api, memory_id: str) -> Json | None:
     return (await memories(api).change("POST", memory_id, "/restore", etag=head["etag"])).resource
 
 
-async def _unlink(api: Api, memory_id: str) -> None:
-    """Delete the memory's associations, each of which makes the database refuse to drop it."""
-    links = await api.call(
+async def _links(api: Api, memory_id: str) -> set[str]:
+    return await api.call(
         api.request("GET", _LINKS, memory_id),
-        lambda reply: [str(link["id"]) for link in reply["associations"]],
+        lambda reply: {str(link["id"]) for link in reply["associations"]},
     )
+
+
+async def _unlink(api: Api, memory_id: str) -> set[str]:
+    """Delete and return the associations, each of which makes the database keep the memory."""
+    links = await _links(api, memory_id)
     for link in links:
         with contextlib.suppress(NotFoundError):
             await api.call(api.request("DELETE", _LINKS + "/{link}", memory_id, link), ignore)
+    return links
 
 
 async def _blank(api: Api, memory_id: str) -> None:

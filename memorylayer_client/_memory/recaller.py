@@ -14,7 +14,7 @@ from .._resources.views.claims import note_holder
 from .._threads import records as threads
 from .._threads.creation import create_thread
 from .._transport.protocol import Authority, Transport
-from . import erasing, listing, requests, searching, writing
+from . import erasing, listing, requests, searching, unconditional, writing
 from .hits import MemoryHit, MemoryType, to_hit
 from .lineage import Lineage
 from .selection import Selection, check_types, choose_user, clean_tags
@@ -151,6 +151,8 @@ class Recaller(Client):
             head = await self._live(memory_id)
             if head is None or expected_etag not in (None, head["etag"]):
                 return head
+            if head["content"] == content:
+                await requests.memories(self._api).confirm(memory_id, head)
             return await writing.reword(self._api, head, content)
 
         head = await contend(self._api, "updating a memory", attempt)
@@ -179,7 +181,7 @@ class Recaller(Client):
             return True
         # No list shows a forgotten memory, and erasing the workspace may have to find it.
         await note_holder(self._api, "memory", key, head)
-        await erasing.delete(self._api, memory_id)
+        await unconditional.delete(self._api, memory_id)
         return True
 
     async def _erase(self, memory_id: str) -> bool:
@@ -190,7 +192,8 @@ class Recaller(Client):
         pieces = await listing.pieces_of(rows, memory_id, head)
         doomed = [piece["id"] for piece in pieces if await self._may_touch(piece)]
         doomed += [memory_id] if head else []
-        if refusals := [why for one in doomed if (why := await erasing.erase(self._api, one))]:
+        outcomes = [await erasing.erase_and_check(self._api, one) for one in doomed]
+        if refusals := [why for why in outcomes if why]:
             raise MemoryLayerError(
                 f"erasure is incomplete: {'; '.join(refusals)}. Deleting the workspace removes it"
             )

@@ -9,11 +9,12 @@ import attrs
 
 from .._core.api import Api
 from .._core.identity import has_user
+from .._core.journaled import Journaled
 from .._core.offsets import json_pager
 from .._core.paging import Pager
 from .._core.quirks import is_failed_recall
 from .._core.retry import retrying
-from .._core.revisions import Collection, Json
+from .._core.revisions import Json
 from .._core.workspaces import workspace_exists
 from .._errors import NotFoundError, ServerError
 from .._transport.protocol import Request
@@ -29,8 +30,8 @@ _TERM = re.compile(r"[0-9A-Za-z]+")
 _VERBATIM_LENGTH = 500
 
 
-def memories(api: Api) -> Collection:
-    return Collection(api, ROUTE, "memory")
+def memories(api: Api) -> Journaled:
+    return Journaled(api, ROUTE, "memory")
 
 
 async def require_keyed_writes(api: Api) -> None:
@@ -42,16 +43,6 @@ async def require_keyed_writes(api: Api) -> None:
 def list_active(api: Api, *, tag: str | None = None, page_size: int = MAX_LISTED) -> Pager[Json]:
     """Return a pager, newest first. The server lists every user's, and matches tags loosely."""
     return json_pager(api, ROUTE, "memories", {"tag": tag}, page_size, MAX_LISTED)
-
-
-async def overwrite(api: Api, memory_id: str, fields: Json) -> Json:
-    """Set some fields, whatever the memory's version. The route ignores the workspace."""
-    if "content" in fields and len(fields) > 1:
-        # The PostgreSQL edition drops the metadata and importance that come with a new text.
-        await overwrite(api, memory_id, {"content": fields["content"]})
-        fields = {name: value for name, value in fields.items() if name != "content"}
-    request = api.request("PUT", ROUTE + "/{id}", memory_id, body=fields)
-    return await api.call(request, lambda reply: dict(reply["memory"]))
 
 
 def _without_repeats(query: str) -> str:

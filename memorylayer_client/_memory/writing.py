@@ -6,23 +6,24 @@ server then turns a duplicate away before the insert, whose failure would roll b
 writes.
 """
 
-import contextlib
 import re
 import time
 import uuid
 
 from .._core.api import Api
+from .._core.confirming import RolledBackError, until_kept
 from .._core.identity import has_user
 from .._core.ids import digest
+from .._core.journaled import MEMORY_FIELDS
 from .._core.quirks import is_spent_idempotency_key
 from .._core.revisions import MAX_PAGE, Json, contend
 from .._errors import ConflictError
-from .requests import UNRANKED, Search, memories, overwrite, passed_user_filter, stored_user
+from .requests import ROUTE, UNRANKED, Search, memories, passed_user_filter, stored_user
+from .unconditional import overwrite
 
 KEY_PREFIX = "remember/"
 
 _SENTENCE_END = re.compile(r"[.;?!](?:\s|$)")
-_REPLACED_FIELDS = ("content", "type", "subtype", "tags", "refinement_metadata", "pinned")
 _DERIVED_METADATA = {"entities", "entity_types", "speaker", "tier_method", "tier_source_spans"}
 
 
@@ -30,7 +31,7 @@ async def store(api: Api, fields: Json, *, pinned: bool) -> Json:
     """Return the one live memory with these fields, creating or restoring it if need be."""
 
     async def attempt() -> Json:
-        head = await _place(api, fields)
+        head = await until_kept(api, "remembering", lambda: _place(api, fields))
         stays_pinned = head["pinned"] and not head["deleted_at"]
         if head["deleted_at"]:
             written = await memories(api).change("POST", head["id"], "/restore", etag=head["etag"])
@@ -52,16 +53,22 @@ async def _place(api: Api, fields: Json) -> Json:
     body = fields | {"type": "working"} if is_splittable else fields
     collection = memories(api)
     for variant in _variants():
-        key, head = KEY_PREFIX + digest(fields, variant), None
-        with contextlib.suppress(ConflictError):
-            written = await collection.create(body | {"logical_key": key}, key=key)
+        key, head, may_be_there = KEY_PREFIX + digest(fields, variant), None, False
+        try:
+            written, head = await collection.create_once(body | {"logical_key": key}, key)
+        except ConflictError as error:
+            # The memory may be there under this key, if a rollback took only the key's record.
+            may_be_there = not is_spent_idempotency_key(error)
+        else:
             if not written.replayed:
+                if head is None:
+                    raise RolledBackError(api.request("POST", ROUTE))
                 return written.resource
-            head = await collection.find(written.resource["id"])
-        # A key is spent once its memory is archived or changed, or another user has taken it.
+        # A key is spent once its memory is archived, changed or rolled back, or another user has
+        # taken it.
         if head and (head["content"] != fields["content"] or head["status"] != "active"):
             head = None
-        if variant == 0 and (head is None or head["deleted_at"]):
+        if may_be_there or (variant == 0 and (head is None or head["deleted_at"])):
             head = await _search_for(api, fields) or head
         if head is not None:
             return head
@@ -88,6 +95,7 @@ async def _search_for(api: Api, fields: Json) -> Json | None:
         found = raw | {"metadata": metadata}
         same = all(found[name] == fields[name] for name in ("content", "type", "tags", "metadata"))
         if same and passed_user_filter(raw) and await _is_callers(api, raw, user_id):
+            await memories(api).confirm(raw["id"], raw)
             return raw | UNRANKED
     return None
 
@@ -106,7 +114,8 @@ async def reword(api: Api, head: Json, content: str) -> Json:
     """
     if head["content"] != content and (head["logical_key"] or "").startswith(KEY_PREFIX):
         # Recalls and decay move the importance, and the server adds to the metadata.
-        first = (await memories(api).revisions(head["id"], page_size=MAX_PAGE).collect())[-1]
+        history = await memories(api).revisions(head["id"], page_size=MAX_PAGE).collect()
+        first = history[-1] if history else head  # A rollback can take the revision alone.
         fields = {
             "content": content,
             "type": head["type"],
@@ -130,7 +139,7 @@ async def revise(api: Api, head: Json, *, key: str | None = None, **changes: obj
     if head["logical_key"] is None:
         # The server has no conditional write for these, but this one touches nothing else.
         return await overwrite(api, head["id"], changes)
-    body = {name: head[name] for name in _REPLACED_FIELDS} | changes
+    body = {name: head[name] for name in MEMORY_FIELDS} | changes
     written = await memories(api).change(
         "PUT", head["id"], "/semantic", etag=head["etag"], key=key, body=body
     )

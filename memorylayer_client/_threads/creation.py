@@ -11,12 +11,13 @@ from typing import Any
 import anyio
 
 from .._core.api import Api
+from .._core.confirming import RolledBackError, commit, until_kept
 from .._core.create_mark import CREATE_MARK
 from .._core.identity import USER_HOME
-from .._core.retry import is_transient, never_ran, retrying
+from .._core.retry import is_transient, never_ran
 from .._errors import MemoryLayerError
 from .listing import SAMPLE, Entry, Order, ThreadList
-from .records import Thread, delete_thread, require_thread, send_record
+from .records import Thread, delete_thread, get_thread, require_thread, send_record
 
 # How far the clocks of a server's replicas may be apart.
 _CLOCK_SLACK = 30.0
@@ -61,19 +62,24 @@ async def create_thread(
 
     async def attempt() -> Thread:
         if found := await made_so_far():
-            twins.extend(found[:-1])
-            return found[-1]
-        try:
-            created.append(await send_record(api, request))
-        except MemoryLayerError as error:
-            failures.append(error)
-            raise
-        return created[0]
+            twins[:], thread = found[:-1], found[-1]
+            await commit(api)  # The request that made it may still be under way.
+        else:
+            try:
+                thread, _ = await send_record(api, request)
+            except MemoryLayerError as error:
+                failures.append(error)
+                raise
+        if await get_thread(api, thread.id) is None:
+            raise RolledBackError(request)
+        if not found:
+            created.append(thread)
+        return thread
 
     def worth_repeating(error: BaseException) -> bool:
         return error in failures and is_transient(error)  # A listing has had its own retries.
 
-    thread = await retrying(api.retry, "creating a thread", attempt, worth_repeating)
+    thread = await until_kept(api, "creating a thread", attempt, worth_repeating)
     # An attempt that was given up on may have landed since.
     for twin in await made_so_far() if created else twins:
         if twin.id != thread.id:

@@ -1,23 +1,28 @@
 """A thread's record, and the requests that read or change one."""
 
+import json
 import unicodedata
+from collections.abc import Callable
 from datetime import UTC, datetime
+from decimal import Decimal
 from typing import Any
 
 import attrs
 
 from .._core.api import Api, ignore
+from .._core.confirming import RolledBackError, until_kept
 from .._core.converter import structure
 from .._core.create_mark import without_create_mark
 from .._core.identity import USER_HOME
 from .._core.ids import path_segment
 from .._core.quirks import is_missing_thread
-from .._core.retry import retrying
+from .._core.retry import is_transient
 from .._errors import NotFoundError, ServerError, TransportError
 from .._transport.protocol import Request
 
 _ROUTE = "/v1/threads/{thread_id}"
 _TITLE_LENGTH = 60
+_CHILDREN_PAGE = 200
 _GO_PLACEHOLDER_TITLE = "New chat"
 # PostgreSQL indexes at most 2,704 bytes, which the id shares with its workspace and user.
 _MAX_NEW_ID_BYTES = 2000
@@ -113,10 +118,12 @@ def thread_from(api: Api, raw: dict[str, Any]) -> Thread:
     return structure(raw | renamed | {"metadata": metadata}, Thread)
 
 
-async def send_record(api: Api, request: Request) -> Thread:
-    """Send a request once, and return the thread in its reply."""
+async def send_record(api: Api, request: Request) -> tuple[Thread, dict[str, Any]]:
+    """Send a request once, and return the thread in its reply, with the JSON of it."""
     try:
-        return await api.once(request, lambda reply: thread_from(api, reply["thread"]))
+        return await api.once(
+            request, lambda reply: (thread_from(api, reply["thread"]), reply["thread"])
+        )
     except ServerError as error:
         if error.status == 500 and b"\\u0000" in request.body.replace(b"\\\\", b""):
             raise ValueError(
@@ -128,13 +135,44 @@ async def send_record(api: Api, request: Request) -> Thread:
 async def change_thread(
     api: Api, method: str, thread_id: str, action: str = "", body: dict[str, Any] | None = None
 ) -> Thread:
+    """Set a title or the metadata, or archive or restore the thread, and return it."""
     request = api.request(method, _ROUTE + action, check_thread_id(thread_id), body=body)
-    label = f"{method} {request.path}"
-    return await retrying(api.retry, label, lambda: send_record(api, request))
+    sent = json.loads(request.body or "{}")
+
+    def shows_change(raw: dict[str, Any]) -> bool:
+        if action:
+            return (raw["hidden_at"] is not None) == (action == "/archive")
+        return all(_exactly(raw[name]) == _exactly(value) for name, value in sent.items())
+
+    return await _change(api, request, shows_change)
+
+
+def _exactly(value: object) -> object:
+    """Return JSON in a form that tells true from 1, and not 1e23 from PostgreSQL's digits of it."""
+
+    def number(text: str) -> tuple[Decimal]:
+        return (Decimal(text),)
+
+    return json.loads(json.dumps(value), parse_int=number, parse_float=number)
+
+
+async def _change(
+    api: Api, request: Request, shows_change: Callable[[dict[str, Any]], bool]
+) -> Thread:
+    """Send a change until its reply shows it. The server reads the reply after its commit."""
+
+    async def attempt() -> Thread:
+        thread, raw = await send_record(api, request)
+        if not shows_change(raw):
+            raise RolledBackError(request)
+        return thread
+
+    return await until_kept(api, f"{request.method} {request.path}", attempt, is_transient)
 
 
 async def require_thread(api: Api, thread_id: str) -> Thread:
-    return await change_thread(api, "GET", thread_id)
+    request = api.request("GET", _ROUTE, check_thread_id(thread_id))
+    return await api.call(request, lambda reply: thread_from(api, reply["thread"]))
 
 
 async def get_thread(api: Api, thread_id: str) -> Thread | None:
@@ -199,12 +237,65 @@ async def touch_thread(api: Api, thread_id: str, text: str) -> Thread:
     if thread.title in (None, "", thread_id, _GO_PLACEHOLDER_TITLE) and title:
         return await _set_title(api, thread, title)
     # Only a PUT with a field moves `updated_at`, and sending the title could undo a rename.
-    return await change_thread(api, "PUT", thread_id, body={"idle_action": idle_action or ""})
+    touch = api.request("PUT", _ROUTE, thread_id, body={"idle_action": idle_action or ""})
+    return await _change(
+        api, touch, lambda raw: thread_from(api, raw).updated_at != thread.updated_at
+    )
 
 
 async def delete_thread(api: Api, thread_id: str) -> None:
+    """Delete the thread that has this id now, and none that takes the id later."""
+    thread = await get_thread(api, thread_id) or await _find_after_commit(api, thread_id)
+    if thread is not None:
+        await _delete(api, thread)
+
+
+async def _find_after_commit(api: Api, thread_id: str) -> Thread | None:
+    """Return a thread that a GET does not show: it has expired, or a delete of it was undone."""
+    request = api.request("POST", _ROUTE + "/restore", thread_id)
     try:
-        await api.call(api.request("DELETE", _ROUTE, check_thread_id(thread_id)), ignore)
+        return await api.call(request, lambda reply: thread_from(api, reply["thread"]))
     except NotFoundError as error:
-        if not is_missing_thread(error):
-            raise
+        if is_missing_thread(error):
+            return None
+        raise
+
+
+async def _delete(api: Api, thread: Thread) -> None:
+    # The server would delete the sub-threads, but commits each apart, and any may be rolled back.
+    while children := await _children(api, thread):
+        for child in children:
+            await _delete(api, child)
+        if len(children) < _CHILDREN_PAGE:
+            break
+    request = api.request("DELETE", _ROUTE, thread.id)
+    is_in_doubt = False
+
+    async def is_there() -> bool:
+        now = await get_thread(api, thread.id) or await _find_after_commit(api, thread.id)
+        return now is not None and now.created_at == thread.created_at
+
+    async def attempt() -> None:
+        nonlocal is_in_doubt
+        if is_in_doubt and not await is_there():
+            return
+        is_in_doubt = True
+        try:
+            await api.once(request, ignore)
+        except NotFoundError as error:
+            if not is_missing_thread(error):
+                raise
+        if await is_there():
+            raise RolledBackError(request)
+
+    await until_kept(api, f"DELETE {request.path}", attempt, is_transient)
+
+
+async def _children(api: Api, parent: Thread) -> list[Thread]:
+    query = {"parent_thread": parent.id, "include_hidden": True, "limit": _CHILDREN_PAGE}
+    listed = await api.call(
+        api.request("GET", "/v1/threads", query=query),
+        lambda reply: [thread_from(api, raw) for raw in reply["threads"]],
+    )
+    # A caller with no user is shown everyone's.
+    return [one for one in listed if (one.parent_id, one.user_id) == (parent.id, parent.user_id)]

@@ -81,6 +81,8 @@ class RemoteMemory(BaseMemory, Client):
                 except NotFoundError:
                     await self._create_scope()
                     await self._put(key, new, record)
+            elif record:
+                await self._records.confirm(digest(key), record)
             return old, new
 
         return await contend(self._api, f"writing to memory {self._name!r}", attempt)

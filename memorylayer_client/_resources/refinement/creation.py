@@ -12,6 +12,7 @@ import attrs
 from ..._core.create_mark import CREATE_MARK
 from ..._core.identity import calling_user
 from ..._core.ids import digest
+from ..._core.journaled import stands_for
 from ..._core.offsets import json_pager
 from ..._core.quirks import is_spent_idempotency_key
 from ..._core.retry import is_transient
@@ -121,7 +122,7 @@ class Creation:
 
     async def _replay(self, taken_by: str, owner: str | None) -> Written:
         """Return what this operation did before, or raise if another took the key."""
-        if taken_by in (self.operation, self._second_key(owner)):
+        if any(stands_for(taken_by, key) for key in (self.operation, self._second_key(owner))):
             bodies = [self._request]
             if "refinement_metadata" in self.body and "metadata" not in self.body:
                 # Go takes a lone `metadata` in an edit for the memory's own.

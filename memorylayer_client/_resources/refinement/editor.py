@@ -7,6 +7,7 @@ import attrs
 
 from ..._core.api import Client
 from ..._core.ids import digest
+from ..._core.journaled import Journaled
 from ..._core.quirks import is_spent_idempotency_key
 from ..._core.revisions import Collection, Json, Written, idempotency_key
 from ..._errors import ConflictError, NotFoundError
@@ -33,7 +34,8 @@ class RefinementResourceEditor(Client):
         check_choice("action", edit.action, Action)
         kind = KINDS[check_choice("resource_kind", edit.resource_kind, ResourceKind)]
         body = kind.body(edit) if edit.action in ("create", "replace") else None
-        collection = Collection(self._api, kind.route, kind.envelope)
+        collection_type = Journaled if edit.resource_kind in _CLAIMED else Collection
+        collection = collection_type(self._api, kind.route, kind.envelope)
         if edit.action == "create":
             old, written = None, await self._create(collection, kind, edit, body or {}, key)
         else:

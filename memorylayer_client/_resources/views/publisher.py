@@ -79,6 +79,8 @@ async def _put_observation(collection: Collection, wanted: Json, seen: ViewObser
     etag = history[0]["etag"] if history else None
     if history and history[0]["deleted_at"]:
         etag = (await collection.change("POST", name, "/restore", etag=etag)).resource["etag"]
+    elif is_repeat:
+        await collection.confirm(name, history[0])
     if not is_repeat:
         body = {field: value for field, value in wanted.items() if field != "observer_id"}
         try:

@@ -1,0 +1,126 @@
+"""Making sure that a write stays, on a server that can undo one and still acknowledge it.
+
+On SQLite all requests share one connection. Any request's commit keeps what all have written so
+far, any request's rollback undoes it, and a read sees it either way. Two rules follow:
+
+- A request commits before it answers. So a read after a write's own answer is final.
+- A write that is only seen, as a replay or as a state that needs no change, may yet be undone. It
+  is final if it is seen again after `commit`.
+
+Each write is an attempt that looks at its result by those rules, and that `until_kept` repeats.
+"""
+
+import contextlib
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
+
+import anyio
+import attrs
+
+from .._errors import (
+    AuthenticationError,
+    MemoryLayerError,
+    NotFoundError,
+    PermissionDeniedError,
+    ServerError,
+    UnknownRouteError,
+)
+from .._transport.protocol import Request
+from .retry import brisk, retrying
+
+if TYPE_CHECKING:
+    from .api import Api
+
+T = TypeVar("T")
+
+# Beside a client that does nothing but conflict, about half of all writes to a memory are undone.
+_RESENDS_PER_RETRY = 4
+_COMMITTERS = 4
+_NO_THREAD = "memorylayer-client-no-such-thread"
+
+
+class RolledBackError(ServerError):
+    """One attempt was undone. Callers get a plain `ServerError`, once all attempts are."""
+
+    def __init__(
+        self,
+        request: Request,
+        advice: str = "It is safe to make the same call again",
+        *,
+        status: int | None = None,
+    ) -> None:
+        detail = (
+            "the server rolled the write back, as SQLite does while another client keeps "
+            f"creating a memory or a skill whose key is taken. {advice}"
+        )
+        super().__init__(status, detail, request.method, request.path)
+
+
+async def until_kept(
+    api: "Api",
+    label: str,
+    attempt: Callable[[], Awaitable[T]],
+    also: Callable[[BaseException], bool] = lambda _error: False,
+) -> T:
+    """Return the result of the first `attempt` that does not raise `RolledBackError`.
+
+    Other errors that pass `also` are repeated as well, at the retry policy's own pace.
+    """
+
+    def is_other_failure(error: BaseException) -> bool:
+        return also(error) and not _was_rolled_back(error)
+
+    patient = partial(retrying, api.retry, label, attempt, is_other_failure)
+    policy = attrs.evolve(
+        brisk(api.retry), attempts=1 + (api.retry.attempts - 1) * _RESENDS_PER_RETRY
+    )
+    try:
+        return await retrying(policy, label, patient, _was_rolled_back)
+    except RolledBackError as error:
+        # Of another class, so that a loop around this one does not start it afresh.
+        raise ServerError(error.status, error.detail, error.method, error.path) from None
+
+
+def _was_rolled_back(error: BaseException) -> bool:
+    return isinstance(error, RolledBackError)
+
+
+def _ignore(_reply: object) -> None:
+    pass
+
+
+def _commit_request(api: "Api") -> Request:
+    """Return a request that changes nothing, commits, and is answered 404."""
+    return api.request("POST", "/v1/threads/{thread_id}/restore", _NO_THREAD)
+
+
+async def commit(api: "Api") -> None:
+    """Have the server commit what others have written, if the caller may write threads."""
+    refusals = NotFoundError, PermissionDeniedError, AuthenticationError, UnknownRouteError
+    with contextlib.suppress(*refusals):
+        await api.call(_commit_request(api), _ignore)
+
+
+async def amid_commits(api: "Api", request: Request) -> None:
+    """Send a request once while others keep committing, so that a rollback takes little of it."""
+    is_answered = False
+
+    async def failure_of(request: Request) -> MemoryLayerError | None:
+        try:
+            await api.once(request, _ignore)
+        except MemoryLayerError as error:
+            return error
+        return None
+
+    async def keep_committing() -> None:
+        while not is_answered and isinstance(await failure_of(_commit_request(api)), NotFoundError):
+            await anyio.lowlevel.checkpoint()
+
+    async with anyio.create_task_group() as tasks:
+        for _ in range(_COMMITTERS):
+            tasks.start_soon(keep_committing)
+        failure = await failure_of(request)
+        is_answered = True
+    if failure:
+        raise failure
