@@ -91,57 +91,9 @@ class Journaled(Collection):
         return await until_kept(self.api, f"POST {request.path}", attempt)
 
     async def _change(self, item_id: str, request: Request) -> Written:
-        key, etag = request.headers["idempotency-key"], request.headers["if-match"]
-        # Unlike the server, the history does not know what was asked, so the name must say it.
-        purpose = digest(key, request.method, request.path, etag, request.body.decode())
-        acknowledged: list[Json] = []
-
-        async def outcome() -> Written | None:
-            """Return this write if it has taken effect, and None if it still can."""
-            head = await self.find(item_id)
-            if head is None:
-                raise NotFoundError(None, "it has been erased", request.method, request.path)
-            if head["etag"] == etag:
-                return None
-            if any(_is_same_state(head, state) for state in acknowledged):
-                return Written(head, replayed=False)
-            async for state in self.revisions(item_id):
-                if state["operation_id"] == key or stands_for(state["operation_id"], purpose):
-                    made = head if head["revision"] == state["revision"] else state
-                    return Written(made, replayed=not acknowledged)
-                if state["etag"] == etag:
-                    break
-            detail = "it has changed since it was read"
-            raise PreconditionFailedError(None, detail, request.method, request.path)
-
-        async def attempt() -> Written:
-            nonlocal request
-            failure: APIError = RolledBackError(request)
-            try:
-                written = await self._send(request, is_worth_resending)
-            except PreconditionFailedError:
-                # It may be an earlier attempt that changed the ETag. On PostgreSQL, even one with
-                # the same key gets this answer if the two overlap.
-                with contextlib.suppress(PreconditionFailedError):
-                    if done := await outcome():
-                        return done
-                raise
-            except ServerError as error:
-                if not is_failed_change(error):
-                    raise
-                headers = {**request.headers, "idempotency-key": _in_place_of(purpose)}
-                request, failure = attrs.evolve(request, headers=headers), error
-            else:
-                if not written.replayed:
-                    acknowledged.append(written.resource)
-                if done := await outcome():
-                    return done
-            if await self.mend(item_id) and (done := await outcome()):
-                return done
-            raise failure
-
+        change = _Change(self, item_id, request)
         label = f"{request.method} {request.path}"
-        return await until_kept(self.api, label, attempt, is_failed_change)
+        return await until_kept(self.api, label, change.attempt, is_failed_change)
 
     async def mend(self, item_id: str) -> bool:
         """Bring the head up to a revision that is ahead of it, and say whether there was one.
@@ -197,6 +149,71 @@ class Journaled(Collection):
             method, suffix, body = "POST", f"/{state['action']}", {}
         key = _in_place_of(state["operation_id"])
         return self._alteration(method, head["id"], suffix, head["etag"], key, body or None)
+
+
+class _Change:
+    """One conditional change to a memory or a skill, over all its attempts."""
+
+    def __init__(self, collection: Journaled, item_id: str, request: Request) -> None:
+        self._collection, self._item_id, self._request = collection, item_id, request
+        self._key, self._etag = request.headers["idempotency-key"], request.headers["if-match"]
+        # The history does not show what was asked, so a key in this one's place must say it.
+        self._purpose = digest(
+            self._key, request.method, request.path, self._etag, request.body.decode()
+        )
+        self._acknowledged: list[Json] = []
+
+    async def attempt(self) -> Written:
+        failure: APIError = RolledBackError(self._request)
+        try:
+            written = await self._collection._send(self._request, is_worth_resending)
+        except (ConflictError, NotFoundError) as refusal:
+            return await self._despite(refusal)
+        except ServerError as error:
+            if not is_failed_change(error):
+                raise
+            headers = {**self._request.headers, "idempotency-key": _in_place_of(self._purpose)}
+            self._request, failure = attrs.evolve(self._request, headers=headers), error
+        else:
+            if not written.replayed:
+                self._acknowledged.append(written.resource)
+            if done := await self._outcome():
+                return done
+        if await self._collection.mend(self._item_id) and (done := await self._outcome()):
+            return done
+        raise failure
+
+    async def _despite(self, refusal: APIError) -> Written:
+        """Return what an earlier attempt did, if that is why this one was refused.
+
+        The server does not know it if its key was lost or replaced, or on PostgreSQL if the two
+        overlapped.
+        """
+        if not is_spent_idempotency_key(refusal):
+            with contextlib.suppress(PreconditionFailedError, NotFoundError):
+                # A 404 comes before the server has compared the request with its key's.
+                if done := await self._outcome(trusts_key=isinstance(refusal, ConflictError)):
+                    return done
+        raise refusal
+
+    async def _outcome(self, *, trusts_key: bool = True) -> Written | None:
+        """Return this write if it has taken effect, and None if it still can."""
+        method, path = self._request.method, self._request.path
+        head = await self._collection.find(self._item_id)
+        if head is None:
+            raise NotFoundError(None, "it has been erased", method, path)
+        if head["etag"] == self._etag:
+            return None
+        if any(_is_same_state(head, state) for state in self._acknowledged):
+            return Written(head, replayed=False)
+        async for state in self._collection.revisions(self._item_id):
+            if state["etag"] == self._etag:
+                break
+            used = state["operation_id"]
+            if (trusts_key and used == self._key) or stands_for(used, self._purpose):
+                made = head if head["revision"] == state["revision"] else state
+                return Written(made, replayed=not self._acknowledged)
+        raise PreconditionFailedError(None, "it has changed since it was read", method, path)
 
 
 def _is_same_state(head: Json, state: Json) -> bool:

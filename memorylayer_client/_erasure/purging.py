@@ -51,8 +51,8 @@ async def exists(api: Api) -> bool:
 
 async def holds_anything(api: Api) -> bool:
     """Whether any list that the caller can read shows something."""
-    query = {"limit": 1, "include_global": False}
     for route, field in _LISTS.items():
+        query = {"limit": 1, "include_global": False if field == "skills" else None}
         try:
             request = api.request("GET", route, api.workspace, query=query)
             if await api.call(request, itemgetter(field)):

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from .._core.api import Client
-from .._core.identity import calling_user
+from .._core.confirming import commit
+from .._core.identity import calling_user, has_user
+from .._core.journaled import UnmendedError
 from .._core.jsonable import jsonable
 from .._core.paging import DEFAULT_MAX_ITEMS, Pager, check_count
 from .._core.retry import DEFAULT_RETRY, Retry
@@ -144,6 +146,7 @@ class Recaller(Client):
 
         With a hit's `etag` as `expected_etag`, a change since then raises
         `PreconditionFailedError`. A memory that `get` does not give raises `NotFoundError`.
+        If a rollback has damaged the memory beyond repair, the one returned has a new id.
         """
         content, path = _check_text(text), f"{requests.ROUTE}/{memory_id}"
 
@@ -153,7 +156,17 @@ class Recaller(Client):
                 return head
             if head["content"] == content:
                 await requests.memories(self._api).confirm(memory_id, head)
-            return await writing.reword(self._api, head, content)
+            try:
+                return await writing.reword(self._api, head, content)
+            except UnmendedError:
+                # What a user stores is theirs, so they cannot put another in a shared one's place.
+                is_shared = head["user_id"] is None and await has_user(self._api)
+                if is_shared or not writing.is_remembered(head):
+                    raise
+            fields = await writing.as_remembered(self._api, head, content)
+            anew = await writing.store(self._api, fields, pinned=head["pinned"])
+            await self._erase(memory_id)
+            return anew
 
         head = await contend(self._api, "updating a memory", attempt)
         if head is None:
@@ -172,6 +185,9 @@ class Recaller(Client):
         if erase:
             return await self._erase(memory_id)
         head = await self._live(memory_id)
+        if head is None and await requests.memories(self._api).find(memory_id):
+            await commit(self._api)  # The delete that hides it may still be under way.
+            head = await self._live(memory_id)
         if head is None:
             return False
         key = head["logical_key"]
@@ -181,7 +197,10 @@ class Recaller(Client):
             return True
         # No list shows a forgotten memory, and erasing the workspace may have to find it.
         await note_holder(self._api, "memory", key, head)
-        await unconditional.delete(self._api, memory_id)
+        try:
+            await unconditional.delete(self._api, memory_id)
+        except UnmendedError:
+            await self._erase(memory_id)  # The one write that needs no new revision.
         return True
 
     async def _erase(self, memory_id: str) -> bool:

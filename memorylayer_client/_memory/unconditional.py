@@ -1,8 +1,8 @@
 """Confirmed writes on the memory routes that take no ETag, and that ignore the workspace."""
 
+import contextlib
 import math
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
 
 from .._core.api import Api, ignore
 from .._core.confirming import RolledBackError, commit, until_kept
@@ -11,8 +11,6 @@ from .._core.quirks import is_failed_change
 from .._core.revisions import Json
 from .._errors import NotFoundError, ServerError
 from .requests import ROUTE, memories
-
-T = TypeVar("T")
 
 ITEM = ROUTE + "/{id}"
 
@@ -29,7 +27,7 @@ async def overwrite(api: Api, memory_id: str, fields: Json) -> Json:
         made = await api.call(request, lambda reply: dict(reply["memory"]), is_worth_resending)
         if fields.keys().isdisjoint(MEMORY_FIELDS):
             # These make no revision, and the answer is read after the commit.
-            is_kept = all(_is_close(made[name], value) for name, value in fields.items())
+            is_kept = shows(made)
         else:
             head = await memories(api).get(memory_id)
             is_kept = head["etag"] == made["etag"] or head["revision"] > made["revision"]
@@ -37,7 +35,10 @@ async def overwrite(api: Api, memory_id: str, fields: Json) -> Json:
             raise RolledBackError(request)
         return made
 
-    return await _mending(api, memory_id, attempt)
+    def shows(head: Json) -> bool:
+        return all(_is_close(head[name], value) for name, value in fields.items())
+
+    return await _insist(api, memory_id, attempt, shows)
 
 
 def _is_close(stored: object, sent: object) -> bool:
@@ -50,28 +51,33 @@ async def delete(api: Api, memory_id: str) -> None:
     """Leave a tombstone in the memory's place."""
     request = api.request("DELETE", ITEM, memory_id)
 
-    async def attempt() -> None:
+    async def attempt() -> Json:
         try:
             await api.call(request, ignore, is_worth_resending)
         except NotFoundError:
             await commit(api)  # Another attempt has deleted it, and may still be under way.
-        head = await memories(api).find(memory_id)
-        if head is not None and not head["deleted_at"]:
+        head = await memories(api).get(memory_id)
+        if not head["deleted_at"]:
             raise RolledBackError(request)
+        return head
 
-    await _mending(api, memory_id, attempt)
+    with contextlib.suppress(NotFoundError):  # Someone has erased it.
+        await _insist(api, memory_id, attempt, lambda head: bool(head["deleted_at"]))
 
 
-async def _mending(api: Api, memory_id: str, attempt: Callable[[], Awaitable[T]]) -> T:
+async def _insist(
+    api: Api, memory_id: str, attempt: Callable[[], Awaitable[Json]], shows: Callable[[Json], bool]
+) -> Json:
     """Repeat a write until it is kept, and finish any half-written change that is in its way."""
 
-    async def mending_attempt() -> T:
+    async def mending_attempt() -> Json:
         try:
             return await attempt()
         except ServerError as error:
             is_in_doubt = isinstance(error, RolledBackError) or is_failed_change(error)
             if not (is_in_doubt and await memories(api).mend(memory_id)):
                 raise
-        return await attempt()
+        head = await memories(api).get(memory_id)
+        return head if shows(head) else await attempt()
 
     return await until_kept(api, f"changing memory {memory_id}", mending_attempt, is_failed_change)

@@ -107,23 +107,33 @@ async def _is_callers(api: Api, raw: Json, user_id: str | None) -> bool:
     return bool(raw["user_id"] == stored_user(user_id))
 
 
+def is_remembered(head: Json) -> bool:
+    """Whether `store` made it."""
+    return str(head["logical_key"]).startswith(KEY_PREFIX)
+
+
+async def as_remembered(api: Api, head: Json, content: str) -> Json:
+    """Return the fields with which `store` would have made this memory, had it had that text."""
+    # Recalls and decay move the importance, and the server adds to the metadata.
+    history = await memories(api).revisions(head["id"], page_size=MAX_PAGE).collect()
+    first = history[-1] if history else head  # A rollback can take the revision alone.
+    return {
+        "content": content,
+        "type": head["type"],
+        "tags": head["tags"],
+        "user_id": api.user_id or (None if await has_user(api) else head["user_id"]),
+        "importance": first["importance"],
+        "metadata": {k: v for k, v in first["metadata"].items() if k not in _DERIVED_METADATA},
+    }
+
+
 async def reword(api: Api, head: Json, content: str) -> Json:
     """Return the memory with a new text, where remembering that text will find it.
 
     The write spends the key that `store` would try first, which makes that search for the text.
     """
-    if head["content"] != content and (head["logical_key"] or "").startswith(KEY_PREFIX):
-        # Recalls and decay move the importance, and the server adds to the metadata.
-        history = await memories(api).revisions(head["id"], page_size=MAX_PAGE).collect()
-        first = history[-1] if history else head  # A rollback can take the revision alone.
-        fields = {
-            "content": content,
-            "type": head["type"],
-            "tags": head["tags"],
-            "user_id": api.user_id or (None if await has_user(api) else head["user_id"]),
-            "importance": first["importance"],
-            "metadata": {k: v for k, v in first["metadata"].items() if k not in _DERIVED_METADATA},
-        }
+    if head["content"] != content and is_remembered(head):
+        fields = await as_remembered(api, head, content)
         try:
             return await revise(api, head, key=KEY_PREFIX + digest(fields, 0), content=content)
         except ConflictError as error:

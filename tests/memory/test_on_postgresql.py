@@ -9,7 +9,7 @@ from memorylayer_client import (
     RefinementResourceEditor,
     TransportError,
 )
-from memorylayer_client._memory.requests import overwrite
+from memorylayer_client._memory.unconditional import overwrite
 from tests.memory.helpers import known_to_proxy, texts
 from tests.samples import change, creation
 from tests.support import Meter, Via, ids

@@ -111,13 +111,16 @@ class RefinementResourceEditor(Client):
             if past is None:
                 raise
             written = Written(past, replayed=True)
-        before = head if head["etag"] == etag else await _revision(collection, item_id, etag=etag)
+        if head["etag"] == etag:
+            return head, written
+        # By number, since a delete that had to be mended has another ETag in the history.
+        before = await _revision(collection, item_id, revision=written.resource["revision"] - 1)
         if before is None:
             raise ConflictError(None, "the expected revision is not in its history", method, path)
-        return before, written
+        return before | {"etag": etag}, written
 
 
-async def _revision(collection: Collection, item_id: str, **wanted: str) -> Json | None:
+async def _revision(collection: Collection, item_id: str, **wanted: object) -> Json | None:
     async for state in collection.revisions(item_id):
         if all(state[field] == value for field, value in wanted.items()):
             return state
