@@ -316,8 +316,6 @@ class Loop:
             call.owe(CatchUp.IN_FULL)
             if not is_refused_append(error):
                 self._claim(batch)
-                for draft, _, _ in batch:
-                    call.unanswered.setdefault(draft.message.id, draft.mark)
                 raise
             if not self._took_refusal(batch):
                 raise
@@ -344,6 +342,7 @@ class Loop:
     def _claim(self, batch: Batch) -> None:
         for draft, row_id, _ in batch:
             self.call.row_ids.add(row_id)
+            self.call.unanswered.setdefault(draft.message.id, draft.mark)
             if not draft.is_copy:
                 (self.call.updated if draft.over else self.call.appended).add(draft.message.id)
 
