@@ -7,6 +7,7 @@ import subprocess
 import time
 
 import anyio
+import attrs
 import httpx
 
 from memorylayer_client import ChatMessage, Response, Retry
@@ -184,3 +185,7 @@ def dying(transport, after):
 
 def texts(messages):
     return [message.text for message in messages]
+
+
+def without_revision(message):
+    return attrs.evolve(message, revision=None)

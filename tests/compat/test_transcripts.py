@@ -34,7 +34,9 @@ async def test_its_rows_open_whole_are_not_stored_again_and_can_be_changed(trans
     assert await store().load_history(thread) == MESSAGES[:3]
     assert await store().save_history(thread, MESSAGES) == SaveResult(("m4",))
     keys = ("id", "role", "content", "metadata")
-    assert [{key: row[key] for key in keys} for row in stored_rows(raw, thread)] == WRITTEN[thread]
+    rows = stored_rows(raw, thread)
+    del rows[-1]["metadata"]["scitrera"]["memorylayer_client_mark"]  # All that is new in a row.
+    assert [{key: row[key] for key in keys} for row in rows] == WRITTEN[thread]
     changed = attrs.evolve(MESSAGES[1], content="Found it.")
     await store().update_message(thread, changed)
     assert await store().load_history(thread) == [MESSAGES[0], changed, *MESSAGES[2:]]

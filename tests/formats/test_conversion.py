@@ -20,6 +20,7 @@ from memorylayer_client.formats import (
     to_ui_messages,
 )
 from tests.formats.threads import ANTHROPIC, OPENAI, PNG, PNG_URL, RESPONSES, UI, function
+from tests.support import without_revision
 
 pytestmark = pytest.mark.anyio
 
@@ -47,7 +48,7 @@ async def test_a_conversation_comes_back_from_the_server_as_it_was(
     new_store, read, write, original
 ):
     await new_store().save_history("t", read(original))
-    assert write(await new_store().load_history("t")) == original
+    assert write(map(without_revision, await new_store().load_history("t"))) == original
 
 
 async def test_repeats_are_stored_though_the_provider_gives_them_one_id(store):

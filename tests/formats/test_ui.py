@@ -4,6 +4,7 @@ import pytest
 from memorylayer_client import ChatMessage, ImagePart, TextPart, ToolCallPart
 from memorylayer_client.formats import from_anthropic, from_ui_messages, to_openai, to_ui_messages
 from tests.formats.threads import ANTHROPIC, PNG_URL, UI, tool_part
+from tests.support import without_revision
 
 pytestmark = pytest.mark.anyio
 
@@ -19,7 +20,7 @@ async def test_a_reply_that_goes_on_after_an_approval_survives_every_reload(new_
         shown = [UI[0], {"id": "a1", "role": "assistant", "parts": parts}]
         await new_store().save_history("t", from_ui_messages(shown), update=True)
         history = await new_store().load_history("t")
-        assert to_ui_messages(history) == shown
+        assert to_ui_messages(map(without_revision, history)) == shown
     assert [message["content"] for message in to_openai(history)[1:]] == [None, "Seen", "Clear."]
 
 

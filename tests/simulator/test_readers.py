@@ -44,7 +44,7 @@ CHANGES = {
     "compact": 0.7,
     "edit": 0.5,
     "redeliver": 1,
-    "clear": 0.1,
+    "clear": 0.4,
 }
 
 
@@ -70,7 +70,7 @@ class Conversation:
         return Store(Via(send), workspace="w", **options)
 
     def writer(self):
-        return self.chance.choice([*self.warm, self.store(), self.store(verify=True)])
+        return self.chance.choice([*self.warm, self.store(), self.store(verify=False)])
 
     def new(self, role=None, content="text", **fields):
         name, role = f"m{next(self.numbers)}", role or self.chance.choice(["user", "assistant"])
@@ -127,8 +127,15 @@ class Conversation:
         old, new = self.some(), self.new()
         with self.maybe_killed():
             await self.writer().replace_messages("t", [old.id], [new])
-        self.expected = [message for message in self.expected if message is not old] + [new]
+        self.take_out(old, new)
         self.replaced.append((old, new.id))
+
+    def take_out(self, old, *new):
+        """The summaries that cover a message go with it."""
+        at = self.expected.index(old)
+        later = set() if is_summary(old) else set(ids(self.expected[at:]))
+        self.expected[at : at + 1] = new
+        self.expected = [m for m in self.expected if m.meta.get("summary_through") not in later]
 
     async def redeliver(self):
         """Append a replaced message again, as a job that is delivered twice does."""
@@ -139,14 +146,14 @@ class Conversation:
 
     async def remove(self):
         old = self.some()
-        if old.id not in [successor for _, successor in self.replaced]:
+        with self.maybe_killed():
             await self.writer().remove_messages("t", [old.id])
-            self.expected.remove(old)
+        self.take_out(old)
 
     async def foreign_delete(self):
         old, rows = self.some(), [row.json for row in self.server.model.rows_of((None, "t"))]
         own = [row for row in rows if row["metadata"]["scitrera"]["message_id"] == old.id]
-        if old.id not in [successor for _, successor in self.replaced]:
+        if not any(b"retires" in json.dumps(row).encode() for row in own):
             for row in own:
                 self.send("DELETE", f"/{row['id']}")
             self.expected.remove(old)
@@ -160,7 +167,8 @@ class Conversation:
         await self.add([self.new(target.role, ref=MessageRef(edits_id=target.id))])
 
     async def clear(self):
-        await self.writer().delete_history("t")
+        with self.maybe_killed():
+            await self.writer().delete_history("t")
         self.expected, self.replaced = [], []
 
     async def change(self):

@@ -31,7 +31,9 @@ def stored(seen, raw):
 
     async def read(thread_id="t"):
         names = ids(await seen(thread_id))
-        assert stored_ids(raw, thread_id) == names
+        rows = stored_ids(raw, thread_id)
+        # A tombstone stays only until there is a message to take its mark over.
+        assert rows == names or (not names and [row[:10] for row in rows] == ["tombstone_"])
         return names
 
     return read

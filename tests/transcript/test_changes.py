@@ -90,12 +90,12 @@ async def test_meta_that_a_plain_save_let_pass_is_updated_later(store, seen):
     assert (await store.save_history("t", liked, update=True)).updated == ("m1",)
 
 
-async def test_a_warm_turn_with_update_is_one_request(new_store, meter):
+async def test_a_warm_turn_with_update_is_an_append_and_a_read(new_store, meter):
     store = new_store(meter)
     await store.save_history("t", numbered(3), update=True)
     meter.reset()
     await store.save_history("t", numbered(5), update=True)
-    assert len(meter.requests) == 1
+    assert len(meter.requests) == 2
 
 
 async def test_racing_updates_leave_one_row(new_store, store, seen, raw):
@@ -114,13 +114,13 @@ async def test_a_stale_save_does_not_undo_an_update(new_store, store, seen):
     assert texts(await seen()) == ["text 1", "new", "text 3"]
 
 
-async def test_regenerating_leaves_other_writers_messages(new_store, store, writer, stored):
+async def test_regenerating_leaves_other_writers_messages(new_store, store, writer, seen):
     await store.save_history("t", numbered(4))
     await new_store().append_messages("t", numbered(1, "other"))
     result = await writer().replace_messages("t", ["m3", "m4"], numbered(2, "n"))
     assert result == SaveResult(("n1", "n2"))
     assert await writer().replace_messages("t", ["m3", "m4"], numbered(2, "n")) == SaveResult()
-    assert await stored() == ["m1", "m2", "other1", "n1", "n2"]
+    assert ids(await seen()) == ["m1", "m2", "n1", "n2", "other1"]
 
 
 async def test_edit_and_resend_may_keep_the_id(store, writer, seen, stored):
@@ -151,7 +151,7 @@ async def test_nothing_stale_or_late_brings_a_replaced_message_back(
     for worker in (stale, new_store()):
         result = await worker.save_history("t", numbered(3))
         assert (result.replaced, result.misplaced) == (("m2",), ())
-    assert "['m2'] replaced" in caplog.text
+    assert "no longer has ['m2']" in caplog.text
     assert await stored() == ["m1", *ids(new), "m3"]
 
 
@@ -160,7 +160,7 @@ async def test_a_redelivered_append_of_a_replaced_message_is_in_no_window(new_st
     await store.replace_messages("t", ["m2"], numbered(1, "n"))
     for turn in range(20):
         await store.append_messages("t", numbered(1, f"later{turn}-"))
-    await new_store().append_messages("t", job[1:])
+    assert (await new_store().append_messages("t", job[1:])).replaced == ("m2",)
     assert ids(await new_store().load_history("t", window=1)) == ["later19-1"]
 
 
@@ -169,7 +169,8 @@ async def test_a_regenerate_can_be_undone_but_a_repeated_one_undoes_nothing(stor
     await store.save_history("t", [question, first])
     await writer().replace_messages("t", ["m2"], [second])
     await writer().replace_messages("t", ["m3"], [third])
-    assert (await writer().replace_messages("t", ["m2"], [second])).replaced == ("m3",)
+    with pytest.raises(StaleHistoryError, match="'m2' is no longer in it"):
+        await writer().replace_messages("t", ["m2"], [second])
     await writer().save_history("t", [question, first, second])
     assert await stored() == ["m1", "m4"]
     assert await writer().replace_messages("t", ["m4"], [first]) == SaveResult(("m2",))
@@ -200,11 +201,18 @@ async def test_a_killed_replacement_shows_the_old_or_the_new_to_every_reader(
         assert await stored(thread) == ["m1", "n1", "n2"]
 
 
-async def test_old_messages_stay_until_the_last_batch_of_new_ones(transport, new_store, store):
+@pytest.mark.parametrize("finished_by", ["a repeat", "another replacement"])
+async def test_old_messages_stay_until_the_last_batch_of_new_ones(
+    transport, new_store, store, stored, finished_by
+):
     await store.save_history("t", numbered(2))
+    new = numbered(3, "n", text="x" * 100_000)
     with pytest.raises(Killed):
-        await new_store(dying(transport, 3)).replace_messages("t", ["m2"], numbered(150, "n"))
-    assert ids(await store.load_history("t")) == ids(numbered(2) + numbered(100, "n"))
+        await new_store(dying(transport, 3)).replace_messages("t", ["m2"], new)
+    assert ids(await store.load_history("t")) == ["m1", "m2", "n1", "n2"]
+    new = new if finished_by == "a repeat" else numbered(1, "o")
+    await new_store().replace_messages("t", ["m2"], new)
+    assert await stored() == ["m1", *ids(new)]
 
 
 @pytest.mark.parametrize("then", ["update", "replace", "remove"])
@@ -237,7 +245,7 @@ async def test_pagers_put_updates_from_far_away_in_their_places(new_store, store
         sent[number] = said(sent[number].id, "updated")
         await store.update_message("t", sent[number])
     await store.replace_messages("t", ["m100"], more := numbered(120, "n"))
-    expected = [message for message in sent + more if message.id != "m100"]
+    expected = sent[:99] + more + sent[100:]
     assert await store.load_history("t", window=None) == expected
     assert await store.load_history("t", window=125) == expected[-125:]
     for newest_first in (False, True):
@@ -250,7 +258,7 @@ async def test_pagers_put_updates_from_far_away_in_their_places(new_store, store
         assert found == (expected[::-1] if newest_first else expected)
 
 
-async def test_pagers_give_an_update_that_landed_in_a_thread_made_anew(transport, new_store, store):
+async def test_pagers_lack_an_update_that_landed_in_a_thread_made_anew(transport, new_store, store):
     await store.save_history("t", numbered(40))
     faulty = FaultyTransport(transport, script=["delay"], delay_by=100, when=is_append)
     with pytest.raises(TransportError):
@@ -260,7 +268,7 @@ async def test_pagers_give_an_update_that_landed_in_a_thread_made_anew(transport
     await store.append_messages("t", numbered(70, "n"))
     for newest_first in (False, True):
         paged = await store.messages("t", page_size=5, newest_first=newest_first).collect()
-        assert ids(paged)[:: -1 if newest_first else 1] == ["m40", *ids(numbered(70, "n"))]
+        assert ids(paged)[:: -1 if newest_first else 1] == ids(numbered(70, "n"))
 
 
 @pytest.mark.parametrize("newest_first", [False, True])
@@ -302,7 +310,7 @@ async def test_the_mark_is_a_fixed_format(new_store, raw, workspace):
     time = first["created_at"].replace("Z", "+00:00")
     await store.replace_messages("t", ["m2", "m3"], [said("m2", "new")])
     _, row = stored_rows(raw, "t")
-    name = row_id(workspace, "t", ["over", row_id(workspace, "t", "m2"), time])
+    name = row_id(workspace, "t", ["instead", "m3", 0, time])
     assert row["id"] == name
     assert row["metadata"]["scitrera"]["memorylayer_client_mark"] == {
         "format": 1,
@@ -312,9 +320,10 @@ async def test_the_mark_is_a_fixed_format(new_store, raw, workspace):
         "place": [time, 1, 0.0],
         "over": 1,
         "retires": {"m3": [0, 2]},
+        "seen": [time, 3, 0],
     }
     await store.save_history("t", [said("m2", "new"), said("x", "x")], exclusive=True)
-    assert stored_rows(raw, "t")[-1]["id"] == row_id(workspace, "t", ["after", "m2", time, None])
+    assert stored_rows(raw, "t")[-1]["id"] == row_id(workspace, "t", ["after", "m2", time, 2])
     assert (
         row_id("support", "ticket-42", ["first", None]) == "mlr2_0ef108f7e6b81cf74c76fa6ffd4075ea"
     )

@@ -41,7 +41,7 @@ AWKWARD = {
 
 def exactly(messages):
     """Equality alone overlooks the order of keys, and takes -0.0 for 0."""
-    return json.dumps([message.to_dict() for message in messages])
+    return json.dumps([attrs.evolve(message, revision=None).to_dict() for message in messages])
 
 
 @pytest.mark.both_editions
@@ -222,7 +222,7 @@ async def test_an_undecodable_row_blocks_nothing_else(store, spoiled):
 async def test_clearing_a_thread_says_when_a_row_cannot_be_deleted(store, spoiled, raw):
     if spoiled == "by us":
         await store.delete_history("t")
-        assert stored_ids(raw, "t") == []
+        assert [name[:10] for name in stored_ids(raw, "t")] == ["tombstone_"]
     else:
         with pytest.raises(UnreadableMessageError, match="delete_thread"):
             await store.delete_history("t")

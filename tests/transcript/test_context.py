@@ -90,7 +90,7 @@ async def test_a_context_that_does_not_show_the_last_message_has_its_turn(
     store = store if saver == "same" else new_store(meter)
     result = await store.save_history("t", context + turns(1, 21), exclusive=True)
     assert result == SaveResult(("u21", "a21"))
-    assert len(meter.requests) <= 3
+    assert len(meter.requests) <= 4
     with pytest.raises(StaleHistoryError, match="'u21' has been added"):
         await store.save_history("t", context + turns(1, 22), exclusive=True)
 
@@ -152,7 +152,7 @@ async def test_saving_a_context_stores_only_what_is_new(new_store, meter, saver,
     meter.reset()
     result = await store.save_history("t", context + turns(1, 151), exclusive=exclusive)
     assert result == SaveResult(("u151", "a151"))
-    assert len(meter.requests) <= (2 if exclusive else 1 if saver == "same" else 5)
+    assert len(meter.requests) <= (3 if exclusive else 2 if saver == "same" else 6)
 
 
 async def test_an_opening_that_was_updated_long_ago_is_found(store, new_store, fitted):

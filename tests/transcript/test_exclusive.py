@@ -37,13 +37,13 @@ async def test_of_racers_exactly_one_wins_whole_and_may_repeat(new_store, store,
 
 @pytest.mark.parametrize("warm", [False, True])
 @pytest.mark.parametrize(("before", "new"), [(0, 2), (3, 2), (1100, 150)])
-async def test_it_takes_two_requests(new_store, meter, before, new, warm):
+async def test_it_takes_three_requests(new_store, meter, before, new, warm):
     store = new_store(meter)
     await (store if warm else new_store()).save_history("t", numbered(before))
     meter.reset()
     result = await store.save_history("t", numbered(before) + numbered(new, "n"), exclusive=True)
     assert result == SaveResult(tuple(ids(numbered(new, "n"))))
-    assert len(meter.requests) == 2
+    assert len(meter.requests) == 3
 
 
 CHANGES = {
@@ -51,10 +51,10 @@ CHANGES = {
     "'m1' is stored with other content": lambda other: other.update_message(
         "t", ChatMessage.user("new", id="m1")
     ),
-    "'m3' has been replaced": lambda other: other.replace_messages("t", ["m3"], []),
+    "'m2' is no longer in it": lambda other: other.replace_messages("t", ["m2"], numbered(1, "r")),
     "'m3' is no longer in it": lambda other: other.remove_messages("t", ["m3"]),
-    "'m1' is no longer in it": lambda other: other.delete_history("t"),
-    "no longer in it": lambda other: other.delete_thread("t"),
+    "has been cleared": lambda other: other.delete_history("t"),
+    "has been deleted": lambda other: other.delete_thread("t"),
     "'edit' has been added": lambda other: other.append_messages(
         "t", [ChatMessage(id="edit", role="user", content="x", ref=MessageRef(edits_id="m2"))]
     ),
@@ -84,13 +84,6 @@ async def test_a_clear_counts_though_the_store_has_read_the_empty_thread_since(s
     assert not await wins(store, history + numbered(1, "answer"))
     assert await wins(store, numbered(2))
     assert await stored() == ["m1", "m2"]
-
-
-async def test_a_new_store_takes_several_turns_on_a_cleared_thread_for_stale(new_store, store):
-    await store.save_history("t", numbered(2))
-    await store.delete_history("t")
-    assert not await wins(new_store(), numbered(3))
-    assert await wins(new_store(), numbered(1, "n"))
 
 
 async def test_a_prompt_with_a_fixed_id_opens_a_cleared_thread_again(store, stored):

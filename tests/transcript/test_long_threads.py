@@ -183,11 +183,11 @@ async def test_the_advice_on_an_unreadable_row_can_be_followed(store, raw, call)
 async def test_changing_a_loaded_message_changes_no_later_load(store):
     call = ChatMessage.assistant(ToolCallPart(id="c", name="f", args={"a": [1]}), meta={"k": [1]})
     await store.save_history("t", [call])
-    expected = call.to_dict()
+    expected = ChatMessage.from_dict(call.to_dict())
     for message in [call, *await store.load_history("t"), *await store.load_context("t")]:
         message.meta["k"].append(2)
         message.content[0].args["a"].append(2)
-    assert [message.to_dict() for message in await store.load_history("t")] == [expected]
+    assert await store.load_history("t") == [expected]
 
 
 async def test_the_signpost_is_a_fixed_format(store, raw):
@@ -196,7 +196,7 @@ async def test_the_signpost_is_a_fixed_format(store, raw):
     await store.append_messages("t", numbered(1, "n"))
     first, *_, last = rows = stored_rows(raw, "t")
     marks = [row["metadata"]["scitrera"].get("memorylayer_client_mark") for row in rows]
-    assert sum(map(bool, marks)) == 2
+    assert sum("signpost" in mark for mark in marks) == 1
     signpost = [first["created_at"].replace("Z", "+00:00"), 6, False, False]
     assert marks[-1] == {
         "format": 1,
@@ -204,6 +204,7 @@ async def test_the_signpost_is_a_fixed_format(store, raw):
         "life": 0,
         "version": 0,
         "signpost": signpost,
+        "seen": [rows[-2]["created_at"].replace("Z", "+00:00"), 99, 0],
     }
 
 
@@ -226,4 +227,4 @@ async def test_a_prompt_that_has_left_is_not_taken_for_stored_after_a_load(new_s
     await store.load_context("t", max_tokens=500)
     await new_store().remove_messages("t", ["prompt"])
     history = await store.load_history("t")
-    assert (await store.save_history("t", [PROMPT, *history])).appended == ("prompt",)
+    assert (await store.save_history("t", [PROMPT, *history])).replaced == ("prompt",)

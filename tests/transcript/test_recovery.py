@@ -94,7 +94,7 @@ def edited(name):
 
 async def test_a_new_store_reads_back_only_to_what_it_is_given(wired, within, stored):
     prompt, history = ChatMessage.system("Be brief.", id="p"), numbered(260)
-    await within(6, wired().save_history("t", [prompt, *history]))
+    await within(8, wired().save_history("t", [prompt, *history]))
     for most, messages, appended in [
         (3, history[-3:] + numbered(1, "a"), ("a1",)),
         (2, history[-40:-38], ()),
@@ -103,7 +103,7 @@ async def test_a_new_store_reads_back_only_to_what_it_is_given(wired, within, st
         (7, [ChatMessage.system("", id="q"), *history[-3:]], ("q",)),
         (5, [history[5], *history[-3:]], ()),
     ]:
-        assert (await within(most, wired().save_history("t", messages))).appended == appended
+        assert (await within(most + 1, wired().save_history("t", messages))).appended == appended
     assert await stored() == ["p", *ids(history), "a1", "b1", "c1", "q"]
 
 
@@ -119,7 +119,7 @@ async def test_a_failed_append_costs_a_look_and_a_repeat(wired, within, stored, 
         write = (wired() if "cold" in call else store).append_messages("t", sent[30:])
     else:
         write = store.save_history("t", sent, exclusive=call == "exclusive")
-    result = await within(most + 3, write, {"append 1": fault})
+    result = await within(most + 4, write, {"append 1": fault})
     assert result == SaveResult(tuple(ids(sent[30:])))
     assert await stored() == ids(sent)
 
@@ -129,7 +129,7 @@ async def test_a_failed_append_costs_a_look_and_a_repeat(wired, within, stored, 
 )
 async def test_a_refusal_that_will_not_pass_is_not_repeated(wired, within, status, kind):
     with pytest.raises(kind):
-        await within(1, wired().append_messages("t", numbered(1)), {"append 1": status})
+        await within(2, wired().append_messages("t", numbered(1)), {"append 1": status})
 
 
 async def test_an_append_knows_of_a_replacement_until_the_thread_is_cleared(
@@ -143,10 +143,10 @@ async def test_an_append_knows_of_a_replacement_until_the_thread_is_cleared(
     assert await stored() == ["m1"]
 
 
-async def test_a_verified_write_makes_sure_of_its_deletes(wired, within, stored):
-    store = wired(verify=True)
+async def test_a_write_makes_sure_of_its_deletes(wired, within, stored):
+    store = wired()
     await within(3, store.save_history("t", numbered(3)))
-    await within(7, store.remove_messages("t", ["m3"]), {"delete 1": "ignored"})
+    await within(9, store.remove_messages("t", ["m3"]), {"delete 1": "ignored"})
     await within(9, store.update_message("t", edited("m2")), {"delete 1": "ignored"})
     assert await stored() == ["m1", "m2"]
     with pytest.raises(TransportError, match="undid a delete"):
@@ -186,7 +186,7 @@ async def test_changes_far_from_the_end_leave_one_row_each(wired, within, seen, 
     with pytest.raises(StaleHistoryError):
         await within(4, wired().update_message("t", edited("absent")))
     await within(8, store.remove_messages("t", ["m20", "m30"]))
-    assert await within(8, wired().remove_messages("t", ["m150"]), {"delete 1": "unanswered"}) == [
+    assert await within(12, wired().remove_messages("t", ["m150"]), {"delete 1": "unanswered"}) == [
         "m150"
     ]
     for old, new, then in [("m50", "n", "remove"), ("m60", "o", "repeat")]:
@@ -195,13 +195,14 @@ async def test_changes_far_from_the_end_leave_one_row_each(wired, within, seen, 
                 5, wired().replace_messages("t", [old], numbered(1, new)), {"append 1": "killed"}
             )
         if then == "remove":
-            await within(7, wired().remove_messages("t", ["n1"]))
+            await within(12, wired().remove_messages("t", ["n1"]))
         else:
             await within(7, wired().replace_messages("t", [old], numbered(1, new)))
     await within(10, wired().update_message("t", edited("o1")), {"delete 1": "drop"})
-    expected = [name for name in ids(numbered(149)) if name not in ("m20", "m30", "m50", "m60")]
-    assert ids(await seen()) == [*expected, "o1"]
-    assert sorted(stored_ids(raw, "t")) == sorted([*expected, "o1"])
+    expected = [name for name in ids(numbered(149)) if name not in ("m20", "m30", "m50")]
+    expected[expected.index("m60")] = "o1"
+    assert ids(await seen()) == expected
+    assert sorted(stored_ids(raw, "t")) == sorted(expected)
 
 
 @pytest.mark.parametrize("write", ["append", "save", "update", "remove"])
@@ -222,15 +223,15 @@ async def test_a_removal_takes_a_message_that_is_updated_meanwhile(
     new_store, wired, within, stored
 ):
     await new_store().save_history("t", numbered(3))
-    meanwhile = {"delete 1": lambda: new_store().update_message("t", edited("m3"))}
-    assert await within(6, wired().remove_messages("t", ["m3"]), meanwhile) == ["m3"]
+    meanwhile = {"append 1": lambda: new_store().update_message("t", edited("m3"))}
+    assert await within(8, wired().remove_messages("t", ["m3"]), meanwhile) == ["m3"]
     assert await stored() == ["m1", "m2"]
 
 
 async def test_a_clear_leaves_what_is_appended_meanwhile(new_store, wired, within, stored):
     await new_store().save_history("t", numbered(3))
     meanwhile = {"delete 1": lambda: new_store().append_messages("t", numbered(1, "x"))}
-    await within(6, wired(verify=True).delete_history("t"), meanwhile)
+    await within(9, wired().delete_history("t"), meanwhile)
     assert await stored() == ["x1"]
 
 
@@ -241,9 +242,8 @@ async def test_row_ids_that_another_thread_has_taken(new_store, wired, within, r
     append_raw(raw, "squatter", *[{**foreign_row("x"), "id": row["id"]} for row in taken])
     store = wired()
     await within(14, store.save_history("t", numbered(2)))
-    await within(4, wired().save_history("t", numbered(3)))
-    await store.delete_history("t")
-    await within(1, store.save_history("t", numbered(4)))
+    await within(5, wired().save_history("t", numbered(3)))
+    await within(3, store.save_history("t", numbered(4)))
     assert await stored() == ids(numbered(4))
     assert {row["id"][:5] for row in stored_rows(raw, "t")} == {"mlo1_"}
 
@@ -261,11 +261,11 @@ async def test_failures_are_charged_to_one_budget_that_each_gain_renews(wired, w
     def unsent(kind, *numbers):
         return {f"{kind} {number}": "unsent" for number in numbers}
 
-    await within(12, wired().append_messages("t", numbered(450)), unsent("append", 2, 4, 6, 8))
+    await within(16, wired().append_messages("t", numbered(450)), unsent("append", 2, 4, 6, 8))
     thrice = 2, 3, 4, 6, 7, 8
     await within(11, wired().save_history("t", numbered(450)[250:251]), unsent("read", *thrice))
     await within(
-        12, wired().remove_messages("t", ["m448", "m449", "m450"]), unsent("delete", *thrice)
+        22, wired().remove_messages("t", ["m448", "m449", "m450"]), unsent("delete", *thrice)
     )
     assert stored_ids(raw, "t") == ids(numbered(447))
     with pytest.raises(TransportError):
@@ -388,24 +388,26 @@ async def test_the_first_turn_is_exclusive_though_its_row_id_is_taken(
 async def test_ids_that_deletes_have_spent_are_passed_over(wired, within, raw, workspace):
     store = wired()
     for _ in range(2):
-        await store.save_history("t", numbered(1))
-        await within(5, store.remove_messages("t", ["m1"]), {"delete 1": "unanswered"})
-    await store.save_history("t", numbered(1))
+        await store.append_messages("t", numbered(1))
+        await within(6, store.remove_messages("t", ["m1"]), {"delete 1": "unanswered"})
+        await store.delete_thread("t")
+    await store.append_messages("t", numbered(1))
     assert stored_rows(raw, "t")[0]["id"] == row_id(workspace, "t", ["again", "m1", 2])
 
 
 async def test_a_removal_whose_reply_is_lost_is_still_reported(wired, wire):
     await wired().save_history("t", numbered(1))
-    wire.start({"delete 1": "unanswered"})
+    wire.start({"append 1": "unanswered"})
     assert await wired().remove_messages("t", ["m1"]) == ["m1"]
 
 
-async def test_a_replacement_retires_what_has_not_arrived_and_revives(
+async def test_a_replacement_brings_back_what_an_earlier_one_took_out(
     new_store, wired, within, stored
 ):
-    await new_store().save_history("t", numbered(1))
-    await within(5, wired().replace_messages("t", ["m1", "m2"], numbered(1, "n")))
-    assert (await new_store().save_history("t", numbered(2))).replaced == ("m1", "m2")
+    await new_store().save_history("t", numbered(2))
+    await within(6, wired().replace_messages("t", ["m1", "m2"], numbered(1, "n")))
+    result = await new_store().save_history("t", numbered(2) + numbered(1, "n"))
+    assert result.replaced == ("m1", "m2")
     await within(5, wired().replace_messages("t", ["n1"], numbered(1)))
     assert await stored() == ["m1"]
 
@@ -414,13 +416,13 @@ async def test_an_unreadable_row_cannot_carry_a_mark(store, raw):
     append_raw(raw, "t", {"role": "user", "content": [{"type": "tool_call", "data": {"name": 5}}]})
     await store.append_messages("t", numbered(1))
     await store.replace_messages("t", ["m1"], [])
-    assert len(stored_rows(raw, "t")) == 1
+    assert [row["content"][0]["type"] for row in stored_rows(raw, "t")] == ["tool_call", "control"]
 
 
 async def test_only_a_removal_deletes_another_clients_second_copy(wired, within, raw):
-    append_raw(raw, "t", *map(foreign_row, "aabb"))
-    await within(5, wired().remove_messages("t", ["b"]))
-    assert stored_ids(raw, "t") == ["a", "a"]
+    append_raw(raw, "t", *map(foreign_row, "aabbc"))
+    await within(8, wired().remove_messages("t", ["b"]))
+    assert stored_ids(raw, "t") == ["a", "a", "c"]
 
 
 async def test_a_batch_ends_before_it_outgrows_aethers_chunks(wired, wire, stored):

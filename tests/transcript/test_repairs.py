@@ -48,8 +48,7 @@ def late_delete(transport):
 async def test_a_repairs_delete_that_lands_late_loses_nothing(transport, new_store, stored):
     faulty = late_delete(transport)
     store = new_store(faulty)
-    await store.save_history("t", numbered(3))
-    await new_store().delete_thread("t")
+    await new_store().save_history("t", numbered(5)[3:])
     await store.save_history("t", numbered(5))
     await faulty.flush()
     await store.save_history("t", numbered(6))
@@ -69,7 +68,7 @@ async def test_a_message_saved_again_outlives_its_late_delete(
             await store.remove_messages("t", ["m2"])
     else:
         assert await store.remove_messages("t", ["m2"]) == ["m2"]
-    await store.save_history("t", numbered(2))
+    await store.append_messages("t", numbered(2))
     await faulty.flush()
     assert await stored() == ["m1", "m2"]
 
@@ -189,14 +188,13 @@ async def test_a_message_that_cannot_have_its_place_is_named(store, stored, capl
     assert await stored() == ["m1", "m2", "s", "m3"]
 
 
-async def test_a_transcript_saved_after_a_clear_is_in_order_or_named(new_store, store, stored):
+async def test_a_new_transcript_saved_after_a_clear_is_in_order(new_store, store, stored):
     await store.save_history("t", numbered(2))
     await new_store().delete_history("t")
     for end in (3, 4):
         await store.save_history("t", numbered(end))
-    result = await new_store().save_history("t", numbered(5))
-    assert result == SaveResult(("m1", "m2", "m5"), misplaced=("m1", "m2"))
-    assert await stored() == ["m3", "m4", "m1", "m2", "m5"]
+    assert await new_store().save_history("t", numbered(5)) == SaveResult(("m5",))
+    assert await stored() == ids(numbered(5))
 
 
 async def test_a_stored_order_is_never_changed_to_suit_a_transcript(store, stored):

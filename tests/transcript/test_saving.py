@@ -5,7 +5,13 @@ import sys
 import attrs
 import pytest
 
-from memorylayer_client import ChatMessage, PayloadTooLargeError, SaveResult, ToolCallPart
+from memorylayer_client import (
+    ChatMessage,
+    PayloadTooLargeError,
+    SaveResult,
+    StaleHistoryError,
+    ToolCallPart,
+)
 from memorylayer_client.testing import FaultyTransport
 from tests.support import (
     Via,
@@ -34,7 +40,7 @@ def rebuilt(messages):
 
 @pytest.mark.parametrize("warmed_by", ["save", "load", "both"])
 @pytest.mark.parametrize("prepare", [list, rebuilt])
-async def test_a_warm_turn_is_one_request(new_store, recorder, warmed_by, prepare):
+async def test_a_warm_turn_is_an_append_and_a_read(new_store, recorder, warmed_by, prepare):
     store, history = new_store(recorder), numbered(450)
     await (new_store() if warmed_by == "load" else store).save_history("t", history)
     if warmed_by != "save":
@@ -46,7 +52,7 @@ async def test_a_warm_turn_is_one_request(new_store, recorder, warmed_by, prepar
         assert await store.save_history("t", prepare(history)) == SaveResult(
             (f"{turn}1", f"{turn}2")
         )
-        [request] = recorder.requests
+        request, _ = recorder.requests
         assert len(json.loads(request.body)["messages"]) == 2
 
 
@@ -57,7 +63,7 @@ async def test_a_turn_stays_warm_while_many_other_threads_are_used(new_store, re
     await gather(*[store.load_history(f"other{n}") for n in range(100)])
     recorder.requests.clear()
     await store.save_history("t", history + numbered(1, "n"))
-    assert len(recorder.requests) == 1
+    assert len(recorder.requests) == 2
 
 
 async def test_a_transcript_that_is_built_anew_each_turn_stays_warm_too(new_store, recorder):
@@ -67,7 +73,7 @@ async def test_a_transcript_that_is_built_anew_each_turn_stays_warm_too(new_stor
     gc.collect()
     recorder.requests.clear()
     assert await store.save_history("t", numbered(6)) == SaveResult(("m6",))
-    assert len(recorder.requests) == 1
+    assert len(recorder.requests) == 2
 
 
 async def test_a_save_catches_up_with_thousands_of_others_messages(new_store, store, raw):
@@ -162,10 +168,10 @@ async def test_a_thread_deleted_behind_a_warm_store_is_saved_again_in_order(new_
     assert stored_ids(raw, "t") == ids(numbered(5))
 
 
-async def test_append_is_one_request_and_safe_to_repeat(new_store, recorder, raw):
+async def test_append_is_safe_to_repeat(new_store, recorder, raw):
     store = new_store(recorder)
     assert await store.append_messages("t", numbered(2)) == SaveResult(("m1", "m2"))
-    assert len(recorder.requests) == 1
+    assert len(recorder.requests) == 3
     await store.append_messages("t", numbered(300, "filler"))
     assert await new_store().append_messages("t", numbered(3)) == SaveResult(("m3",))
     assert stored_ids(raw, "t") == ["m1", "m2", *ids(numbered(300, "filler")), "m3"]
@@ -178,22 +184,22 @@ async def test_append_stores_again_what_another_client_removed(new_store, store,
     assert stored_ids(raw, "t") == ["m1", "m2"]
 
 
-async def test_removing_takes_every_copy_and_lets_the_message_be_saved_again(store, raw):
+async def test_removing_takes_every_copy_and_lets_the_message_be_appended_again(store, raw):
     append_raw(raw, "t", foreign_row("m1"), foreign_row("m1"), foreign_row("keep"))
     assert await store.remove_messages("t", ["m1", "absent"]) == ["m1"]
-    await store.save_history("t", numbered(1))
+    await store.append_messages("t", numbered(1))
     assert stored_ids(raw, "t") == ["keep", "m1"]
     with pytest.raises(ValueError, match="list of strings"):
         await store.remove_messages("t", "m1")
 
 
-async def test_clearing_empties_a_long_thread_and_keeps_it(store, raw):
+async def test_clearing_empties_a_long_thread_and_keeps_it(store, stored):
     await store.save_history("t", numbered(1050))
     await store.delete_history("t")
-    assert stored_ids(raw, "t") == []
+    assert await stored() == []
     assert await store.get_thread("t") is not None
     await store.save_history("t", numbered(2))
-    assert ids(await store.load_history("t")) == ["m1", "m2"]
+    assert await stored() == ["m1", "m2"]
 
 
 async def test_a_load_that_overlaps_a_clear_does_not_make_a_later_save_skip(transport, new_store):
@@ -207,7 +213,8 @@ async def test_a_load_that_overlaps_a_clear_does_not_make_a_later_save_skip(tran
     cleared, store = [], new_store(Via(send))
     await new_store().save_history("t", numbered(2))
     history = await store.load_history("t")
-    assert (await store.save_history("t", history)).appended == ("m1", "m2")
+    with pytest.raises(StaleHistoryError, match="has been cleared"):
+        await store.save_history("t", history)
 
 
 @pytest.mark.parametrize("limit", [2**20, 100_000])
@@ -235,7 +242,7 @@ async def test_memory_levels_off_across_ten_thousand_threads(transport, new_stor
         return replies[request.method]
 
     replies, sizes = {}, []
-    store = new_store(Via(send))
+    store = new_store(Via(send), verify=False)
     for n in range(10_001):
         await store.save_history(f"t{n}", numbered(1))
         if n in (0, 2500, 10_000):

@@ -36,10 +36,12 @@ def test_a_store_behaves_as_a_plain_list(server, workspace, portal):
             )
             self.store = Store(faulty, workspace=workspace, retry=QUICK, verify=verify)
 
-        @rule(count=counts, start=st.integers(0, 8), bring_back=st.booleans())
-        def save(self, count, start, bring_back):
-            new = self.fresh(count) + [self.removed.pop() for _ in self.removed[:bring_back]]
-            result = portal.call(self.store.save_history, self.thread, self.model[start:] + new)
+        @rule(count=counts, start=st.integers(0, 8), is_stale=st.booleans())
+        def save(self, count, start, is_stale):
+            new, held = self.fresh(count), self.model[start:]
+            stale = self.removed[-1:] if is_stale and held else []
+            result = portal.call(self.store.save_history, self.thread, held + stale + new)
+            assert result.replaced == tuple(ids(stale))
             # Rows that another writer's refused batch left behind cannot be told from our own.
             assert result.appended[len(result.appended) - len(new) :] == tuple(ids(new))
             assert result.changed == ()
@@ -65,7 +67,13 @@ def test_a_store_behaves_as_a_plain_list(server, workspace, portal):
         @rule(method=st.sampled_from(["delete_history", "delete_thread"]))
         def clear(self, method):
             portal.call(getattr(self.store, method), self.thread)
-            self.removed, self.model = self.removed + self.model, []
+            self.removed, self.model = [], []
+
+        @rule()
+        def append_a_removed_one(self):
+            again = [self.removed.pop() for _ in self.removed[:1]]
+            portal.call(self.store.append_messages, self.thread, again)
+            self.model += again
 
         @rule(window=st.integers(1, 6))
         def load(self, window):

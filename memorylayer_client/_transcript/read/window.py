@@ -2,13 +2,10 @@
 
 import functools
 from collections.abc import Sequence
-from datetime import datetime
 from operator import attrgetter
 
-from ..._messages.message import ChatMessage
 from ..._messages.parts import ToolCallPart, ToolResultPart
-from ..rows.marks import parse_time
-from ..rows.row import Row
+from ..rows.row import Row, is_older
 from .copy import BATCH_ROWS, SPARE_ROWS, Copy
 from .reader import Need, everything
 from .signposts import unread_part
@@ -71,13 +68,6 @@ def originals_need(copy: Copy, rows: Sequence[Row], most: int = ROWS_SEARCHED_FO
     if any(row.has_derived_id and not row.mark.place for row in old):
         return max(len(copy.rows) // 2, BATCH_ROWS)
     return 0
-
-
-def is_older(message: ChatMessage | None, time: datetime) -> bool:
-    try:
-        return bool(message and message.created_at and parse_time(message.created_at) < time)
-    except (ValueError, TypeError):
-        return False
 
 
 def _cut_results(rows: list[Row], start: int) -> list[int]:

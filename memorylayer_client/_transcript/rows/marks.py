@@ -53,7 +53,8 @@ class Mark(NamedTuple):
     `version` rises with each update, `place` is the message's unless it is the row's own, and
     `over` is the index of the row that this one updates. `retires` maps each message that it
     takes out to (life, position): all versions of that life are dead, even one that lands late.
-    `life` rises when such a message is brought back on purpose.
+    `life` rises when such a message is brought back on purpose. `removed` are those of them that
+    nothing has replaced, which an append may bring back.
 
     `seen` is what the row's writer had seen, and `number` the row's in its batch. `cleared` is what
     the latest clear that the writer knew of had seen. A tombstone has a mark and no message.
@@ -69,6 +70,7 @@ class Mark(NamedTuple):
     number: int = 0
     cleared: Seen | None = None
     is_tombstone: bool = False
+    removed: frozenset[str] = frozenset()
 
     @property
     def changes_nothing(self) -> bool:
@@ -104,6 +106,8 @@ def encode_mark(mark: Mark, row_id: str) -> dict[str, Any]:
         data["over"] = mark.over
     if mark.retires:
         data["retires"] = dict(mark.retires)
+    if mark.removed:
+        data["removed"] = sorted(mark.removed)
     if mark.signpost:
         data["signpost"] = [mark.signpost.through.isoformat(), *mark.signpost[1:]]
     if mark.seen:
@@ -134,4 +138,5 @@ def decode_mark(data: Any, row_id: str) -> Mark:
         int(seen[2]) if seen else 0,
         cleared and Seen(parse_time(cleared[0]), int(cleared[1])),
         "tombstone" in data,
+        frozenset(data.get("removed", ())),
     )

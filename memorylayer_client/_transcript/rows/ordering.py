@@ -14,7 +14,7 @@ from typing import NamedTuple
 import attrs
 
 from .marks import CLOCK_SLACK, Seen
-from .row import Row
+from .row import Row, is_older
 from .sweeping import is_cleared, orphans, was_sent_before
 
 by_index = attrgetter("index")
@@ -27,6 +27,7 @@ class Retirement(NamedTuple):
     life: int
     position: int
     by: Row
+    is_removal: bool  # Or else another message has replaced it.
 
     @property
     def strength(self) -> tuple[int, Seen]:
@@ -36,7 +37,8 @@ class Retirement(NamedTuple):
         """It spares a row that was appended on purpose by a writer that had not read this far."""
         (life, knew), seen = self.strength, row.mark.seen
         is_later = seen is not None and seen.time > knew.time and seen.count > knew.count
-        return row.mark.life <= life and not (is_later and row.position != self.position)
+        is_meant = is_later and (self.is_removal or not is_older(row.message, knew.time))
+        return row.mark.life <= life and not (is_meant and row.position != self.position)
 
 
 @attrs.frozen(slots=False, eq=False, repr=False)
@@ -145,7 +147,7 @@ def _retirements(rows: list[Row]) -> dict[str, Retirement]:
     retired: dict[str, Retirement] = {}
     for row in rows:
         for name, (life, position) in row.mark.retires.items():
-            one = Retirement(life, position, row)
+            one = Retirement(life, position, row, name in row.mark.removed)
             if name not in retired or one.strength >= retired[name].strength:
                 retired[name] = one
     return retired

@@ -6,7 +6,7 @@ import attrs
 
 from ..._core.ids import digest
 from ..._messages.message import ChatMessage
-from .marks import UNMARKED, Mark, Place, Seen
+from .marks import UNMARKED, Mark, Place, Seen, parse_time
 
 Owner = tuple[str, str | None]
 RowKey = tuple[str, datetime]
@@ -29,6 +29,13 @@ def row_id(
     prefix = f"ml{'o' if owner else 'r'}{1 if isinstance(name, str) else 2}_"
     era = [[cleared.time.isoformat(), cleared.count]] if cleared else []
     return prefix + digest(workspace, thread_id, name, *(owner or ()), *era)
+
+
+def is_older(message: ChatMessage | None, time: datetime) -> bool:
+    try:
+        return bool(message and message.created_at and parse_time(message.created_at) < time)
+    except (ValueError, TypeError):
+        return False
 
 
 @attrs.define(eq=False, repr=False)

@@ -71,6 +71,8 @@ class Batcher:
         mark, row_id = draft.mark, id_for(draft, now)
         cleared = mark.cleared or now.thread.cleared
         mark = mark._replace(seen=mark.seen or seen, number=number, cleared=cleared)
+        if mark.retires:
+            mark = mark._replace(removed=frozenset(filter(now.is_removal, mark.retires)))
         if mark.changes_nothing and not (draft.is_copy or mark.signpost):
             body = filled_in(self._bodies[draft.message.id], row_id, mark)
         else:

@@ -21,11 +21,12 @@ def drafts(now: Situation) -> list[Draft]:
     found = clearing(now) if now.wanted.clears else _versions(now, owned)
     if now.wanted.exclusive and (moves := [d for d in found if d.is_copy and _changes_place(d)]):
         return moves  # Whose turn it is shows only once the thread is in order.
-    victims = now.victims + unfinished_rival(now)
+    victims = now.victims + [row for row in unfinished_rival(now) if not row.mark.version]
     if now.wanted.exclusive and now.absent:
-        _name_the_first(found, _turn_name(now))
-    elif victims and now.absent and not now.call.appended.intersection(now.thread.live):
-        _name_the_first(found, race_name(victims))
+        first = found.pop(next(n for n, draft in enumerate(found) if draft.over is None))
+        found.insert(0, _in_turn(now, first))
+    elif now.wanted.replaces and victims and found and (name := race_name(now)):
+        found[0] = found[0]._replace(name=name, owned=False)
     if victims := list(dict.fromkeys(victims + stale_summaries(now))):
         found = retiring(now, found, victims)
     found = found or keeping_marks(now)
@@ -93,14 +94,8 @@ def _probe_of_plain_id(now: Situation) -> Draft | None:
     return next_version(now, row, trial.message, is_copy=True)._replace(name=trial.name)
 
 
-def _name_the_first(found: list[Draft], name: list[object]) -> None:
-    """Racers give their first new row one name, so that the server takes only one's batch."""
-    first = found.pop(next(n for n, draft in enumerate(found) if draft.over is None))
-    found.insert(0, first._replace(name=name, owned=first.owned and name[0] == "first"))
-
-
-def _turn_name(now: Situation) -> list[object]:
-    """An exclusive save's first row is named after the one that it follows."""
+def _in_turn(now: Situation, draft: Draft) -> Draft:
+    """Name the row after the one that it follows, so that the server takes one racer's only."""
     rows = (row for row in reversed(now.thread.rows) if not is_summary(row.message))
     last = next(rows, None)
     # Where an earlier winner was removed, its id must not come round again.
@@ -108,5 +103,6 @@ def _turn_name(now: Situation) -> list[object]:
     used = {row.index for row in now.thread.rows}
     hole = next((n for n in reversed(range(start, now.copy.count)) if n not in used), None)
     if last is None:
-        return ["first", hole]
-    return ["after", last.message_id, last.place.time.isoformat(), hole]
+        return draft._replace(name=["first", hole])
+    time = last.place.time.isoformat()
+    return draft._replace(name=["after", last.message_id, time, hole], owned=False)

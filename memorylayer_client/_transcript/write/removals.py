@@ -21,8 +21,8 @@ from .versions import next_version
 Retires = Mapping[str, tuple[int, int]]
 
 # For one row's marks, and for a message that is written again just to carry some.
-MARK_BYTES = 100_000
-_BYTES_BESIDE_AN_ID = 12
+MARK_BYTES = 200_000
+_BYTES_BESIDE_AN_ID = 16
 
 
 def clearing(now: Situation) -> list[Draft]:
@@ -143,7 +143,7 @@ def _carrying(
 
 
 def _size(retires: Retires) -> int:
-    return sum(len(name.encode()) + _BYTES_BESIDE_AN_ID for name in retires)
+    return sum(2 * len(name.encode()) + _BYTES_BESIDE_AN_ID for name in retires)
 
 
 def _pieces(retires: Retires) -> Iterator[Retires]:

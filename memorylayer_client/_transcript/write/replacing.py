@@ -1,29 +1,42 @@
 """A replacement: where its messages stand, and which of several wins."""
 
+import math
+
 from ..rows.marks import Place
 from ..rows.roles import is_summary
 from ..rows.row import Row, row_id
 from .situation import Situation
 
 
-def race_name(victims: list[Row]) -> list[object]:
-    """Racers name their first row after the last message that they retire, so one is refused."""
-    last = next((row for row in reversed(victims) if not is_summary(row.message)), victims[-1])
-    return ["instead", last.message_id, last.mark.life, last.place.time.isoformat(), last.position]
+def race_name(now: Situation) -> list[object] | None:
+    """Racers name their first row after the last message that they retire, so one is refused.
+
+    Return None if this replacement's first row is stored.
+    """
+    name, first = _race(now)
+    if first and not unfinished_rival(now):
+        return None
+    return name
 
 
 def unfinished_rival(now: Situation) -> list[Row]:
     """Return the rows of one that has won the race, but has not stored its last row."""
-    if not (now.wanted.replaces and now.victims):
+    first = _race(now)[1] if now.wanted.replaces and now.victims else None
+    if first is None or any(message.id == first.message_id for message in now.messages):
         return []
-    own = {message.id for message in now.wanted.messages}
-    taken = row_id(*now.wanted.home, race_name(now.victims), None, now.thread.cleared)
-    first = next((row for row in now.thread.rows if row.id == taken), None)
-    if first is None or first.message_id in own:
-        return []
-    beside = [row for row in now.thread.rows if row.place[:2] == first.place[:2]]
-    room = first.place.tie + 1
-    return [r for r in beside if first.place.tie <= r.place.tie < room and r.time >= first.time]
+    start, end = first.place, first.place._replace(tie=math.floor(first.place.tie) + 1)
+    return [row for row in now.thread.rows if start <= row.place < end and row.time >= first.time]
+
+
+def _race(now: Situation) -> tuple[list[object], Row | None]:
+    """Return the first name that is free, and the row under the name before it, if there is one."""
+    victims = now.victims
+    last = next((row for row in reversed(victims) if not is_summary(row.message)), victims[-1])
+    name: list[object] = ["instead", last.message_id, last.mark.life, last.place.time.isoformat()]
+    live, first = {row.id: row for row in now.thread.rows}, None
+    while row := live.get(row_id(*now.wanted.home, name, None, now.thread.cleared)):
+        name, first = [*name, row.time.isoformat()], row
+    return name, first
 
 
 def places_of_the_new(now: Situation) -> dict[str, Place]:

@@ -2,10 +2,10 @@
 
 from ..read.copy import BATCH_ROWS, SPARE_ROWS
 from ..read.signposts import unread_part
-from ..read.window import is_older, originals_need
+from ..read.window import originals_need
 from ..rows.marks import Place
 from ..rows.ordering import by_index, is_regular
-from ..rows.row import Row
+from ..rows.row import Row, is_older
 from .situation import Situation
 from .steps import SUSPICIOUS_REFUSALS, Extend, ReadStart, Step
 

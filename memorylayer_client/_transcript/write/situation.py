@@ -94,6 +94,8 @@ class Situation:
             return bool(retirement or self.wanted.basis_of(message))
         if retirement is None:
             return False
+        if self.wanted.only_appends and not retirement.is_removal:
+            return True  # A job that is delivered twice must not undo a regenerate.
         if sent := own.mark if own else call.unanswered.get(name):
             is_earlier = own and retirement.position != own.position and not self.wanted.is_a_list
             return sent.life <= retirement.life and not is_earlier
@@ -213,6 +215,11 @@ class Situation:
         """
         is_counted = row.index < self.copy.count and row.index not in self.shared_indexes
         return is_counted or row.key in self.call.durable
+
+    def is_removal(self, name: str) -> bool:
+        """For a message that has been taken out or is about to be, whether none takes its place."""
+        retirement = self.thread.retired.get(name)
+        return retirement.is_removal if retirement else name not in (self.wanted.replaces or ())
 
     @functools.cached_property
     def dead_ids(self) -> set[str]:

@@ -63,8 +63,9 @@ def _why_the_list_has_no_place(now: Situation) -> str:
     if not gone:
         return ""
     if not now.has_a_foothold and not _came_first(now, gone):
-        what = "it has been deleted" if not now.copy.exists else "it has been cleared of them"
-        return f"your list has messages that were stored in it, and {what} ({_STORE_ANEW})"
+        cause = "as it has been cleared" if now.copy.exists else "as it has been deleted"
+        cause = "nor is any other of your list" if gone[0].id in now.thread.retired else cause
+        return f"message {gone[0].id!r} is no longer in it, {cause} ({_STORE_ANEW})"
     latest = {row.index: row.time for row in reversed(now.copy.rows)}
     for message in gone:
         if message.id not in now.thread.retired and (basis := now.wanted.basis_of(message)):
@@ -72,8 +73,8 @@ def _why_the_list_has_no_place(now: Situation) -> str:
             # A delete never frees an index.
             if position >= now.copy.count or latest.get(position, time) > time:
                 return (
-                    f"it has gone back to before message {message.id!r}, as when the database is "
-                    f"restored from a backup ({_STORE_ANEW})"
+                    f"it has gone back to before message {message.id!r}, as when it is begun "
+                    f"again or restored from a backup ({_STORE_ANEW})"
                 )
     return ""
 
