@@ -136,12 +136,10 @@ class Followers:
             return True  # It was brought back and replaced again.
         if self.schedule.skew and self._was_moved(user):
             return True
+        calls = [one.call for one in self._writes(user, "DELETE") if one.call]
+        calls += [one.call for one in self._writes(user, "POST") if one.call.kind == "clear"]
         return self.schedule.odds["rollback"] or any(
-            call.kind in ("remove", "clear", "delete")
-            or (call.kind == "replace" and not call.messages)
-            or (call.kind == "exclusive" and call.outcome != "ok")
-            for call in (one.call for one in self._writes(user, "DELETE"))
-            if call
+            call.kind in ("clear", "delete") or call.outcome != "ok" for call in calls
         )
 
     def _was_moved(self, user):

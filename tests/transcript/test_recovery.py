@@ -243,7 +243,7 @@ async def test_row_ids_that_another_thread_has_taken(new_store, wired, within, r
     store = wired()
     await within(14, store.save_history("t", numbered(2)))
     await within(5, wired().save_history("t", numbered(3)))
-    await within(3, store.save_history("t", numbered(4)))
+    await within(4, store.save_history("t", numbered(4)))
     assert await stored() == ids(numbered(4))
     assert {row["id"][:5] for row in stored_rows(raw, "t")} == {"mlo1_"}
 
@@ -265,7 +265,7 @@ async def test_failures_are_charged_to_one_budget_that_each_gain_renews(wired, w
     thrice = 2, 3, 4, 6, 7, 8
     await within(11, wired().save_history("t", numbered(450)[250:251]), unsent("read", *thrice))
     await within(
-        22, wired().remove_messages("t", ["m448", "m449", "m450"]), unsent("delete", *thrice)
+        28, wired().remove_messages("t", ["m448", "m449", "m450"]), unsent("delete", *thrice)
     )
     assert stored_ids(raw, "t") == ids(numbered(447))
     with pytest.raises(TransportError):

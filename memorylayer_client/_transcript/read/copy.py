@@ -100,7 +100,8 @@ class Copy:
     @functools.cached_property
     def marked(self) -> list[Row]:
         """The rows that change others, or stand elsewhere than they are listed."""
-        return [row for row in self.rows if not row.mark.changes_nothing]
+        orphans = self.transcript.orphans if self.is_whole else []
+        return [row for row in self.rows if not row.mark.changes_nothing and row not in orphans]
 
     def is_past(self, row: Row, place: Place | Cut) -> bool:
         """Whether either edition lists the row further on than what stands at that place."""

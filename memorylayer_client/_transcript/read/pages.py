@@ -150,7 +150,8 @@ class _PageRead:
         """Return the live rows that no page has given, in the walk's order."""
         if self.marks:
             known = self.marks | {row.key if row.id else id(row): row for row in stretch.rows}
-            rows = resolve(known.values(), stretch.count).rows
+            has_the_start = stretch.is_whole and self.newest_first
+            rows = resolve(known.values(), stretch.count, is_whole=has_the_start).rows
         else:
             rows = stretch.transcript.rows
         rows = rows[::-1] if self.newest_first else rows

@@ -22,7 +22,11 @@ def why_it_lacks_its_turn(now: Situation) -> str:
 
 def _what_has_changed(now: Situation) -> str:
     for message, row, how in now.differing:
-        is_ours = how is Standing.CHANGED or (how is Standing.DIFFERENT and now.wanted.update)
+        is_ours = how is Standing.CHANGED
+        if how is Standing.DIFFERENT and now.wanted.update:
+            # With no revision to go by, the update is meant for the row that the call first saw.
+            seen = next(one for one in now.call.standings if one.message_id == message.id)
+            is_ours = bool(seen.message and row.message and is_same(seen.message, row.message))
         is_ours = is_ours or (message.id in now.call.appended and row.mark.version > 0)
         if not is_ours and row.message and not is_same(message, row.message):
             return f"message {message.id!r} is stored with other content"
