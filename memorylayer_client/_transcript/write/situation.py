@@ -109,12 +109,14 @@ class Situation:
     @property
     def has_a_foothold(self) -> bool:
         """Whether the thread still has part of the conversation that the list continues."""
-        stored = {message.id for message, _ in self.held} - self.call.appended
-        if self.skipped or not stored <= self._opening:
+        stored = [row for message, row in self.held if message.id not in self.call.appended]
+        if self.skipped or any(row.message_id not in self._opening for row in stored):
             return True
-        # Another worker may have opened a cleared thread with the same prompt.
-        retired, is_all_opening = self.thread.retired, len(self._opening) == len(self.messages)
-        return bool(stored) and (is_all_opening or all(m.id in retired for m in self.gone))
+        if len(self._opening) == len(self.messages):
+            return bool(stored)
+        # Another worker may have opened an emptied thread with the same prompt.
+        is_original = any(not row.mark.life for row in stored)
+        return is_original and all(message.id in self.thread.retired for message in self.gone)
 
     def _opens_it_again(self, message: ChatMessage) -> bool:
         basis = self.wanted.basis_of(message)
