@@ -36,7 +36,6 @@ T = TypeVar("T")
 
 # Beside a client that does nothing but conflict, about half of all writes to a memory are undone.
 _RESENDS_PER_RETRY = 4
-_COMMITTERS = 4
 _NO_THREAD = "memorylayer-client-no-such-thread"
 
 
@@ -102,7 +101,7 @@ async def commit(api: "Api") -> None:
         await api.call(_commit_request(api), _ignore)
 
 
-async def amid_commits(api: "Api", request: Request) -> None:
+async def amid_commits(api: "Api", request: Request, committers: int = 4) -> None:
     """Send a request once while others keep committing, so that a rollback takes little of it."""
     is_answered = False
 
@@ -118,8 +117,10 @@ async def amid_commits(api: "Api", request: Request) -> None:
             await anyio.lowlevel.checkpoint()
 
     async with anyio.create_task_group() as tasks:
-        for _ in range(_COMMITTERS):
+        for _ in range(committers):
             tasks.start_soon(keep_committing)
+        # By the time of its answer, the commits are in full flow.
+        await failure_of(_commit_request(api))
         failure = await failure_of(request)
         is_answered = True
     if failure:

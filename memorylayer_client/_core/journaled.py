@@ -9,6 +9,7 @@ answers with what it meant to store. A rollback in between can leave:
 """
 
 import contextlib
+import itertools
 import uuid
 from collections.abc import Mapping
 from typing import Any
@@ -40,6 +41,7 @@ _IF_UNMENDED = {
     "memory": "call forget(id, erase=True) and remember it anew",
     "skill": "create the skill under another name",
 }
+_MAX_COMMITTERS = 32
 
 
 class UnmendedError(ServerError):
@@ -105,10 +107,14 @@ class Journaled(Collection):
             return False
         head, ahead = torn
         request = self._redoing(head, ahead)
+        # The further away the server is, the more it takes to keep it committing.
+        committers = itertools.chain(
+            range(4, _MAX_COMMITTERS, 4), itertools.repeat(_MAX_COMMITTERS)
+        )
 
         async def attempt() -> None:
             with contextlib.suppress(MemoryLayerError):  # It is refused even when it works.
-                await amid_commits(self.api, request)
+                await amid_commits(self.api, request, next(committers))
             now = await self.find(item_id)
             if now is not None and now["revision"] == head["revision"]:
                 raise RolledBackError(request)
