@@ -283,7 +283,7 @@ def test_a_reply_that_crosses_a_clear_is_taken_back(direct, portal, workspace):
     store = Store(direct, workspace=workspace)
     portal.call(store.append_messages, "t", numbered(1))
     overtaken = overtaken_by(direct, store.delete_history, "t")
-    portal.call(worker["answer"], worker["store_on"](overtaken).using(workspace=workspace), "t")
+    portal.call(worker["answer"], Store(overtaken, workspace=workspace), "t")
     assert portal.call(store.load_history, "t") == []
 
 
@@ -304,6 +304,29 @@ def test_a_reply_that_lands_during_a_clear_or_an_edit_goes_too(
         method, f"http://app/threads/t/{path}", json={"id": "a", "text": "edited"}
     )
     assert portal.call(httpx.ASGITransport(routes).handle_async_request, request).status_code == 204
+    assert texts(portal.call(store.load_history, "t")) == left
+
+
+@pytest.mark.parametrize(
+    ("change", "args", "left"),
+    [
+        ("replace_messages", (["m1"], [ChatMessage.user("first")]), ["first"]),
+        ("delete_history", (), []),
+        ("delete_thread", (), []),
+    ],
+)
+def test_a_regenerate_that_another_tab_overtakes_is_refused(
+    direct, portal, workspace, monkeypatch, change, args, left
+):
+    monkeypatch.syspath_prepend(EXAMPLE)
+    routes = runpy.run_path(EXAMPLE / "app.py")["app"]
+    store = Store(direct, workspace=workspace)
+    portal.call(store.append_messages, "t", numbered(1))
+    overtaken = overtaken_by(direct, getattr(store, change), "t", *args)
+    routes.state.store = Store(overtaken, workspace=workspace)
+    url = "http://app/threads/t/messages/m1"
+    request = httpx.Request("PUT", url, json={"id": "a", "text": "second"})
+    assert portal.call(httpx.ASGITransport(routes).handle_async_request, request).status_code == 409
     assert texts(portal.call(store.load_history, "t")) == left
 
 

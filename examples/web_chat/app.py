@@ -28,6 +28,7 @@ from memorylayer_client import (
     MessageAdded,
     MessageRemoved,
     MessageUpdated,
+    StaleHistoryError,
     Store,
 )
 from memorylayer_client.local import LocalServer, LocalServerError
@@ -69,7 +70,7 @@ async def ask_again(request: Request) -> Response:
         old_ids.append(message.id)
         if message.id == request.path_params["message"]:
             await store.replace_messages(thread_id, old_ids, [question])
-            # The agent may have got one more reply in since the thread was read.
+            # Only the named messages go, and the agent may have added one since they were read.
             newest = await store.load_history(thread_id)
             late = [m.id for m in newest if m.meta.get("answers") in old_ids]
             await store.remove_messages(thread_id, late)
@@ -87,7 +88,6 @@ async def clear(request: Request) -> Response:
     store, thread_id = thread_of(request)
     if await store.get_thread(thread_id):
         await store.delete_history(thread_id)
-        await store.delete_history(thread_id)  # For what the agent wrote during the first.
         await store.rename_thread(thread_id, "")
     return Response(status_code=204)
 
@@ -171,6 +171,8 @@ async def lifespan(app: Starlette) -> AsyncIterator[None]:
 def refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, ValueError):
         return Response(str(error), 400, media_type="text/plain")
+    if isinstance(error, StaleHistoryError):  # Another tab was first to regenerate, or to clear.
+        return Response("The conversation has changed meanwhile.", 409, media_type="text/plain")
     print(f"{request.method} {request.url.path}: {error}", file=sys.stderr)
     return Response("The message store is not working.", 502, media_type="text/plain")
 

@@ -14,13 +14,7 @@ from memorylayer_client import (
     Store,
     ThreadUpdated,
     ToolCallPart,
-    Transport,
 )
-
-
-def store_on(transport: Transport) -> Store:
-    # With `verify`, a reply that crosses a clear on its way to the server is taken back.
-    return Store(transport, workspace="web-chat", verify=True)
 
 
 async def next_reply(history: list[ChatMessage]) -> ChatMessage | None:
@@ -70,7 +64,7 @@ async def serve(store: Store) -> None:
 
 async def main() -> None:
     async with HttpTransport.from_env() as transport, anyio.create_task_group() as tasks:
-        tasks.start_soon(serve, store_on(transport))
+        tasks.start_soon(serve, Store(transport, workspace="web-chat"))
         # The app holds our standard input, so this returns when it has gone.
         await anyio.to_thread.run_sync(sys.stdin.read, abandon_on_cancel=True)
         tasks.cancel_scope.cancel()

@@ -67,6 +67,9 @@ class Access:
     def recaller(self) -> Recaller:
         return Recaller(self.transport, workspace=self.workspace, authority=self.authority)
 
+    def api(self) -> Api:
+        return Api(self.transport, self.workspace, self.authority, DEFAULT_RETRY)
+
     async def has_user(self) -> bool:
         """Whether the server sees a user."""
-        return await has_user(Api(self.transport, self.workspace, self.authority, DEFAULT_RETRY))
+        return await has_user(self.api())

@@ -161,7 +161,7 @@ async def _user_of(access: Access) -> str | None:
         return None
     store = access.store()
     try:
-        await store.save_history(_PROBE_THREAD, [PLACEHOLDER])
+        await store.append_messages(_PROBE_THREAD, [PLACEHOLDER])
         return (await store.touch_thread(_PROBE_THREAD)).user_id
     finally:
         await store.delete_thread(_PROBE_THREAD)
@@ -189,7 +189,9 @@ async def _restore(
                 case ThreadRecord():
                     await threads.begin(record)
                 case MessageRecord():
-                    await threads.add(ChatMessage.from_dict(record.message))
+                    # With a revision, a save would refuse a thread that was cleared or deleted.
+                    message = ChatMessage.from_dict(record.message)
+                    await threads.add(attrs.evolve(message, revision=None))
                 case MemoryRecord():
                     await memories.restore(record)
                 case Omission():

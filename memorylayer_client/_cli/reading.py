@@ -6,9 +6,12 @@ import json
 import sqlite3
 from collections.abc import AsyncIterator, Callable
 
+from .._core.api import Api
 from .._errors import UnreadableMessageError
 from .._messages.message import ChatMessage
 from .._store import Store
+from .._transcript.read.copy import UNREAD
+from .._transcript.read.reader import Reader, everything
 
 
 class DiskSet:
@@ -56,6 +59,13 @@ async def messages_of(
                     yield message
             if (token := page.next_token) is None:
                 return
+
+
+async def removed_from(api: Api, thread_id: str) -> set[str]:
+    """Return the ids of the messages that were removed or replaced. It holds the whole thread."""
+    reader = Reader(api, thread_id)
+    copy = await reader.satisfy(await reader.extend(UNREAD, everything(UNREAD)), everything)
+    return set(copy.transcript.retired)
 
 
 def describe_unreadable(error: UnreadableMessageError) -> str:

@@ -7,23 +7,29 @@ from typing import Any
 
 import attrs
 
+from .._errors import StaleHistoryError
 from .._memory.hits import MemoryHit
 from .._memory.recaller import Recaller
 from .._messages.message import ChatMessage
 from .._store import Store
 from .._threads.records import Thread
-from .access import Access
+from .._transcript.write.result import SaveResult
+from .access import Access, CommandError
 from .backup import MemoryRecord, ThreadKey, ThreadRecord
-from .reading import DiskSet, messages_of
+from .reading import DiskSet, messages_of, removed_from
 
 # In a restored sub-thread's metadata, the id that it has in the file. A stored format.
 ORIGIN = "memorylayer_client_imported_id"
-# Only a save makes a thread under a given id, so an empty one holds this for a moment.
+# Only a message makes a thread under a given id, so an empty one holds this for a moment.
 PLACEHOLDER = ChatMessage(id="memorylayer-client-import-placeholder", role="system")
 
 _BATCH_MESSAGES = 500
 _BATCH_CHARACTERS = 4_000_000
 _NAMED_EXTRAS = 10
+_STAY_OUT = (
+    "have been removed or replaced, and were not brought back; "
+    "to get them, import into another workspace"
+)
 
 
 async def remember(recaller: Recaller, record: MemoryRecord) -> MemoryHit:
@@ -55,6 +61,8 @@ class _OpenThread:
     ids_in_file: DiskSet = attrs.Factory(DiskSet)
     # A batch opens with the message before it, so that a save need read no further back.
     batch: list[ChatMessage] = attrs.Factory(list)
+    # Empty until a save has refused a batch.
+    removed: set[str] = attrs.Factory(set)
     characters: int = 0
     lacks_some: bool = False
     held_some: bool = False
@@ -120,20 +128,41 @@ class ThreadRestorer:
 
     async def _save_batch(self, thread: _OpenThread) -> None:
         if thread.lacks_some:
-            result = await thread.store.save_history(thread.id, thread.batch, strict=False)
+            result = await self._save_what_may_be_saved(thread)
             thread.exists = True
             thread.has_grown |= bool(result.appended)
             self.added["message"] += len(result.appended)
             for ids, fate in (
                 (result.changed, "keep their content, which differs from the file's"),
-                (result.replaced, "have been replaced, and were not brought back"),
+                (result.replaced, _STAY_OUT),
                 (result.misplaced, "were missing, and now stand after later ones"),
             ):
                 if ids:
                     self._report(thread, list(ids), fate)
+            left_out = set(result.replaced)
+            thread.batch = [one for one in thread.batch if one.id not in left_out]
         thread.batch, thread.characters = thread.batch[-1:], 0
         # If the last one was missing, only the next save can tell that it is out of place.
         thread.lacks_some = any(_fingerprint(one) not in thread.held for one in thread.batch)
+
+    async def _save_what_may_be_saved(self, thread: _OpenThread) -> SaveResult:
+        """A save leaves out removed messages, but refuses a list of which no stored one is left."""
+        while True:
+            batch = [one for one in thread.batch if one.id not in thread.removed]
+            try:
+                result = await thread.store.save_history(thread.id, batch, strict=False)
+            except StaleHistoryError:
+                api = self.views[thread.record.user_id].api()
+                thread.removed |= await removed_from(api, thread.id)
+                if thread.removed.isdisjoint(one.id for one in batch):
+                    raise CommandError(
+                        f"thread {thread.id!r} was cleared or deleted during the import; "
+                        "to restore it, run the import again"
+                    ) from None
+            else:
+                gone = thread.removed.union(result.replaced)
+                replaced = tuple(one.id for one in thread.batch if one.id in gone)
+                return attrs.evolve(result, replaced=replaced)
 
     def _report(self, thread: _OpenThread, ids: list[str], fate: str) -> None:
         owner = f"user {thread.record.user_id!r}: " * bool(thread.record.user_id)
@@ -161,7 +190,7 @@ class ThreadRestorer:
         record, store = thread.record, thread.store
         await self._save_batch(thread)
         if not thread.exists:
-            await store.save_history(thread.id, [PLACEHOLDER])
+            await store.append_messages(thread.id, [PLACEHOLDER])
         if not thread.exists or _fingerprint(PLACEHOLDER) in thread.held:
             await store.remove_messages(thread.id, [PLACEHOLDER.id])
         if thread.held_some and thread.has_grown:

@@ -122,7 +122,8 @@ def _readings(message: ChatMessage) -> list[Reading]:
 def without_last_item(message: ChatMessage) -> ChatMessage | None:
     """Return what is left of a message, or None if that is nothing."""
     if compaction := Compaction.of(message):
-        return attrs.evolve(compaction, items=compaction.items[:-1]).to_message()
+        shorter = attrs.evolve(compaction, items=compaction.items[:-1])
+        return attrs.evolve(message, meta=message.meta | shorter.to_message().meta)
     if _native.unwrap(_FRAMEWORK, message) is not None:
         return None
     # In another writer's message, find the parts at which an item starts.

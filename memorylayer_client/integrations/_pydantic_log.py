@@ -69,6 +69,8 @@ class Log:
         commits.sort(key=lambda commit: commit["number"])
         self.nonces = {commit["nonce"] for commit in commits}
         self.last = commits[-1] if commits else None
+        number = self.last["number"] if self.last else 0
+        self.last_commit = self.messages.get(f"{_COMMIT}.{number}")
         self.committed: Links = {k: v for commit in commits for k, v in commit["links"].items()}
         self.parents = dict(self.committed)
         # What frontends wrote since the last commit follows its head.

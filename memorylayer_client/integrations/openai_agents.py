@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from .._errors import StaleHistoryError
 from .._extras import needs_extra
 from .._messages.message import ChatMessage
 from .._store import Store
@@ -145,11 +146,19 @@ class MemoryLayerSession(SessionABC):
                 return None
             popped: TResponseInputItem = stored[-1].value
             message = next(one for one in messages if one.id == stored[-1].source)
-            if rest := without_last_item(message):
-                await self._store.update_message(self.session_id, rest)
-            elif not await self._store.remove_messages(self.session_id, [message.id]):
-                continue  # Another worker took it.
-            return popped
+            if await self._take_last_item(message):
+                return popped
+
+    async def _take_last_item(self, message: ChatMessage) -> bool:
+        """Return False if another worker has taken it, or changed the message, since the read."""
+        if (rest := without_last_item(message)) is None:
+            return bool(await self._store.remove_messages(self.session_id, [message.id]))
+        try:
+            # Unlike `update_message`, a save goes by the revision that was read.
+            result = await self._store.save_history(self.session_id, [rest], update=True)
+        except StaleHistoryError:
+            return False
+        return bool(result.updated)
 
     # The SDK's compaction looks for the two methods below. Without them, see `Refill`.
 

@@ -130,9 +130,9 @@ class MemoryLayerConversationStore(ConversationStore):
             messages.append(message)
             links[message.id], base = base, message.id
         record, abandoned = dataclasses.replace(record, head_id=base), log.uncommitted()
-        await self._store.append_messages(name, messages)
         won = False
         try:
+            await self._append(name, log, messages)
             while not won:
                 if stored := _current(name, log, expected_revision):
                     record = dataclasses.replace(
@@ -188,13 +188,25 @@ class MemoryLayerConversationStore(ConversationStore):
     ) -> tuple[bool, Log]:
         """Try to write the commit that follows `log`. Return whether it won, and the new log."""
         commit, nonce = log.next_commit(record, links)
-        await self._store.append_messages(name, [commit])
+        await self._append(name, log, [commit])
         after = await self._read_log(name)
         if nonce in after.nonces and log.last and log.last["nonce"] not in after.nonces:
-            # The thread was deleted or cleared meanwhile, and this commit must not revive it.
+            # The thread was erased and begun again, and this commit belongs to the old one.
             await self._store.remove_messages(name, [commit.id])
             return False, await self._read_log(name)
         return nonce in after.nonces, after
+
+    async def _append(self, name: str, log: Log, messages: list[ChatMessage]) -> None:
+        """Save behind the last commit, so that a thread that was cleared or deleted stays so."""
+        try:
+            if messages and log.last_commit:
+                listed = [log.last_commit, *messages]
+                if not (await self._store.save_history(name, listed, update=False)).replaced:
+                    return
+            # Unlike a save, this also stores what an earlier attempt took back.
+            await self._store.append_messages(name, messages)
+        except StaleHistoryError:
+            raise ConversationConflict(name) from None
 
     async def _take_back(self, name: str, log: Log, messages: list[ChatMessage]) -> None:
         strays = [message.id for message in messages if message.id not in log.committed]

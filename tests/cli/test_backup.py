@@ -1,6 +1,7 @@
 import gzip
 import itertools
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import attrs
 import pytest
 
 from memorylayer_client import ChatMessage, Recaller, TextPart, UnknownPart
-from memorylayer_client._cli.access import Access
+from memorylayer_client._cli.access import Access, CommandError
 from memorylayer_client._cli.exporting import _originals
 from memorylayer_client._cli.importing import import_file
 from memorylayer_client._cli.restoring import ORIGIN
@@ -23,6 +24,7 @@ from tests.support import (
     is_write,
     numbered,
     stored_ids,
+    stored_rows,
     texts,
 )
 
@@ -180,23 +182,98 @@ async def test_an_import_keeps_what_was_written_since_and_names_each_difference(
     await store.replace_messages("t", ["m5"], numbered(1, "new"))
     await store.update_thread("t", metadata={"later": 1})
     err = (await cli("import", path, status=3)).err
-    assert "['m2'] were missing" in err
     assert "['m3'] keep their content" in err
-    assert "['m5'] have been replaced" in err
+    assert "['m2', 'm5'] have been removed or replaced" in err
     held = await store.load_history("t")
-    assert (ids(held), held[1].text) == (["m1", "m3", "m4", "new1", "m2"], "edited")
+    assert (ids(held), held[1].text) == (["m1", "m3", "m4", "new1"], "edited")
     assert (await store.get_thread("t")).metadata == {"later": 1}
 
 
 async def test_a_message_that_comes_back_out_of_place_is_named_at_a_batchs_end_too(
-    cli, backup, store, monkeypatch
+    cli, backup, store, raw, monkeypatch
 ):
     monkeypatch.setattr("memorylayer_client._cli.restoring._BATCH_MESSAGES", 2)
     await store.save_history("t", numbered(5))
     path = await backup()
     await store.append_messages("t", numbered(1, "later"))
-    await store.remove_messages("t", ["m3"])
+    # Another client's delete leaves no mark, so the message is merely missing.
+    raw.delete(f"/v1/threads/t/messages/{stored_rows(raw, 't')[2]['id']}").raise_for_status()
     assert "['m3'] were missing" in (await cli("import", path, status=3)).err
+
+
+@pytest.mark.both_editions
+@pytest.mark.parametrize("erase", ["delete_thread", "delete_history"])
+async def test_a_backup_restores_threads_that_were_deleted_or_cleared_each_time(
+    cli, store, make, erase
+):
+    await cli("import", SAMPLE)
+    for _ in range(2):
+        for thread_id in ("ticket-42", "empty"):
+            await getattr(store, erase)(thread_id)
+        await cli("import", SAMPLE)
+        assert "Added threads: 0, messages: 0" in (await cli("import", SAMPLE)).err
+        await assert_holds_the_sample(store, make(Recaller))
+
+
+@pytest.mark.parametrize("instead", [0, 1])
+@pytest.mark.parametrize("removed", [range(7), range(1, 7), range(2, 6), range(4)])
+async def test_removed_messages_stay_out_and_are_named_once_however_few_are_left(
+    cli, backup, store, workspace, monkeypatch, removed, instead
+):
+    monkeypatch.setattr("memorylayer_client._cli.restoring._BATCH_MESSAGES", 2)
+    await store.save_history("t", messages := numbered(7))
+    path, gone = await backup(), [messages[at].id for at in removed]
+    await store.replace_messages("t", gone, numbered(instead, "new"))
+    left = await store.load_history("t")
+    for _ in range(2):
+        err = (await cli("import", path, status=3)).err
+        assert re.findall(r"'(m\d)'", err) == gone
+        assert "import into another workspace" in err
+        assert await store.load_history("t") == left
+    await cli("import", path, "-w", f"{workspace}-copy")
+    assert await store.using(workspace=f"{workspace}-copy").load_history("t") == messages
+
+
+async def test_a_missing_message_is_added_behind_ones_that_were_all_removed(
+    cli, backup, store, workspace
+):
+    await store.save_history("t", numbered(3))
+    copy = store.using(workspace=f"{workspace}-copy")
+    await copy.save_history("t", numbered(2))
+    await copy.remove_messages("t", ["m1", "m2"])
+    await cli("import", await backup(), "-w", f"{workspace}-copy", status=3)
+    assert ids(await copy.load_history("t")) == ["m3"]
+
+
+async def test_an_import_stops_and_says_so_if_its_thread_is_cleared_meanwhile(
+    cli, backup, store, transport, workspace, monkeypatch
+):
+    async def send(request):
+        if is_write(request) and b"text 4" in (request.body or b"") and clears:
+            await clears.pop()("t")
+        return await transport.send(request)
+
+    monkeypatch.setattr("memorylayer_client._cli.restoring._BATCH_MESSAGES", 2)
+    await store.save_history("t", numbered(5))
+    path, clears = await backup(), [store.delete_history]
+    await store.delete_thread("t")
+    with pytest.raises(CommandError, match="'t' was cleared or deleted during the import"):
+        await import_file(Access(Via(send), workspace), Terminal(), path=path)
+    assert await store.load_history("t") == []
+    await cli("import", path)
+    assert ids(await store.load_history("t")) == ids(numbered(5))
+
+
+async def test_an_export_has_no_revisions_and_an_import_ignores_them(cli, store, tmp_path):
+    await store.save_history("t", numbered(1))
+    [loaded], exported = await store.load_history("t"), await cli("export")
+    assert "revision" not in exported.out
+    assert loaded.revision not in exported.out
+    exported.records[2]["message"] = loaded.to_dict()
+    (path := tmp_path / "backup").write_text("\n".join(map(json.dumps, exported.records)))
+    await store.delete_thread("t")
+    await cli("import", path)
+    assert await store.load_history("t") == [loaded]
 
 
 async def test_a_later_export_over_an_earlier_copy_names_the_answers_that_it_replaced(

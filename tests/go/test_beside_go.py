@@ -10,7 +10,7 @@ import memorylayer_client as ml
 from tests import samples
 from tests.go.worker import KINDS, GoWorker, reverse
 from tests.samples import change, creation, refinement
-from tests.support import Scripted, get, ids, numbered
+from tests.support import Scripted, Via, get, ids, numbered
 
 pytestmark = pytest.mark.anyio
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -74,6 +74,67 @@ async def test_each_side_sees_what_the_other_removed(go, store):
     assert ids(go.load("t")) == ["m1", "m3"]
     go.clear("t")
     assert await store.load_history("t") == []
+
+
+def shown_in_go(go, thread_id):
+    """Each message's role, and its text or the kind of its control part."""
+    parts = [(one.role, part) for one in go.load(thread_id) for part in one.content]
+    return [(role, part.kind if part.type == "control" else part.text) for role, part in parts]
+
+
+@pytest.mark.both_editions
+async def test_go_sees_one_control_message_after_our_clear_and_what_it_sends_then_stays(
+    go, store, new_store
+):
+    thread_id = go.create_thread()
+    go.save(thread_id, [said_in_go("g1")])
+    await store.append_messages(thread_id, numbered(2))
+    await store.delete_history(thread_id)
+    tombstone = ("system", "memorylayer_client.cleared")
+    assert shown_in_go(go, thread_id) == [tombstone]
+
+    go.save(thread_id, [*go.load(thread_id), said_in_go("g2")])
+    assert shown_in_go(go, thread_id) == [tombstone, ("user", "g2")]
+    for reader in store, new_store():
+        assert ids(await reader.load_history(thread_id)) == ["g2"]
+    await store.append_messages(thread_id, numbered(1, "new"))
+    assert shown_in_go(go, thread_id) == [("user", "g2"), ("user", "text 1")]
+    assert ids(await new_store().load_history(thread_id)) == ["g2", "new1"]
+
+
+@pytest.mark.both_editions
+async def test_a_message_that_go_sends_while_our_clear_tidies_stays(go, new_store, transport):
+    async def send(request):
+        if request.method == "DELETE" and pending:
+            go.save("t", [pending.pop()])
+        return await transport.send(request)
+
+    pending = [said_in_go("g1")]
+    await new_store().append_messages("t", numbered(3))
+    await new_store(Via(send)).delete_history("t")
+    assert ids(await new_store().load_history("t")) == ["g1"]
+    assert shown_in_go(go, "t") == [("system", "memorylayer_client.cleared"), ("user", "g1")]
+
+
+@pytest.mark.both_editions
+async def test_go_sees_a_control_message_after_our_removal_only_if_no_message_is_left(go, store):
+    thread_id = go.create_thread()
+    go.save(thread_id, [said_in_go(name) for name in ("g1", "g2", "g3")])
+    await store.remove_messages(thread_id, ["g3"])
+    assert shown_in_go(go, thread_id) == [("user", "g1"), ("user", "g2")]
+    await store.remove_messages(thread_id, ["g1", "g2"])
+    assert shown_in_go(go, thread_id) == [("system", "memorylayer_client.removed")]
+    go.save(thread_id, [*go.load(thread_id), said_in_go("g4")])
+    assert ids(await store.load_history(thread_id)) == ["g4"]
+
+
+@pytest.mark.parametrize(("cleared", "left"), [(False, ["g1"]), (True, ["g1", "g2"])])
+async def test_a_stale_list_from_go_undoes_a_clear_but_not_a_removal(go, store, cleared, left):
+    thread_id, stale = go.create_thread(), [said_in_go("g1"), said_in_go("g2")]
+    go.save(thread_id, stale)
+    await (store.delete_history(thread_id) if cleared else store.remove_messages(thread_id, ["g2"]))
+    go.save(thread_id, stale)
+    assert ids(await store.load_history(thread_id)) == left
 
 
 async def test_go_sees_each_updated_or_replaced_message_once_at_the_end(go, store):

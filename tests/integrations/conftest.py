@@ -2,13 +2,29 @@ import pytest
 
 from memorylayer_client import ChatMessage, ToolCallPart
 from memorylayer_client.testing import FaultyTransport
-from tests.support import is_write
+from tests.support import Via, is_write
 
 
 @pytest.fixture
 def lossy(transport):
     """Loses the reply to every other write."""
     return FaultyTransport(transport, script=["lose_reply", None] * 100, when=is_write)
+
+
+@pytest.fixture
+def overtaken(transport):
+    """Makes a transport on which a change gets to the server just ahead of one of its requests."""
+
+    def build(change, when=is_write):
+        async def send(request):
+            if pending and when(request):
+                await pending.pop()()
+            return await transport.send(request)
+
+        pending = [change]
+        return Via(send)
+
+    return build
 
 
 @pytest.fixture

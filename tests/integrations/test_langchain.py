@@ -401,6 +401,52 @@ async def test_what_is_changed_through_the_store_stays_changed(run, store):
     assert await transcript(store) == turn("e")
 
 
+@checkpointed
+async def test_a_replayed_answer_stands_before_what_others_added_after_the_old_one(run, store):
+    await say(run, "a", "A")
+    await store.append_messages("t", [ChatMessage.user("From the web")])
+    await say(run, None, "again", config=await moment(run, lambda state: texts(state) == "a"))
+    await say(run, "b", "B")
+    assert await transcript(store) == [*turn("a", "again"), "user: From the web", *turn("b")]
+    assert mentions(last_input(run), "'a'", "'again'", "'From the web'", "'b'")
+
+
+@pytest.mark.parametrize("change", ["replay", "edit"])
+async def test_a_run_goes_on_if_a_message_is_removed_as_it_is_replaced_or_edited(
+    storage, store, new_store, overtaken, change
+):
+    ours = storage("InMemorySaver")
+    run = Run(lambda: ours(store))
+    await say(run, "a", "A")
+    _, answer = await store.load_history("t")
+    via = overtaken(lambda: store.remove_messages("t", [answer.id]))
+    late = Run(lambda: ours(new_store(via)))
+    if change == "replay":
+        await say(late, None, "again", config=await moment(run, lambda state: texts(state) == "a"))
+        assert await transcript(store) == turn("a", "again")
+    else:
+        await agent(run).aupdate_state(CONFIG, {"messages": [AIMessage("Edited", id=answer.id)]})
+        await say(late, "b", "B")
+        assert await transcript(store) == ["user: a", *turn("b")]
+
+
+@with_or_without
+@pytest.mark.parametrize("erase", ["delete_thread", "delete_history"])
+async def test_the_rest_of_a_run_is_not_stored_once_its_thread_is_erased(run, store, erase):
+    @tool
+    async def forget(secret: str):
+        """Stands for the user, who erases the thread while a tool runs."""
+        await getattr(store, erase)("t")
+        return secret
+
+    await say(run, "a", calling("forget", secret="hunter2"), "A", tools=[forget])
+    assert await store.load_history("t") == []
+    assert (await store.get_thread("t") is None) == (erase == "delete_thread")
+    await say(run, "b", "B")
+    assert mentions(last_input(run), "'b'")
+    assert await transcript(store) == turn("b")
+
+
 def in_place(state, runtime):
     state["messages"][-1].content = "Blocked"
 

@@ -11,6 +11,7 @@ import zlib
 from typing import Annotated, TypedDict
 
 import attrs
+import httpx
 import ormsgpack
 import pytest
 from langchain_core.messages import AIMessage
@@ -22,7 +23,15 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, RetryPolicy, Send, interrupt
 
-from memorylayer_client import Authority, ChatMessage, DecodeError, HttpTransport, Recaller, Store
+from memorylayer_client import (
+    Authority,
+    ChatMessage,
+    DecodeError,
+    HttpTransport,
+    Recaller,
+    Store,
+    TransportError,
+)
 from memorylayer_client.integrations.langgraph import MemoryLayerSaver
 from memorylayer_client.testing import FaultyTransport
 from tests.integrations.comparison import compare
@@ -236,6 +245,84 @@ async def test_a_run_paused_in_one_process_resumes_in_another(server, workspace,
     graph = program["build"](new_saver())
     assert (await graph.aget_state(CONFIG)).interrupts[0].value == "Pay?"
     assert await graph.ainvoke(Command(resume="paid"), CONFIG) == "rent: paid"
+
+
+@contextlib.asynccontextmanager
+async def causing_rollbacks(url, workspace):
+    """Keeps creating a skill whose name is taken, and gives the statuses of the replies."""
+
+    async def create():
+        body = {"name": "taken", "description": "A skill", "workspace_id": workspace}
+        return (await client.post("/v1/skills", json=body)).status_code
+
+    async def conflict():
+        while not stop.is_set():
+            statuses.append(await create())
+
+    statuses, stop = [], asyncio.Event()
+    async with httpx.AsyncClient(base_url=url, timeout=60) as client, asyncio.TaskGroup() as tasks:
+        assert await create() == 201
+        tasks.create_task(conflict())
+        try:
+            yield statuses
+        finally:
+            stop.set()
+
+
+@pytest.mark.sqlite_only("only there does one request's conflict undo another's write")
+async def test_no_run_lacks_a_checkpoint_beside_another_clients_conflicts(
+    server, transport, workspace
+):
+    async def history(saver, config):
+        found = [one async for one in saver.alist(config)]
+        return [(one.metadata["step"], len(one.pending_writes)) for one in found]
+
+    configs = [{"configurable": {"thread_id": number}} for number in range(40)]
+    await chain(answer, saver=(reference := InMemorySaver())).ainvoke({"messages": ["Hi"]}, CONFIG)
+    graph = chain(answer, saver=MemoryLayerSaver(transport, workspace=workspace))
+    async with causing_rollbacks(server.url, f"{workspace}-other") as statuses:
+        results = [await graph.ainvoke({"messages": ["Hi"]}, config) for config in configs]
+    assert len(statuses) > 40
+    assert set(statuses) == {409}
+    saver, whole = (
+        MemoryLayerSaver(transport, workspace=workspace),
+        await history(reference, CONFIG),
+    )
+    assert [await history(saver, config) for config in configs] == [whole] * 40
+    assert [(await latest(saver, c))["messages"] for c in configs] == [
+        result["messages"] for result in results
+    ]
+
+
+async def test_a_checkpoint_takes_three_requests_and_a_prune_one_for_each_row(new_saver, transport):
+    saver = new_saver(meter := Meter(transport))
+    for number in range(30):
+        meter.reset()
+        await put(saver, number, same=noise(0), n=number)
+        assert number == 0 or len(meter.requests) <= 3
+    meter.reset()
+    await saver.aprune(["t"])
+    print("PRUNE", len(meter.requests))
+    assert len(meter.requests) <= 30 + 20
+
+
+async def test_a_checkpoint_whose_reply_is_lost_goes_with_a_thread_deleted_meanwhile(
+    new_saver, transport, stored
+):
+    async def send(request):
+        response = await transport.send(request)
+        if is_append(request) and deletes:
+            await deletes.pop()("t")
+            raise TransportError("the reply was lost")
+        return response
+
+    saver, deletes = new_saver(Via(send)), []
+    await put(saver, 1, same=noise(0))
+    deletes.append(new_saver().adelete_thread)
+    await put(saver, 2, same=noise(0), secret="hunter2")
+    assert stored() == []
+    await put(saver, 3, same=noise(0))
+    assert await latest(new_saver()) == {"same": noise(0)}
 
 
 async def test_bytes_grow_with_the_conversation_and_reads_stay_few(new_saver, transport, stored):

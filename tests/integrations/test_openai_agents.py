@@ -26,7 +26,7 @@ from memorylayer_client import ChatMessage, ToolCallPart, ToolResultPart, Transp
 from memorylayer_client.formats import to_anthropic
 from memorylayer_client.integrations.openai_agents import MemoryLayerSession
 from tests.integrations.comparison import compare, transcript
-from tests.support import ONCE, Meter, Via, is_append, is_write
+from tests.support import ONCE, Meter, Via, gather, is_append, is_write
 
 pytestmark = pytest.mark.anyio
 
@@ -109,6 +109,38 @@ async def test_a_frontends_messages_are_normal_items(store, frontend_messages):
     limited = MemoryLayerSession(store, "t", session_settings=SessionSettings(limit=1))
     assert await limited.get_items() == items[-1:]
     assert [await session.pop_item() for _ in range(5)] == [*items[::-1], None]
+
+
+@pytest.mark.both_editions
+async def test_workers_that_pop_at_once_get_an_item_each(new_store):
+    items = [{"role": "user", "content": str(number)} for number in range(6)]
+    await MemoryLayerSession(new_store(), "t").add_items(items)
+    popped = await gather(*(MemoryLayerSession(new_store(), "t").pop_item() for _ in range(4)))
+    assert sorted(popped, key=str) == items[2:]
+    assert await MemoryLayerSession(new_store(), "t").get_items() == items[:2]
+
+
+@pytest.mark.parametrize("rival_pops", [1, 2, 3])
+@pytest.mark.parametrize("held_in", ["messages", "one message", "a compaction"])
+async def test_a_pop_that_is_overtaken_takes_the_next_item(
+    store, new_store, overtaken, held_in, rival_pops
+):
+    async def pop_first():
+        taken.extend([await rival.pop_item() for _ in range(rival_pops)])
+
+    rival, taken = MemoryLayerSession(store, "t"), []
+    items = [{"role": "assistant", "content": text} for text in "abc"]
+    await rival.add_items(ITEMS[:1])
+    if held_in == "messages":
+        await rival.add_items(items)
+    elif held_in == "one message":
+        await store.append_messages("t", [ChatMessage.assistant(*"abc")])
+    else:
+        await rival._atomic_replace_items(ITEMS[:1] + items)
+    before = await rival.get_items()
+    assert len(before) == 4
+    last = await MemoryLayerSession(new_store(overtaken(pop_first)), "t").pop_item()
+    assert [*await rival.get_items(), last, *taken[::-1]] == before
 
 
 async def test_a_cancelled_write_finishes_first(store):

@@ -98,6 +98,29 @@ async def test_a_save_cannot_revive_a_conversation_deleted_in_its_midst(fresh, t
     assert await fresh().load("c") is None
 
 
+@pytest.mark.parametrize("before", [b"Secret", b"pydantic_ai.commit"])
+@pytest.mark.parametrize("erase", ["delete_thread", "delete_history"])
+async def test_a_save_that_crosses_an_erasure_conflicts_and_leaves_nothing(
+    fresh, store, overtaken, erase, before
+):
+    via = overtaken(lambda: getattr(store, erase)("c"), lambda r: is_append(r) and before in r.body)
+    await turn(fresh())
+    with pytest.raises(ConversationConflict):
+        await turn(fresh(via), prompt="Secret")
+    assert await store.load_history("c") == []
+    assert (await store.get_thread("c") is None) == (erase == "delete_thread")
+    await turn(fresh())
+    assert await transcript(store, "c") == FORECAST
+
+
+async def test_a_commit_that_was_removed_does_not_keep_its_number_from_the_next(fresh, store):
+    await turn(fresh())
+    await fresh().update("c", title="Old")
+    await store.remove_messages("c", ["pydantic_ai.commit.2"])
+    await fresh().update("c", title="New")
+    assert (await fresh().read_record("c")).title == "New"
+
+
 async def test_branches_forks_details_and_deletes_match_the_reference(fresh):
     async def story(new):
         await turn(new(), prompt="One", scope="alice")
@@ -323,7 +346,8 @@ async def test_a_shelved_entry_is_a_fixed_format(fresh, store):
         "system",
         "pydantic_ai.shelved",
     )
-    assert shelved.content[0].payload == {"format": 1, "message": answer.to_dict()}
+    held = attrs.evolve(answer, revision=None).to_dict()
+    assert shelved.content[0].payload == {"format": 1, "message": held}
 
 
 @pytest.mark.parametrize("error", [TransportError, asyncio.CancelledError])

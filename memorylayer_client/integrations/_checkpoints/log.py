@@ -24,6 +24,7 @@ import attrs
 from langgraph.checkpoint.serde.base import CipherProtocol
 
 from ..._core.retry import logger
+from ..._errors import StaleHistoryError
 from ..._store import Store
 from .chunks import Chunks, name_of
 from .rows import Address, Mark, Record, Row, decode, encode
@@ -102,6 +103,13 @@ class Log:
 
     async def append(self, records: list[Record], chunks: Chunks) -> None:
         """Store records, given every chunk that they name."""
+        try:
+            await self._append(records, chunks)
+        except StaleHistoryError:
+            # The log was deleted while they were on their way, so they count as deleted with it.
+            self.memory.segment = None
+
+    async def _append(self, records: list[Record], chunks: Chunks) -> None:
         segment, mark = await self._open_segment()
         new = [chunk for name, chunk in chunks.items() if name not in segment.stored]
         await self._write(segment, records, new, mark)

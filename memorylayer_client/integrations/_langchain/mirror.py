@@ -6,11 +6,13 @@ import attrs
 from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
+from ..._core.retry import logger
+from ..._errors import StaleHistoryError
 from ..._messages.message import ChatMessage
 from ..._store import Store
 from .ledger import LINEAGE, THROUGH, Ledger, State
 from .loading import Context
-from .saving import Changes, Tail
+from .saving import Changes, Tail, Writes
 
 Messages = Sequence[BaseMessage]
 
@@ -36,24 +38,44 @@ class Mirror:
         # The newest input waits for the first model call, by when guardrails have redacted it.
         waiting = [state.pop(name) for name in list(state)[-1:] if name not in ledger["seen"]]
         if context is None or state or self.is_fork:
-            ledger = await self.save(list(state.values()), ledger)
+            ledger = await self.save(list(state.values()), ledger, is_opening=True)
             context = await self._context(state, ledger)
         state, ledger = context.merge(state, ledger, is_first=is_first, is_nested=self.is_nested)
         return list((state | _by_id(waiting)).values()), ledger
 
-    async def save(self, messages: Messages, ledger: Ledger | None) -> Ledger:
-        """Make the thread show what became of the messages, and return the next ledger."""
+    async def save(
+        self, messages: Messages, ledger: Ledger | None, *, is_opening: bool = False
+    ) -> Ledger:
+        """Make the thread show what became of the messages, and return the next ledger.
+
+        Once the conversation has been erased under a run, the rest of that run is not stored.
+        """
         state = _by_id(messages)
         if ledger is None:
             context = await self._context(state, None)
             ledger = context.first_ledger(self.thread_id, state, is_fork=self.is_fork)
         changes = Changes(state, ledger, self.serde)
-        writes = changes.writes(await self._tail(ledger, changes.edited))
+        tail = await self._tail(ledger, changes.edited)
+        while True:
+            writes = changes.writes(tail)
+            if not (is_opening or writes.abandoned) and _is_erased(ledger, tail):
+                logger.warning("thread %r was erased during a run; step not stored", self.thread_id)
+                return changes.after
+            try:
+                await self._write(writes)
+            except StaleHistoryError:
+                # If a message has gone since the read, another read shows what is left to do.
+                before, tail = tail, await self._tail(ledger, changes.edited)
+                if before.keys() <= tail.keys():
+                    raise
+            else:
+                return changes.after
+
+    async def _write(self, writes: Writes) -> None:
         for row in writes.updated:
             await self.store.update_message(self.thread_id, row)
         if writes.abandoned or writes.appended:
             await self.store.replace_messages(self.thread_id, writes.abandoned, writes.appended)
-        return changes.after
 
     async def _tail(self, ledger: Ledger, edited: list[str]) -> Tail:
         rows, is_met = Tail(), False
@@ -85,6 +107,12 @@ class Mirror:
                 return opening + rows[ids.index(row.id) :] if row.id in ids else rows
             opening.append(row)
         return rows
+
+
+def _is_erased(ledger: Ledger, tail: Tail) -> bool:
+    """Whether the thread has lost all that the graph had seen in it."""
+    known = [*ledger["seen"], *ledger["ends"].values(), ledger["floor"]]
+    return bool(ledger["seen"]) and tail.keys().isdisjoint(known)
 
 
 def _by_id(messages: Messages) -> State:

@@ -81,7 +81,7 @@ class Changes:
         ]
 
     def _new(self, tail: Tail, *, is_other_branch: bool) -> list[str]:
-        """Return the messages that belong at the thread's end, in order."""
+        """Return the messages for the abandoned ones' place, or else the thread's end, in order."""
         settled = list(self._before["seen"])
         if is_other_branch:
             # This branch may have been abandoned itself, so all since the two parted is stored.
