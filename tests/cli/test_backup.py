@@ -63,7 +63,8 @@ async def assert_holds_the_sample(store, recaller):
         thread[2].pop("title_source", None)
     assert empty == ("empty", "Nothing yet", {}, False, [], [])
     assert ticket[:4] == ("ticket-42", "Café order", {"priority": 2}, True)
-    assert [m.to_dict() for m in ticket[4]] == [json.loads(text)["message"] for text in LINES[2:4]]
+    held = [attrs.evolve(message, revision=None).to_dict() for message in ticket[4]]
+    assert held == [json.loads(text)["message"] for text in LINES[2:4]]
     assert [(child[1], texts(child[4])) for child in ticket[5]] == [("Research", ["Look it up"])]
     assert await memories_of(recaller) == [
         ("Likes tea. Dislikes coffee.", "semantic", ("drinks",), "alice", True, "chat")

@@ -45,7 +45,9 @@ async def test_show_prints_tool_calls_and_says_where_it_cuts_data(cli, store):
     assert "← weather failed [c1] xxx" in out
     assert "(200 more characters in --json)" in out
     assert out.count("word") == 400
-    assert (await cli("show", "t", "--json")).records == [one.to_dict() for one in messages]
+    loaded = await store.load_history("t")
+    assert loaded == messages
+    assert (await cli("show", "t", "--json")).records == [one.to_dict() for one in loaded]
     assert len((await cli("show", "t", "--json", "-n", 2)).records) == 2
 
 

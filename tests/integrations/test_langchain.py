@@ -402,13 +402,16 @@ async def test_what_is_changed_through_the_store_stays_changed(run, store):
 
 
 @checkpointed
-async def test_a_replayed_answer_stands_before_what_others_added_after_the_old_one(run, store):
-    await say(run, "a", "A")
+async def test_a_branch_that_is_returned_to_stands_where_the_other_stood(run, store):
+    for text in "ab":
+        await say(run, text, text.upper())
+    after_a = await moment(run, lambda state: texts(state) == "aA" and not state.next)
+    after_b = await moment(run, lambda state: texts(state) == "aAbB" and not state.next)
+    await say(run, "x", "X", config=after_a)
     await store.append_messages("t", [ChatMessage.user("From the web")])
-    await say(run, None, "again", config=await moment(run, lambda state: texts(state) == "a"))
-    await say(run, "b", "B")
-    assert await transcript(store) == [*turn("a", "again"), "user: From the web", *turn("b")]
-    assert mentions(last_input(run), "'a'", "'again'", "'From the web'", "'b'")
+    await say(run, "c", "C", config=after_b)
+    assert await transcript(store) == [*turns("ab"), "user: From the web", *turn("c")]
+    assert mentions(last_input(run), "'a'", "'A'", "'b'", "'B'", "'From the web'", "'c'")
 
 
 @pytest.mark.parametrize("change", ["replay", "edit"])
