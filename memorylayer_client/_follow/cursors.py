@@ -108,7 +108,10 @@ def recover(cursor: Cursor, view: View) -> list[Note] | None:
     replaced = _replaced_since(cursor, view, {note.tag for note in live})
     late = [n for n in live if n.place[:2] == end[:2] or _may_be_unseen(n.stamp, cursor, view)]
     within = [note for note in replaced if note.place.position <= end.position]
-    doubts = [*late[: -_MAX_DOUBTS // 2 - 1 : -1], *within, *replaced, *late[::-1]]
+    # Regenerated answers all have one position, so that cannot tell which of them the client has.
+    recent = {one[:2] for one in cursor.recent}
+    reported = [note for note in replaced if fingerprint(note)[:2] in recent]
+    doubts = [*reported, *late[: -_MAX_DOUBTS // 2 - 1 : -1], *within, *replaced, *late[::-1]]
     tags = list(dict.fromkeys(note.tag for note in doubts))[:_MAX_DOUBTS]
     # The client has all of a long stretch that was replaced, and none of a long line of answers.
     for guess in ({note.tag for note in live + within}, {note.tag for note in live}):

@@ -12,7 +12,7 @@ from memorylayer_client import (
     ThreadRemoved,
     ThreadUpdated,
 )
-from tests.support import Via
+from tests.support import Via, stored_ids, stored_rows
 
 
 @contextlib.contextmanager
@@ -32,6 +32,15 @@ def blocking(url):
 
 def follow(store, **options):
     return store.follow("t", **options)
+
+
+def delete_plainly(raw, thread_id, *message_ids):
+    """Delete rows as other clients do: with no mark, and no change to the thread's record."""
+    for row, message_id in zip(
+        stored_rows(raw, thread_id), stored_ids(raw, thread_id), strict=True
+    ):
+        if message_id in message_ids:
+            raw.delete(f"/v1/threads/{thread_id}/messages/{row['id']}").raise_for_status()
 
 
 def name(event):

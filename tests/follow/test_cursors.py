@@ -4,7 +4,7 @@ import attrs
 import pytest
 
 from memorylayer_client import ChatMessage
-from tests.follow.support import follow, gather_events, name, take
+from tests.follow.support import delete_plainly, follow, gather_events, name, take
 from tests.support import Meter, ids, numbered
 
 pytestmark = pytest.mark.anyio
@@ -82,10 +82,22 @@ async def test_all_that_was_appended_since_comes_and_the_whole_thread_is_not_rea
     assert meter.bytes < whole.bytes / 2
 
 
-async def test_a_plain_removal_is_a_reset_and_one_window(store, cursor, resume):
+async def test_a_removal_can_be_resumed_and_a_clear_is_a_reset(store, cursor, resume):
     await store.remove_messages("t", ["m2"])
     assert await resume(cursor) == []
     await store.remove_messages("t", ["m28"])
+    assert await resume(cursor) == ["-m28"]
+    await store.delete_history("t")
+    assert await resume(cursor) == ["reset"]
+    cursor = (await anext(follow(store, cursor=cursor))).cursor
+    await store.append_messages("t", numbered(1, "n"))
+    assert await resume(cursor) == ["n1"]
+
+
+async def test_a_plain_delete_is_a_reset_and_one_window(raw, cursor, resume):
+    delete_plainly(raw, "t", "m2")
+    assert await resume(cursor) == []
+    delete_plainly(raw, "t", "m28")
     assert await resume(cursor) == ["reset", "m25", "m26", "m27", "m29", "m30"]
 
 

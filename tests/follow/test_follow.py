@@ -17,7 +17,7 @@ from memorylayer_client import (
     UnreadableMessageError,
 )
 from memorylayer_client._follow import follower as internals
-from tests.follow.support import follow, take
+from tests.follow.support import delete_plainly, follow, take
 from tests.support import (
     Scripted,
     Via,
@@ -88,12 +88,14 @@ async def test_messages_are_seen_when_the_count_falls_far_back_between_polls(
     assert await take(events, 300) == ids(numbered(300, "n"))
 
 
-async def test_a_removal_anywhere_in_a_large_window_is_reported(new_store, store):
+async def test_a_removal_anywhere_in_a_large_window_is_reported(new_store, store, raw):
     await store.save_history("t", numbered(900))
     events = follow(new_store(window=800))
     await take(events, 800)
     await store.remove_messages("t", ["m101"])
     assert await take(events, 1) == ["-m101"]
+    delete_plainly(raw, "t", "m102")
+    assert await take(events, 1) == ["-m102"]
 
 
 async def test_a_second_copy_of_a_message_is_no_event(store, raw):
@@ -225,24 +227,24 @@ async def test_a_thread_made_anew_between_polls_is_seen_from_its_start(new_store
     assert await take(events, 52) == ["-m39", "-m40", *ids(numbered(50, "n"))]
 
 
-async def test_a_thread_made_anew_with_as_many_rows_is_told_from_the_old_one(store):
+async def test_a_thread_made_anew_with_as_many_rows_is_told_from_the_old_one(store, raw):
     await store.save_history("t", numbered(3))
     events = follow(store)
     await take(events, 3)
     await store.delete_thread("t")
     await store.save_history("t", numbered(3, "n"))
-    await store.remove_messages("t", ["n3"])
+    delete_plainly(raw, "t", "n3")
     assert await take(events, 5) == ["-m1", "-m2", "-m3", "n1", "n2"]
 
 
-async def test_one_removal_has_every_remembered_message_checked(new_store, store):
+async def test_one_plain_delete_has_every_remembered_message_checked(new_store, store, raw):
     events = follow(new_store(window=4))
     await take(events, 0)
     await store.save_history("t", sent := numbered(900))
     await take(events, 900)
     await store.update_message("t", attrs.evolve(sent[1], content="new"))
     assert await take(events, 1) == ["~m2"]
-    await store.remove_messages("t", ["m1", "m900"])
+    delete_plainly(raw, "t", "m1", "m900")
     assert await take(events, 2) == ["-m1", "-m900"]
 
 

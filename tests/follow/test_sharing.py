@@ -8,7 +8,7 @@ import attrs
 import pytest
 
 from memorylayer_client import Authority, ChatMessage, PermissionDeniedError, Store
-from tests.follow.support import blocking, follow, running, take
+from tests.follow.support import blocking, delete_plainly, follow, running, take
 from tests.support import Meter, Via, ids, numbered, reply
 
 pytestmark = pytest.mark.anyio
@@ -44,7 +44,7 @@ async def test_many_followers_of_a_thread_cost_what_one_does(new_store, store, m
         assert meter.bytes < one_load + 1000
         requests, size = await idle_cost(meter, 6)
         assert requests < 1.5
-        assert size < 1000
+        assert size < 1500  # A poll receives two rows, with their marks.
         await store.append_messages("t", numbered(1, "n"))
         await anyio.sleep(0.8)
         await store.remove_messages("t", ["m290"])
@@ -80,12 +80,12 @@ async def test_appends_and_updates_cause_no_second_read_of_the_window(
 
 @pytest.mark.parametrize(("before", "delete_shows_in"), [(2, 0.8), (0, 30)])
 async def test_a_large_last_message_is_not_read_again_and_again(
-    store, backend, meter, before, delete_shows_in
+    store, raw, backend, meter, before, delete_shows_in
 ):
     await store.save_history("t", [*numbered(before), ChatMessage.user(LARGE, id="large")])
     async with running(follow(backend)) as [seen]:
         assert (await idle_cost(meter, 30))[1] < 30_000
-        await store.remove_messages("t", ["large"])
+        delete_plainly(raw, "t", "large")
         await anyio.sleep(delete_shows_in)
         assert seen[-1] == "-large"
         for message in (ChatMessage.user(LARGE, id="again"), ChatMessage.user("", id="small")):
@@ -106,7 +106,7 @@ async def test_updating_an_answer_does_not_read_the_large_message_before_it(stor
 
 
 @pytest.mark.parametrize("sub_threads", [False, True])
-async def test_many_threads_share_a_poll_of_their_list(store, backend, meter, sub_threads):
+async def test_many_threads_share_a_poll_of_their_list(store, raw, backend, meter, sub_threads):
     parent = (await store.create_thread()).id if sub_threads else None
     names = [(await store.create_thread(parent_id=parent)).id for _ in range(16)]
     for name in names:
@@ -117,7 +117,7 @@ async def test_many_threads_share_a_poll_of_their_list(store, backend, meter, su
             await store.append_messages(name, numbered(1, "n"))
         await store.update_message(names[12], ChatMessage.user("new", id="m1"))
         await backend.remove_messages(names[13], ["m1"])
-        await store.remove_messages(names[14], ["m1"])
+        delete_plainly(raw, names[14], "m1")
         await anyio.sleep(0.8)
         assert seen[:14] == [["m1", "n1"]] * 12 + [["m1", "~m1"], ["m1", "-m1"]]
         assert seen[-1] == ["n1"]

@@ -347,8 +347,14 @@ class History:
                 for name in changed:
                     is_covered = name == through or self.order.get(name, math.inf) <= last
                     is_stored_again = any(summary.id in ids(c.messages) for c in self.calls)
-                    if is_covered and self.is_calm([]) and not (
-                        is_stored_again or name.startswith("summary") or self.may_be_back(name, call)
+                    if (
+                        is_covered
+                        and self.is_calm([])
+                        and not (
+                            is_stored_again
+                            or name.startswith("summary")
+                            or self.may_be_back(name, call)
+                        )
                     ):
                         yield f"a summary of {name} outlived the {call.kind} at {call.started:.4f}"
 
@@ -359,7 +365,9 @@ class History:
             is_settled = not any(exchange.doubtful for exchange in self.writes[call])
             if name in self.final and name in self.sent(call) and is_settled and not others:
                 yield f"{call.store} was refused at {call.started:.4f}, and yet stored {name}"
-        others = [c for c in self.calls if c is not call and c.kind not in ("load", "save", "append")]
+        others = [
+            c for c in self.calls if c is not call and c.kind not in ("load", "save", "append")
+        ]
         if call.kind in ("save", "append") and not (others or self.rolls_back):
             yield f"{call.store} was refused at {call.started:.4f} without a reason"
 

@@ -207,7 +207,10 @@ class Worker:
 
     async def do_exclusive(self):
         await self.do_load()
-        if (await self.do_save("exclusive", exclusive=True)).outcome not in ("ok", *checks.REFUSALS):
+        if (await self.do_save("exclusive", exclusive=True)).outcome not in (
+            "ok",
+            *checks.REFUSALS,
+        ):
             await self.do_load()
 
     async def do_compact(self):
