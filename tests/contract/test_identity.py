@@ -64,7 +64,7 @@ async def test_two_users_with_the_same_ids_each_keep_their_own_transcript(both, 
     assert await bob.load_history(thread) == said[1]
 
 
-async def test_the_second_user_needs_no_retries_and_then_one_request_a_turn(both):
+async def test_the_second_user_needs_no_retries_and_then_one_write_and_its_check_a_turn(both):
     def record(transport):
         recorders.append(FaultyTransport(transport))
         return recorders[-1]
@@ -76,7 +76,7 @@ async def test_the_second_user_needs_no_retries_and_then_one_request_a_turn(both
     await bob.save_history("t", sent[:4])
     recorders[-1].requests.clear()
     assert (await bob.save_history("t", sent)).appended == ("m5", "m6")
-    assert len(recorders[-1].requests) == 1
+    assert [request.method for request in recorders[-1].requests] == ["POST", "GET"]
 
 
 async def test_a_users_home_is_the_same_from_every_workspace_and_theirs_alone(both):
