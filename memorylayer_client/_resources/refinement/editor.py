@@ -7,6 +7,7 @@ import attrs
 
 from ..._core.api import Client
 from ..._core.ids import digest
+from ..._core.journaled import Journaled
 from ..._core.quirks import is_spent_idempotency_key
 from ..._core.revisions import Collection, Json, Written, idempotency_key
 from ..._errors import ConflictError, NotFoundError
@@ -33,7 +34,8 @@ class RefinementResourceEditor(Client):
         check_choice("action", edit.action, Action)
         kind = KINDS[check_choice("resource_kind", edit.resource_kind, ResourceKind)]
         body = kind.body(edit) if edit.action in ("create", "replace") else None
-        collection = Collection(self._api, kind.route, kind.envelope)
+        collection_type = Journaled if edit.resource_kind in _CLAIMED else Collection
+        collection = collection_type(self._api, kind.route, kind.envelope)
         if edit.action == "create":
             old, written = None, await self._create(collection, kind, edit, body or {}, key)
         else:
@@ -109,13 +111,16 @@ class RefinementResourceEditor(Client):
             if past is None:
                 raise
             written = Written(past, replayed=True)
-        before = head if head["etag"] == etag else await _revision(collection, item_id, etag=etag)
+        if head["etag"] == etag:
+            return head, written
+        # By number, since a delete that had to be mended has another ETag in the history.
+        before = await _revision(collection, item_id, revision=written.resource["revision"] - 1)
         if before is None:
             raise ConflictError(None, "the expected revision is not in its history", method, path)
-        return before, written
+        return before | {"etag": etag}, written
 
 
-async def _revision(collection: Collection, item_id: str, **wanted: str) -> Json | None:
+async def _revision(collection: Collection, item_id: str, **wanted: object) -> Json | None:
     async for state in collection.revisions(item_id):
         if all(state[field] == value for field, value in wanted.items()):
             return state

@@ -2,13 +2,10 @@
 
 import functools
 from collections.abc import Sequence
-from datetime import datetime
 from operator import attrgetter
 
-from ..._messages.message import ChatMessage
 from ..._messages.parts import ToolCallPart, ToolResultPart
-from ..rows.marks import parse_time
-from ..rows.row import Row
+from ..rows.row import Row, is_older
 from .copy import BATCH_ROWS, SPARE_ROWS, Copy
 from .reader import Need, everything
 from .signposts import unread_part
@@ -61,10 +58,9 @@ def originals_need(copy: Copy, rows: Sequence[Row], most: int = ROWS_SEARCHED_FO
     That row is no older than the message, so there is nothing to look for in a live conversation.
     Near the thread's start it may also be an orphan, which only the whole thread shows.
     """
-    if copy.floor < BATCH_ROWS and copy.cut and not copy.is_whole:
-        seen = (row.mark.seen for row in rows if row.mark.seen and row.continues)
-        if any(one.time < copy.cut.time for one in seen):
-            return max(len(copy.rows), SPARE_ROWS)
+    cut = copy.cut if copy.floor < BATCH_ROWS and not copy.is_whole else None
+    if cut and any(row.saw_only_before(cut.time) for row in rows):
+        return max(len(copy.rows), SPARE_ROWS)
     if not copy.fringe or len(copy.rows) >= len(rows) + most or unread_part(copy).is_plain:
         return 0
     newest_unread = max(row.time for row in copy.fringe)
@@ -72,13 +68,6 @@ def originals_need(copy: Copy, rows: Sequence[Row], most: int = ROWS_SEARCHED_FO
     if any(row.has_derived_id and not row.mark.place for row in old):
         return max(len(copy.rows) // 2, BATCH_ROWS)
     return 0
-
-
-def is_older(message: ChatMessage | None, time: datetime) -> bool:
-    try:
-        return bool(message and message.created_at and parse_time(message.created_at) < time)
-    except (ValueError, TypeError):
-        return False
 
 
 def _cut_results(rows: list[Row], start: int) -> list[int]:

@@ -7,20 +7,15 @@ time. It depends on each row alone: removing one never makes the others change p
 import functools
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from datetime import timedelta
 from itertools import groupby, pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
 import attrs
 
-from .marks import Seen
-from .row import Row
+from .marks import CLOCK_SLACK, Seen
+from .row import Row, is_older
 from .sweeping import is_cleared, orphans, was_sent_before
-
-# Overlapping appends begin closer together than this, and replicas' clocks differ by less. So a
-# longer fall in time means that the clock was set back.
-CLOCK_SLACK = timedelta(seconds=2)
 
 by_index = attrgetter("index")
 _by_time = attrgetter("time", "index")
@@ -32,6 +27,7 @@ class Retirement(NamedTuple):
     life: int
     position: int
     by: Row
+    is_removal: bool  # Or else another message has replaced it.
 
     @property
     def strength(self) -> tuple[int, Seen]:
@@ -41,7 +37,8 @@ class Retirement(NamedTuple):
         """It spares a row that was appended on purpose by a writer that had not read this far."""
         (life, knew), seen = self.strength, row.mark.seen
         is_later = seen is not None and seen.time > knew.time and seen.count > knew.count
-        return row.mark.life <= life and not (is_later and row.position != self.position)
+        is_meant = is_later and (self.is_removal or not is_older(row.message, knew.time))
+        return row.mark.life <= life and not (is_meant and row.position != self.position)
 
 
 @attrs.frozen(slots=False, eq=False, repr=False)
@@ -150,7 +147,7 @@ def _retirements(rows: list[Row]) -> dict[str, Retirement]:
     retired: dict[str, Retirement] = {}
     for row in rows:
         for name, (life, position) in row.mark.retires.items():
-            one = Retirement(life, position, row)
+            one = Retirement(life, position, row, name in row.mark.removed)
             if name not in retired or one.strength >= retired[name].strength:
                 retired[name] = one
     return retired
