@@ -401,6 +401,55 @@ async def test_what_is_changed_through_the_store_stays_changed(run, store):
     assert await transcript(store) == turn("e")
 
 
+@checkpointed
+async def test_a_branch_that_is_returned_to_stands_where_the_other_stood(run, store):
+    for text in "ab":
+        await say(run, text, text.upper())
+    after_a = await moment(run, lambda state: texts(state) == "aA" and not state.next)
+    after_b = await moment(run, lambda state: texts(state) == "aAbB" and not state.next)
+    await say(run, "x", "X", config=after_a)
+    await store.append_messages("t", [ChatMessage.user("From the web")])
+    await say(run, "c", "C", config=after_b)
+    assert await transcript(store) == [*turns("ab"), "user: From the web", *turn("c")]
+    assert mentions(last_input(run), "'a'", "'A'", "'b'", "'B'", "'From the web'", "'c'")
+
+
+@pytest.mark.parametrize("change", ["replay", "edit"])
+async def test_a_run_goes_on_if_a_message_is_removed_as_it_is_replaced_or_edited(
+    storage, store, new_store, overtaken, change
+):
+    ours = storage("InMemorySaver")
+    run = Run(lambda: ours(store))
+    await say(run, "a", "A")
+    _, answer = await store.load_history("t")
+    via = overtaken(lambda: store.remove_messages("t", [answer.id]))
+    late = Run(lambda: ours(new_store(via)))
+    if change == "replay":
+        await say(late, None, "again", config=await moment(run, lambda state: texts(state) == "a"))
+        assert await transcript(store) == turn("a", "again")
+    else:
+        await agent(run).aupdate_state(CONFIG, {"messages": [AIMessage("Edited", id=answer.id)]})
+        await say(late, "b", "B")
+        assert await transcript(store) == ["user: a", *turn("b")]
+
+
+@with_or_without
+@pytest.mark.parametrize("erase", ["delete_thread", "delete_history"])
+async def test_the_rest_of_a_run_is_not_stored_once_its_thread_is_erased(run, store, erase):
+    @tool
+    async def forget(secret: str):
+        """Stands for the user, who erases the thread while a tool runs."""
+        await getattr(store, erase)("t")
+        return secret
+
+    await say(run, "a", calling("forget", secret="hunter2"), "A", tools=[forget])
+    assert await store.load_history("t") == []
+    assert (await store.get_thread("t") is None) == (erase == "delete_thread")
+    await say(run, "b", "B")
+    assert mentions(last_input(run), "'b'")
+    assert await transcript(store) == turn("b")
+
+
 def in_place(state, runtime):
     state["messages"][-1].content = "Blocked"
 
