@@ -84,6 +84,7 @@ nav:
           - transports.md
           - identity.md
           - errors.md
+          - limits.md
           - erasure.md
           - command-line.md
           - local-server.md

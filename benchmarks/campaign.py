@@ -1,6 +1,6 @@
 """Drives writers and followers through faults, then audits the server's database directly.
 
-Exits with an error unless our client doubled, lost, reordered and missed nothing.
+Exits with an error unless our client doubled, lost, reordered, missed and brought back nothing.
 """
 
 import argparse
@@ -12,6 +12,9 @@ import sys
 import time
 from collections import Counter
 
+import httpx
+
+from tests.conflicts import rival
 from tests.support import create_workspace
 
 from . import campaign_changes as changes
@@ -21,6 +24,7 @@ from .proxies import FaultyProxy
 WRITERS, THREADS, WORKER_KILLS, SERVER_KILLS = 6, 2, 12, 2
 FOLLOWER_GRACE = 10
 TURNS_PER_CHANGE = 6
+SECONDS_BETWEEN_CONFLICTS = 0.05
 
 
 class Campaign:
@@ -38,7 +42,7 @@ class Campaign:
         self.running: dict[str, asyncio.subprocess.Process] = {}
         self.followed: Counter[str] = Counter()
         self.stack = contextlib.AsyncExitStack()
-        self.url = ""
+        self.url, self.conflicts = "", 0
 
     async def lines(self, name: str, *args: str, changing: bool = False):
         role = (
@@ -101,6 +105,15 @@ class Campaign:
                 with contextlib.suppress(ProcessLookupError):
                     self.running[victim].kill()
 
+    async def cause_rollbacks(self) -> None:
+        """Each conflict makes a SQLite server undo whatever it has not committed."""
+        with rival(self.server.url) as other:
+            while True:
+                await asyncio.sleep(SECONDS_BETWEEN_CONFLICTS)
+                with contextlib.suppress(httpx.TransportError):  # The server is being restarted.
+                    await asyncio.to_thread(other.roll_back)
+                self.conflicts = other.conflicts
+
     async def run(self) -> Counter[str]:
         async with (
             self.stack,
@@ -114,6 +127,7 @@ class Campaign:
             followers = [tasks.create_task(self.follower(f"t{n}")) for n in range(THREADS)]
             writers = [self.writer(name, f"t{n % THREADS}") for n, name in enumerate(self.done)]
             followers += [tasks.create_task(self.watcher(name)) for name in self.watched]
+            followers.append(tasks.create_task(self.cause_rollbacks()))
             threads = self.editors | dict.fromkeys(self.racers, changes.RACE_THREAD)
             writers += [self.changer(name, thread_id) for name, thread_id in threads.items()]
             await asyncio.wait(map(tasks.create_task, [self.saboteur(), *writers]))
@@ -157,6 +171,7 @@ async def main(options: argparse.Namespace) -> bool:
         print(
             f"{sdk} on {options.edition}: {count} messages in {seconds:.0f} s, seed {options.seed}"
         )
+        print(f"  conflicts: {campaign.conflicts}")
         print(f"  requests by fault: {dict(sorted(faults.items()))}\n  {results[sdk]}", flush=True)
     return any(results.get("ours", {}).values())
 

@@ -23,8 +23,6 @@ from memorylayer_client import (
 
 WORKSPACE = "bench"
 SHARED_THREAD, RACE_THREAD = "t0", "race"
-# Longer than the proxy delays a request. Nothing can stop an append that lands after its removal.
-QUIET_BEFORE_REMOVING = 1.2
 
 Texts = dict[str, str]
 
@@ -72,8 +70,6 @@ async def take_step(store: Store, thread_id: str, kind: str, before: Texts, afte
 async def edit(store: Store, thread_id: str, name: str, first: int, steps: int) -> None:
     chance = random.Random(f"{name}/{first}")
     for step, (kind, before, after) in list(enumerate(script(name, thread_id, steps)))[first:]:
-        if kind in ("remove", "clear"):
-            await asyncio.sleep(QUIET_BEFORE_REMOVING)
         while True:
             patience = chance.uniform(0, 0.05) if chance.random() < 0.05 else None
             try:
@@ -116,6 +112,7 @@ async def audit(
     url: str, editors: dict[str, str], racers: list[str], steps: int, watched: dict[str, Texts]
 ) -> dict[str, int]:
     counts = dict.fromkeys(["edited threads that are wrong", "followers that are wrong"], 0)
+    counts["brought back"] = 0
     async with HttpTransport(url) as transport:
         store = Store(transport, workspace=WORKSPACE, window=None)
         for name, thread_id in editors.items():
@@ -123,6 +120,7 @@ async def audit(
             loaded = {m.id: m.text for m in await store.load_history(thread_id)}
             own = [(key, text) for key, text in loaded.items() if key.startswith(name)]
             counts["edited threads that are wrong"] += own != list(expected.items())
+            counts["brought back"] += sum(key not in expected for key, _ in own)
             counts["followers that are wrong"] += watched[thread_id] != loaded
         said = [m for m in await store.load_history(RACE_THREAD) if m.role == "user"]
     turns = zip(["", *(m.id for m in said[1::2])], said[::2], said[1::2], strict=False)
