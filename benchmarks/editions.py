@@ -3,12 +3,14 @@
 import argparse
 import contextlib
 import itertools
+import json
 import os
 import signal
 import sqlite3
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from datetime import datetime
 from pathlib import Path
 
 from memorylayer_client.local import LocalServer
@@ -18,6 +20,16 @@ from tests.postgresql.stand_in import running_stand_in
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--edition", choices=["sqlite", "postgresql"], default="sqlite")
     parser.add_argument("--server-python")
+
+
+def in_order(rows: Iterable[tuple[str, str, int, str]]) -> list[str]:
+    """A row that was written again, as one that carries a removal's mark is, says its place."""
+    found = []
+    for row_id, written, index, metadata in rows:
+        own = json.loads(metadata).get("scitrera", {})
+        when, *rest = own.get("memorylayer_client_mark", {}).get("place", [written, index, 0])
+        found.append((datetime.fromisoformat(when), *rest, own.get("message_id", row_id)))
+    return [row[-1] for row in sorted(found)]
 
 
 class Sqlite:
@@ -38,11 +50,10 @@ class Sqlite:
         self._start(port_of(self.url))
 
     def message_ids(self) -> list[str]:
-        """The id in each stored row, in the order of writing, straight from the database."""
-        query = """SELECT coalesce(json_extract(metadata, '$.scitrera.message_id'), id)
-            FROM chat_messages ORDER BY rowid"""
+        """The id in each stored row, in order, straight from the database."""
+        query = "SELECT id, created_at, message_index, metadata FROM chat_messages"
         with contextlib.closing(sqlite3.connect(self.folder / "memorylayer.db")) as database:
-            return [name for [name] in database.execute(query)]
+            return in_order(database.execute(query))
 
 
 class Postgresql:
@@ -55,9 +66,8 @@ class Postgresql:
         self.stand_in.crash(next(self.victims))
 
     def message_ids(self) -> list[str]:
-        query = """SELECT coalesce(metadata #>> '{scitrera,message_id}', id)
-            FROM messages ORDER BY created_at, message_index"""
-        return [name for [name] in self.stand_in.sql(query)]
+        query = "SELECT id, created_at::text, message_index, metadata::text FROM messages"
+        return in_order(self.stand_in.sql(query))
 
 
 Server = Sqlite | Postgresql
