@@ -16,7 +16,7 @@ from .._core.create_mark import without_create_mark
 from .._core.identity import USER_HOME
 from .._core.ids import path_segment
 from .._core.quirks import is_missing_thread
-from .._core.retry import is_transient
+from .._core.retry import is_transient, retrying
 from .._errors import NotFoundError, ServerError, TransportError
 from .._transport.protocol import Request
 
@@ -172,7 +172,8 @@ async def _change(
 
 async def require_thread(api: Api, thread_id: str) -> Thread:
     request = api.request("GET", _ROUTE, check_thread_id(thread_id))
-    return await api.call(request, lambda reply: thread_from(api, reply["thread"]))
+    thread, _ = await retrying(api.retry, f"GET {request.path}", lambda: send_record(api, request))
+    return thread
 
 
 async def get_thread(api: Api, thread_id: str) -> Thread | None:
