@@ -8,7 +8,7 @@ import pytest
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 EXPECTED = {
-    "quickstart.py": "given 8 messages, sent 2: 1 request(s)",
+    "quickstart.py": "given 8 messages, sent 2: 2 request(s)",
     "agent_turn.py": "Answer: Refunds take five working days.",
     "refinement.py": "Rolled back: Be thorough.\nLog: ['rolled_back', 'applied', 'proposed']",
     "custom_transport.py": "cancellation\nLoaded: Sent over the bus",

@@ -16,6 +16,7 @@ import anyio.lowlevel
 import attrs
 from rich.progress import Progress
 
+from .._errors import TransportError
 from .._messages.message import ChatMessage
 from .._transport.protocol import Request, Response
 from .access import Access, CommandError
@@ -147,7 +148,13 @@ async def _views_by_owner(
     for owner in sorted(filter(None, owners if caller is None else views.keys() - {caller})):
         views[owner] = access.acting_for(owner)
         await views[owner].store().ping()  # A refused key or grant must not pass for "no user".
-        if await _user_of(views[owner]) != owner:
+        try:
+            acts_for = await _user_of(views[owner])
+        except TransportError:
+            # If a proxy drops the grant, the probe is the caller's, and only it can delete that.
+            await access.store().delete_thread(_PROBE_THREAD)
+            raise
+        if acts_for != owner:
             raise CommandError(
                 f"the server does not act for {owner!r}: it has no users, or a proxy drops the "
                 "grant. Their data would go to someone else, so nothing was imported"

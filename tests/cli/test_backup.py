@@ -213,6 +213,7 @@ async def test_a_backup_restores_threads_that_were_deleted_or_cleared_each_time(
             await getattr(store, erase)(thread_id)
         await cli("import", SAMPLE)
         assert "Added threads: 0, messages: 0" in (await cli("import", SAMPLE)).err
+        await store.touch_thread("empty")  # The file has it first in the list.
         await assert_holds_the_sample(store, make(Recaller))
 
 

@@ -11,7 +11,6 @@ import zlib
 from typing import Annotated, TypedDict
 
 import attrs
-import httpx
 import ormsgpack
 import pytest
 from langchain_core.messages import AIMessage
@@ -34,6 +33,7 @@ from memorylayer_client import (
 )
 from memorylayer_client.integrations.langgraph import MemoryLayerSaver
 from memorylayer_client.testing import FaultyTransport
+from tests.conflicts import conflicts
 from tests.integrations.comparison import compare
 from tests.support import ONCE, Meter, Via, gather, is_append, reply
 
@@ -247,28 +247,6 @@ async def test_a_run_paused_in_one_process_resumes_in_another(server, workspace,
     assert await graph.ainvoke(Command(resume="paid"), CONFIG) == "rent: paid"
 
 
-@contextlib.asynccontextmanager
-async def causing_rollbacks(url, workspace):
-    """Keeps creating a skill whose name is taken, and gives the statuses of the replies."""
-
-    async def create():
-        body = {"name": "taken", "description": "A skill", "workspace_id": workspace}
-        return (await client.post("/v1/skills", json=body)).status_code
-
-    async def conflict():
-        while not stop.is_set():
-            statuses.append(await create())
-
-    statuses, stop = [], asyncio.Event()
-    async with httpx.AsyncClient(base_url=url, timeout=60) as client, asyncio.TaskGroup() as tasks:
-        assert await create() == 201
-        tasks.create_task(conflict())
-        try:
-            yield statuses
-        finally:
-            stop.set()
-
-
 @pytest.mark.sqlite_only("only there does one request's conflict undo another's write")
 async def test_no_run_lacks_a_checkpoint_beside_another_clients_conflicts(
     server, transport, workspace
@@ -280,10 +258,9 @@ async def test_no_run_lacks_a_checkpoint_beside_another_clients_conflicts(
     configs = [{"configurable": {"thread_id": number}} for number in range(40)]
     await chain(answer, saver=(reference := InMemorySaver())).ainvoke({"messages": ["Hi"]}, CONFIG)
     graph = chain(answer, saver=MemoryLayerSaver(transport, workspace=workspace))
-    async with causing_rollbacks(server.url, f"{workspace}-other") as statuses:
+    with conflicts(server.url) as rival:
         results = [await graph.ainvoke({"messages": ["Hi"]}, config) for config in configs]
-    assert len(statuses) > 40
-    assert set(statuses) == {409}
+    assert rival.conflicts > 40
     saver, whole = (
         MemoryLayerSaver(transport, workspace=workspace),
         await history(reference, CONFIG),
