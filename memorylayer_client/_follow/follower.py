@@ -105,7 +105,9 @@ class Follower(Events[MessageEvent]):
                 self._cursor = None
             if self._cursor:
                 return copy.shortfall([_start_of(self._cursor.edge)])
-            return need_for_window(self._window)(copy)
+            return 0 if copy.reaches_a_clear else need_for_window(self._window)(copy)
+        if copy.reaches_a_clear:
+            return 0
         further = max(len(copy.rows), BATCH_ROWS)
         if self._newest is None:
             return further

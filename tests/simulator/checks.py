@@ -102,8 +102,14 @@ async def one_row_each(schedule, user, final):
         await tidy(schedule, user)
     rows = [row.json for row in schedule.network.model.rows_of((user, "t"))]
     stored = Counter(row["content"][0]["text"] for row in rows)
-    if not final:
-        del stored[None]  # Tombstones, which no message has taken over.
+    has_raced = any(
+        sum(row["metadata"]["scitrera"]["memorylayer_client_mark"]["seen"][1:])
+        != row["message_index"]
+        for row in rows
+        if final and row["metadata"]["scitrera"]["message_id"] == final[-1].id
+    )
+    if not final or has_raced:
+        del stored[None]  # Tombstones, which no message can take over yet.
     is_wrong = stored != Counter(message.text for message in final)
     return [f"the rows of {user} are {stored}, for {ids(final)}"] if is_wrong else []
 
@@ -361,7 +367,8 @@ class History:
     def refused(self, call):
         """It has stored nothing, and had a reason."""
         for name in ids(call.messages):
-            others = [c for c in self.calls if c is not call and name in ids(c.messages)]
+            # Another call may have stored it too, or written it again to carry a mark.
+            others = [c for c in self.calls if c is not call and name in self.sent(c)]
             is_settled = not any(exchange.doubtful for exchange in self.writes[call])
             if name in self.final and name in self.sent(call) and is_settled and not others:
                 yield f"{call.store} was refused at {call.started:.4f}, and yet stored {name}"

@@ -2,12 +2,21 @@
 
 import hashlib
 import json
+from contextlib import aclosing
 
 import anyio
 import attrs
 import pytest
 
-from memorylayer_client import ChatMessage, Retry, SaveResult, StaleHistoryError, TransportError
+from memorylayer_client import (
+    ChatMessage,
+    MessageAdded,
+    MessageRemoved,
+    Retry,
+    SaveResult,
+    StaleHistoryError,
+    TransportError,
+)
 from memorylayer_client._transcript.rows.row import row_id
 from memorylayer_client._transcript.write import loop, removals
 from memorylayer_client.testing import FaultyTransport
@@ -159,7 +168,9 @@ async def test_a_writer_waits_for_the_delete_of_a_thread_that_a_stale_turn_made(
     transport, new_store, store, stored, monkeypatch
 ):
     async def begin_again():
-        tasks.start_soon(new_store(around(transport, bool, after=has_read)).append_messages, "t", new)
+        tasks.start_soon(
+            new_store(around(transport, bool, after=has_read)).append_messages, "t", new
+        )
         await read.wait()
 
     async def has_read():
@@ -270,7 +281,9 @@ async def test_none_of_a_thousand_edited_away_comes_back(new_store, store, store
     assert await stored() == ["n1", "o1"]
 
 
-async def test_marks_that_outgrow_a_row_stay_on_tombstones(new_store, store, seen, raw, monkeypatch):
+async def test_marks_that_outgrow_a_row_stay_on_tombstones(
+    new_store, store, seen, raw, monkeypatch
+):
     monkeypatch.setattr(removals, "MARK_BYTES", 1000)
     await store.save_history("t", numbered(130))
     assert await store.remove_messages("t", ids(numbered(130))[2:]) == ids(numbered(130))[2:]
@@ -372,7 +385,9 @@ async def test_a_regenerate_stands_before_the_next_question(
     await store.save_history("t", numbered(2))
     if moment == "before the call":
         await ask()
-    await new_store(around(transport, is_append, ask)).replace_messages("t", ["m2"], numbered(2, "n"))
+    await new_store(around(transport, is_append, ask)).replace_messages(
+        "t", ["m2"], numbered(2, "n")
+    )
     await store.replace_messages("t", ["n1"], numbered(3, "o"))
     assert ids(await seen()) == ["m1", "o1", "o2", "o3", "n2", "q1"]
 
@@ -479,3 +494,53 @@ async def test_nothing_is_lost_or_brought_back_beside_conflicts(server, new_stor
                 await store.remove_messages("t", [history.pop(-3).id])
     assert await new_store().load_history("t") == history
     assert sorted(stored_ids(raw, "t")) == sorted(ids(history))
+
+
+@both_editions
+async def test_reads_stop_at_a_clear_that_is_still_being_tidied(transport, new_store, store, meter):
+    async def die():
+        raise Killed
+
+    await store.save_history("t", numbered(1100))
+    warm = new_store(meter)
+    await warm.load_history("t", window=None)
+    with pytest.raises(Killed):
+        await new_store(around(transport, is_delete, after=die)).delete_history("t")
+    for reader in (lambda: warm, lambda: new_store(meter)):
+        for read in (
+            lambda one: one.load_history("t", window=None),
+            lambda one: one.load_context("t"),
+            lambda one: one.messages("t").collect(),
+            lambda one: one.messages("t", newest_first=True).collect(),
+        ):
+            meter.reset()
+            assert await read(reader()) == [] and len(meter.requests) <= 8
+    await warm.append_messages("t", numbered(1))
+    assert (await store.get_thread("t")).message_count == 1102
+
+
+async def test_a_follower_gets_an_edit_that_begins_before_its_window(new_store, store):
+    await store.save_history("t", numbered(30))
+    shown = {}
+    async with aclosing(new_store(window=5).follow("t", interval=0.01)) as events:
+        with anyio.fail_after(20):
+            while "n2" not in shown:
+                event = await anext(events)
+                if isinstance(event, MessageRemoved):
+                    del shown[event.message_id]
+                else:
+                    shown[event.message.id] = None
+                if isinstance(event, MessageAdded) and event.message.id == "m30":
+                    await store.replace_messages("t", ids(numbered(30))[3:], numbered(2, "n"))
+    assert list(shown) == ["n1", "n2"]
+
+
+async def test_a_stale_edit_and_resend_undoes_no_redaction(new_store, store, seen):
+    await store.save_history("t", numbered(2))
+    question, _ = await store.load_history("t")
+    await new_store().update_message("t", ChatMessage.user("[redacted]", id="m1"))
+    with pytest.raises(StaleHistoryError, match="updated since"):
+        await store.replace_messages("t", ["m1", "m2"], [attrs.evolve(question, content="more")])
+    for _ in range(2):
+        await store.replace_messages("t", ["m1", "m2"], [question, *numbered(1, "n", "answer")])
+    assert texts(await seen()) == ["[redacted]", "answer 1"]

@@ -137,7 +137,7 @@ async def test_a_change_to_a_stored_message_is_reported(new_store, store, raw, c
     save = other.append_messages if client == "appending" else other.save_history
     assert await save("t", done) == SaveResult(changed=("a1",))
     assert stored_ids(raw, "t") == ["a1"]
-    assert "['a1'] with other content" in caplog.text
+    assert "['a1'] with other content," in caplog.text
     assert "secret_tool" not in caplog.text
 
 

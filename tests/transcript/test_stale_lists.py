@@ -190,7 +190,9 @@ async def test_a_revision_means_nothing_elsewhere(new_store, store, workspace):
 @both_editions
 @pytest.mark.parametrize("how", ["delete_history", "delete_thread", "remove_messages"])
 @pytest.mark.parametrize("exclusive", [False, True])
-async def test_a_prompt_and_a_greeting_open_a_thread_again(new_store, store, stored, how, exclusive):
+async def test_a_prompt_and_a_greeting_open_a_thread_again(
+    new_store, store, stored, how, exclusive
+):
     opening = [ChatMessage.system("Be brief.", id="prompt"), ChatMessage.assistant("Hi", id="hi")]
     await store.save_history("other", opening)
     await store.save_history("t", old := opening + numbered(2), exclusive=exclusive)

@@ -63,6 +63,7 @@ class Copy:
     newest_first: bool = True
     is_whole: bool = False  # It runs to the thread's other end.
     exists: bool = True
+    stands_for_whole: bool = False  # It does not, but a clear has killed the rest.
     cut: Cut | None = None
     fringe: list[Row] = attrs.Factory(list)  # What was seen past the cut: part of a batch.
     skipped: int = 0  # For a walk, how many rows come before these.
@@ -142,6 +143,12 @@ class Copy:
         margin += len(list(past))
         return 0 if margin >= OVERLAP_ROWS else OVERLAP_ROWS - margin + len(self.fringe)
 
+    @property
+    def reaches_a_clear(self) -> bool:
+        """Whether all of the unread rows are dead, and only wait to be deleted."""
+        cleared = self.transcript.cleared if self.newest_first and not self.skipped else None
+        return cleared is not None and not self.shortfall([Place(*cleared)])
+
     @functools.cached_property
     def is_calm(self) -> bool:
         """Whether the rows have every index once, in order, so that none can be hiding."""
@@ -169,6 +176,9 @@ class Copy:
             unverified=unverified,
             earlier=None,
         )
+
+    def as_whole(self) -> "Copy":
+        return Copy(self.rows, self.count, is_whole=True, stands_for_whole=True)
 
     def trimmed(self, size: int) -> "Copy":
         """Return it with no more rows than that."""

@@ -192,7 +192,9 @@ class Reader:
         dead = {row for row, _ in copy.transcript.dead}
         stretches = joining.stretches_with(copy, dead)
         gone: list[Row] = []
-        for start, stop in stretches if len(stretches) <= _MAX_STRETCHES_REREAD else ():
+        size = sum(stop - start for start, stop in stretches)
+        is_worth_it = len(stretches) <= _MAX_STRETCHES_REREAD and size <= MAX_PAGE // 2
+        for start, stop in stretches if is_worth_it else ():
             stretch = copy.rows[start:stop]
             suspects = [row for row in stretch if row in dead]
             is_costly = not _is_light(copy.rows[max(start - 1, 0) : stop + 1])

@@ -42,21 +42,25 @@ class Source:
         self._cache, self._key = cache, key
 
     async def read(self, need: Need, *, expects_no_change: bool = False) -> Copy:
-        """Return the thread's end as it is now, as far back as `need` asks."""
+        """Return the thread's end as it is now, as far back as `need` asks.
+
+        A copy that reaches a clear is given as whole, for reading only.
+        """
         writes, copy = self.cached.writes, self.cached.end
         if copy.is_unread:
             copy, held = await self.reader.extend(UNREAD, need(UNREAD)), 0
         else:
             copy = await (self.reader.poll if expects_no_change else self.reader.catch_up)(copy)
             held = len(copy.rows)
-        copy = await self.reader.satisfy(copy, need)
+        copy = await self.reader.satisfy(copy, lambda one: 0 if one.reaches_a_clear else need(one))
         needs_all = len(copy.rows) > held or need is everything
         self.offer(copy, writes, len(copy.rows) if needs_all else 0)
-        return copy
+        return copy if copy.is_whole or not copy.reaches_a_clear else copy.as_whole()
 
     def offer(self, copy: Copy, writes: int, rows_needed: int) -> None:
         """Cache a copy that was read since the thread's count of writes was `writes`."""
-        self.cached.took_read(copy, writes, rows_needed)
+        if not copy.stands_for_whole:
+            self.cached.took_read(copy, writes, rows_needed)
         self.keep()
 
     def keep(self) -> None:

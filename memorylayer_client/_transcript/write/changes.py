@@ -9,6 +9,7 @@ from ..._messages.copying import detached
 from ..._messages.message import ChatMessage
 from ..read.cache import CachedThread, Saved
 from ..read.copy import OVERLAP_ROWS, Copy
+from ..read.origins import Origins
 from ..read.source import Source, revision_of
 from ..rows.revisions import Revision, read_revision
 from ..rows.roles import keeps_its_place
@@ -94,6 +95,8 @@ class Changes:
             return SaveResult()
         old = list(dict.fromkeys(old_ids))
         wanted = Wanted(self._home, distinct(new), update=True, replaces=old)
+        # Only a revision counts here: a message that the caller has made is meant as it is.
+        wanted = wanted._replace(basis_of=functools.partial(basis_of, self.source.scope, Origins()))
         return (await self._change(wanted))[0].result
 
     async def remove(self, message_ids: list[str]) -> list[str]:
@@ -150,11 +153,11 @@ class Changes:
 
     def _warn(self, result: SaveResult) -> None:
         for names, text in (
-            (result.changed, "already holds %s with other content; pass update=True to store that"),
+            (result.changed, "holds %s with other content, which stays; update=True overwrites it"),
             (result.misplaced, "holds %s later than the transcript has them"),
             (
                 result.replaced,
-                "no longer has %s, so they were left out; append_messages stores anew",
+                "no longer has %s, which were taken out and so are not stored again",
             ),
         ):
             if names:

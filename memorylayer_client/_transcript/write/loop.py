@@ -292,9 +292,10 @@ class Loop:
         own = self.call.acknowledged.get(first.message.id)
         if own and (first.over is None or first.over.rank < own.rank):
             # The row was acknowledged and is gone. A smaller batch is less exposed to a rollback.
-            # At one row, each drop costs an attempt: this raises, and the retry then sends.
+            # A racer's stays in one piece. If it cannot shrink, each drop costs an attempt: this
+            # raises, and the retry then sends.
             self._drops += 1
-            if not self.batcher.halve(len(drafts)) and self._drops % 2:
+            if (self.wanted.races or not self.batcher.halve(len(drafts))) and self._drops % 2:
                 raise TransportError("the server acknowledged messages and then dropped them")
 
     async def _send(self, batch: Batch) -> bool:

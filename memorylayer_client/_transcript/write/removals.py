@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from ..._core.ids import digest
 from ..._messages.message import ChatMessage
 from ..._messages.parts import ControlPart
+from ..read.copy import OVERLAP_ROWS
 from ..rows.marks import Mark, Seen
 from ..rows.ordering import Transcript
 from ..rows.roles import covered_id
@@ -120,7 +121,18 @@ def _survivor(now: Situation, going: Collection[Row]) -> Draft | None:
     # A row that was not written through the spec is known to its writer by the row's own id.
     if row is None or row.message is None or row.size > MARK_BYTES or row.id == row.message_id:
         return None
-    return next_version(now, row, row.message, is_copy=True)
+    return (
+        None if _may_be_taken_back(now, row) else next_version(now, row, row.message, is_copy=True)
+    )
+
+
+def _may_be_taken_back(now: Situation, row: Row) -> bool:
+    """Whether it is an exclusive save's or a replacement's, and another append slipped in first."""
+    seen, first_index = row.mark.seen, row.index - row.mark.number
+    if seen is None or seen.count == first_index or row.mark.version:
+        return False
+    batch = (one for one in now.copy.rows[:OVERLAP_ROWS] if one.time == row.time)
+    return any(one.id.startswith(("mlr2_", "mlo2_")) for one in batch)
 
 
 def _carrying(

@@ -1,11 +1,13 @@
 """A replacement: where its messages stand, and which of several wins."""
 
 import math
+from itertools import takewhile
 
 from ..rows.marks import Place
 from ..rows.roles import is_summary
 from ..rows.row import Row, row_id
 from .situation import Situation
+from .standing import Standing
 
 
 def race_name(now: Situation) -> list[object] | None:
@@ -40,7 +42,7 @@ def _race(now: Situation) -> tuple[list[object], Row | None]:
 
 
 def places_of_the_new(now: Situation) -> dict[str, Place]:
-    """Return places just after the first old message, or after the last new one that is stored."""
+    """Return places just after the first run of old messages, or after the last new one that is stored."""
     if not (now.wanted.replaces and now.absent):
         return {}
     live = now.thread.live
@@ -49,8 +51,11 @@ def places_of_the_new(now: Situation) -> dict[str, Place]:
     if not rows:
         return {}
     number = max(now.thread.order[row.message_id] for row in rows)
-    place, going = now.thread.rows[number].place, set(now.victims)
-    following = next((row.place for row in now.thread.rows[number + 1 :] if row not in going), None)
+    # The end of the run is as good as its start, and is inside more followers' windows.
+    going, later = set(now.victims), now.thread.rows[number + 1 :]
+    run = list(takewhile(going.__contains__, later))
+    place = now.thread.rows[number + len(run)].place
+    following = later[len(run)].place if len(run) < len(later) else None
     room = following.tie - place.tie if following and following[:2] == place[:2] else 1.0
     new = now.messages[last_held + 1 :]
     step = room / (len(new) + 1)
@@ -68,11 +73,15 @@ def why_it_has_lost(now: Situation) -> str:
     came_second = all(row and row.message_id not in new for row in firsts) and not now.gone
     if _has_left_its_mark(now, set(old)) and not (came_second and call.appended):
         return ""
-    return f"message {missing!r} is no longer in it, so nothing was stored in its place"
+    cause = "someone has removed it, or the id is wrong"
+    if missing in now.thread.retired and not now.is_removal(missing):
+        cause = "another call has replaced it"
+    return f"message {missing!r} is no longer in it ({cause}), so nothing was stored in its place"
 
 
 def _has_left_its_mark(now: Situation, old: set[str]) -> bool:
-    call, differing = now.call, {message.id for message, _, _ in now.differing}
+    call = now.call
+    differing = {m.id for m, _, how in now.differing if how is not Standing.OUTDATED}
     if not (now.absent or now.gone or differing or call.appended):
         return True
     if any(m.id in call.acknowledged and m.id in now.thread.retired for m in now.gone):

@@ -18,7 +18,7 @@ def objection(now: Situation) -> MemoryLayerError | ValueError | None:
         return StaleHistoryError(thread_id, f"it has no message {wanted.messages[0].id!r}")
     reason = _why_it_may_undo_a_removal(now)
     if wanted.replaces:
-        reason = reason or why_it_has_lost(now)
+        reason = reason or why_it_has_lost(now) or _conflict(now)
     if wanted.is_a_list:
         reason = reason or _why_the_list_has_no_place(now) or _conflict(now)
     if wanted.exclusive:
@@ -92,7 +92,7 @@ def _conflict(now: Situation) -> str:
     for message, _, how in now.differing if now.wanted.update is not False else ():
         if how is Standing.CONFLICT:
             return (
-                f"you have changed message {message.id!r}, and so has another write since you got "
-                "it (update_message overwrites that, and update=False leaves it)"
+                f"you have changed message {message.id!r} from a version that has been updated "
+                "since (update_message overwrites that, and a save with update=False leaves it)"
             )
     return ""
