@@ -4,7 +4,7 @@ import pytest
 
 from memorylayer_client import ChatMessage, HttpTransport, MessageRef, SaveResult, StaleHistoryError
 from memorylayer_client.testing import FaultyTransport
-from tests.support import ONCE, Killed, Via, gather, ids, is_append, is_write, numbered
+from tests.support import ONCE, Killed, Via, gather, ids, is_append, is_write, numbered, stored_rows
 
 pytestmark = pytest.mark.anyio
 
@@ -213,3 +213,25 @@ async def test_a_turn_that_a_slow_replica_sorts_early_is_not_taken_twice(
                 assert not await wins(second, await second.load_history("t") + numbered(1, "again"))
             assert await wins(second, await second.load_history("t") + numbered(1, "n"))
     assert ids(await seen()) == ["m1", "m2", "m3", "n1"]
+
+
+@pytest.mark.parametrize("lost", ["n1", "n2", "n1, and the worker"])
+async def test_a_turn_that_a_rollback_tore_is_made_whole(
+    transport, new_store, store, raw, seen, lost
+):
+    async def send(request):
+        response = await transport.send(request)
+        if is_append(request) and torn:
+            row = stored_rows(raw, "t")[int(torn.pop()[1])]
+            raw.delete(f"/v1/threads/t/messages/{row['id']}")
+            assert await wins(store, await store.load_history("t") + numbered(1, "x"))
+            if "worker" in lost:
+                raise Killed
+        return response
+
+    await store.save_history("t", numbered(1))
+    torn, turn = [lost], numbered(1) + numbered(2, "n")
+    with contextlib.suppress(Killed):
+        assert await wins(new_store(Via(send)), turn)
+    assert await wins(new_store(), turn)
+    assert ids(await seen()) == ["m1", "n1", "n2", "x1"]

@@ -58,9 +58,10 @@ def originals_need(copy: Copy, rows: Sequence[Row], most: int = ROWS_SEARCHED_FO
     That row is no older than the message, so there is nothing to look for in a live conversation.
     Near the thread's start it may also be an orphan, which only the whole thread shows.
     """
-    cut = copy.cut if copy.floor < BATCH_ROWS and not copy.is_whole else None
-    if cut and any(row.saw_only_before(cut.time) for row in rows):
-        return max(len(copy.rows), SPARE_ROWS)
+    if copy.rows and copy.floor < BATCH_ROWS and not copy.is_whole:
+        oldest = min(row.time for row in [copy.rows[-1], *copy.fringe])
+        if any(row.saw_only_before(oldest) for row in rows):
+            return max(len(copy.rows), SPARE_ROWS)
     if not copy.fringe or len(copy.rows) >= len(rows) + most or unread_part(copy).is_plain:
         return 0
     newest_unread = max(row.time for row in copy.fringe)

@@ -22,7 +22,7 @@ def drafts(now: Situation) -> list[Draft]:
     if now.wanted.exclusive and (moves := [d for d in found if d.is_copy and _changes_place(d)]):
         return moves  # Whose turn it is shows only once the thread is in order.
     victims = now.victims + [row for row in unfinished_rival(now) if not row.mark.version]
-    if now.wanted.exclusive and now.absent:
+    if now.wanted.exclusive and now.absent and not (now.only_mends or now.own_rows):
         first = found.pop(next(n for n, draft in enumerate(found) if draft.over is None))
         found.insert(0, _in_turn(now, first))
     elif now.wanted.replaces and victims and found and (name := race_name(now)):

@@ -16,6 +16,8 @@ def _later_rows(now: Situation) -> list[Row]:
 
 def why_it_lacks_its_turn(now: Situation) -> str:
     """Return "" if it may go on."""
+    if now.call.mends or (now.only_mends and not now.gone and not now.call.appended):
+        return ""  # It repeats a winner that was torn.
     reason = _what_has_gone(now) or _what_a_slow_clock_hid(now) or _what_has_come(now)
     return reason or ("" if now.call.acknowledged else _what_has_changed(now))
 
@@ -70,8 +72,8 @@ def _is_news(now: Situation, row: Row) -> bool:
 
 
 def _what_has_come(now: Situation) -> str:
-    ours = now.call.acknowledged
-    if not ours and not now.absent and not now.updates:
+    ours = {row.message_id: row for row in now.own_rows} | now.call.acknowledged
+    if not (now.call.acknowledged or now.absent or now.updates):
         return ""  # The winner is being repeated.
     given = {message.id for message in now.wanted.messages}
     # An edit of a message that the caller does not have is no news to it.

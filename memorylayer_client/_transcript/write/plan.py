@@ -44,7 +44,7 @@ from .steps import (
     Step,
 )
 from .tidying import remove_orphans, stuck_rows, tidy
-from .verdicts import objection, own_rows
+from .verdicts import objection
 
 
 def next_step(now: Situation) -> Step:
@@ -74,7 +74,7 @@ def _refuse(now: Situation) -> Step | None:
     def is_ours(row: Row) -> bool:
         return row.id in now.call.row_ids
 
-    if own := own_rows(now):
+    if own := now.own_rows:
         if rescue := keeping_marks(now, own):
             return Append(rescue)
         is_safe = all(map(now.is_durable, keepers(now.thread, own).values()))

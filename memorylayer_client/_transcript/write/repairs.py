@@ -38,8 +38,9 @@ def repairs(now: Situation) -> tuple[dict[str, Place], set[object]]:
     order = now.thread.order
     if not behind or any(order[message.id] > order[behind[0].message_id] for message in opening):
         return places, moved  # A place there would also be before messages that come first.
-    if _may_rewrite(now, behind, [message for run, _ in gaps for message in run]):
-        moved.update(row.key for row in behind)
+    may_rewrite = _may_rewrite(now, behind, [message for run, _ in gaps for message in run])
+    if may_rewrite or now.only_mends:
+        moved.update(row.key for row in behind if may_rewrite)
         for missing, following in gaps:
             places |= _places_before(now, now.thread.live[following[0].id], missing)
     return places, moved

@@ -42,13 +42,20 @@ def _race(now: Situation) -> tuple[list[object], Row | None]:
 
 
 def places_of_the_new(now: Situation) -> dict[str, Place]:
-    """Return places just after the first run of old messages, or after the last new one that is stored."""
-    if not (now.wanted.replaces and now.absent):
+    """Return places just after the first old messages, or after the last new one that is stored.
+
+    The rest of an exclusive save's turn also follows its start, if others have come in between.
+    """
+    if not (now.wanted.replaces or now.wanted.exclusive) or not now.absent:
         return {}
     live = now.thread.live
     last_held = max((n for n, m in enumerate(now.messages) if m.id in live), default=-1)
     rows = now.victims[:1] + ([live[now.messages[last_held].id]] if last_held >= 0 else [])
     if not rows:
+        return {}
+    if now.wanted.exclusive and (
+        rows[0].message_id not in now.call.appended or rows[0] is now.thread.rows[-1]
+    ):
         return {}
     number = max(now.thread.order[row.message_id] for row in rows)
     # The end of the run is as good as its start, and is inside more followers' windows.

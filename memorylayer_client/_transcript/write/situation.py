@@ -189,6 +189,18 @@ class Situation:
         places = [row.place for row in self.rewritten]
         return min(filter(None, [self.call.first_change, *places]), default=None)
 
+    @functools.cached_property
+    def own_rows(self) -> list[Row]:
+        """The live rows of the messages that this call is sure to have added."""
+        call, found = self.call, []
+        for message, row in self.held if call.appended else ():
+            own, sent = call.acknowledged.get(message.id), call.unanswered.get(message.id)
+            is_acknowledged = own is not None and own.place == row.place
+            has_landed = sent and row.id in call.row_ids and sent.seen == row.mark.seen
+            if message.id in call.appended and (is_acknowledged or has_landed):
+                found.append(row)
+        return found
+
     @property
     def misplaced(self) -> list[str]:
         """The ids of the held messages that stand after one that they should precede."""
@@ -203,6 +215,20 @@ class Situation:
                     found.append(message.id)
                 next_number = min(number, next_number)
         return found[::-1]
+
+    @functools.cached_property
+    def only_mends(self) -> bool:
+        """Whether all that is absent is the start of a batch, which a rollback has torn off."""
+        first = self.messages.index(self.absent[0]) if self.absent else len(self.messages)
+        following = self.messages[first + len(self.absent) :][:1]
+        row = self.thread.live.get(following[0].id) if following else None
+        if row is None or row.mark.version or row.mark.number < len(self.absent):
+            return False
+        if self.messages[first : first + len(self.absent)] != self.absent:
+            return False
+        explained = {row.index for row in self.copy.rows}
+        explained.update(*(row.mark.changed_positions for row in self.copy.marked))
+        return row.index > self.copy.floor and row.index - 1 not in explained
 
     @functools.cached_property
     def shared_indexes(self) -> set[int]:

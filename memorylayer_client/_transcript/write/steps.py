@@ -90,6 +90,7 @@ class Progress:
     moving: set[RowKey] = attrs.Factory(set)  # Rows that a repair of the order is to rewrite.
     # By the first message of the refused batch.
     refusals: defaultdict[str, int] = attrs.Factory(lambda: defaultdict(int))
+    mends: bool = False  # All that it set out to add is the torn-off start of an earlier batch.
     described: bool = False
     trial: Draft | None = None  # Sent under an owned id, to learn whether the plain one is taken.
     first_change: Place | None = None

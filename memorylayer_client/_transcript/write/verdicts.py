@@ -2,7 +2,6 @@
 
 from ..._errors import MemoryLayerError, StaleHistoryError
 from ..._messages.message import ChatMessage
-from ..rows.row import Row
 from .exclusive import why_it_lacks_its_turn
 from .replacing import why_it_has_lost
 from .situation import Situation
@@ -32,18 +31,6 @@ def objection(now: Situation) -> MemoryLayerError | ValueError | None:
             "saved; pass update=True to store changes, or update=False to save only what is new"
         )
     return None
-
-
-def own_rows(now: Situation) -> list[Row]:
-    """Return the rows to take back before the call raises: those that it is sure to have added."""
-    call, found = now.call, []
-    for message, row in now.held:
-        if message.id in call.appended:
-            own, sent = call.acknowledged.get(message.id), call.unanswered.get(message.id)
-            is_acknowledged = own is not None and own.place == row.place
-            if is_acknowledged or (sent and row.id in call.row_ids and sent.seen == row.mark.seen):
-                found.append(row)
-    return found
 
 
 def _why_it_may_undo_a_removal(now: Situation) -> str:
@@ -81,7 +68,7 @@ def _why_the_list_has_no_place(now: Situation) -> str:
 
 def _came_first(now: Situation, gone: list[ChatMessage]) -> bool:
     """Whether this call's rows were stored before the messages were taken out."""
-    own = min((row.index for row in own_rows(now)), default=None)
+    own = min((row.index for row in now.own_rows), default=None)
     marks = [now.thread.retired.get(message.id) for message in gone]
     return own is not None and all(
         mark and mark.by.mark.seen and mark.by.mark.seen.count > own for mark in marks
