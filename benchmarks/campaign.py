@@ -42,7 +42,7 @@ class Campaign:
         self.running: dict[str, asyncio.subprocess.Process] = {}
         self.followed: Counter[str] = Counter()
         self.stack = contextlib.AsyncExitStack()
-        self.url, self.conflicts = "", 0
+        self.url, self.conflicts, self.taken_back = "", 0, 0
 
     async def lines(self, name: str, *args: str, changing: bool = False):
         role = (
@@ -89,8 +89,10 @@ class Campaign:
                     shown[message_id] = text
 
     async def follower(self, thread_id: str) -> None:
-        async for message_id in self.lines(f"follower of {thread_id}", thread_id):
-            self.followed[message_id] += 1
+        async for line in self.lines(f"follower of {thread_id}", thread_id):
+            is_removal = line.startswith("-")
+            self.followed[line.removeprefix("-")] += -1 if is_removal else 1
+            self.taken_back += is_removal
 
     async def saboteur(self) -> None:
         chance = random.Random(self.options.seed)
@@ -153,7 +155,7 @@ class Campaign:
                 != [i for i in ids if i in stored]
                 for name, ids in sent.items()
             ),
-            "missed by a follower": sum(message_id not in self.followed for message_id in every),
+            "missed by a follower": sum(not self.followed[message_id] for message_id in every),
             "repeated by a follower": sum(self.followed[name] > 1 for name in every),
             **self.changes,
         }
@@ -171,7 +173,7 @@ async def main(options: argparse.Namespace) -> bool:
         print(
             f"{sdk} on {options.edition}: {count} messages in {seconds:.0f} s, seed {options.seed}"
         )
-        print(f"  conflicts: {campaign.conflicts}")
+        print(f"  conflicts: {campaign.conflicts}; removals shown: {campaign.taken_back}")
         print(f"  requests by fault: {dict(sorted(faults.items()))}\n  {results[sdk]}", flush=True)
     return any(results.get("ours", {}).values())
 

@@ -83,15 +83,17 @@ async def edit(store: Store, thread_id: str, name: str, first: int, steps: int) 
 
 
 async def race(store: Store, name: str, first: int, steps: int) -> None:
-    """Each turn's text is the id of the last message that its writer saw."""
+    """Each turn's text is the name of the last turn that its writer saw."""
     for step in range(first, steps):
         while True:
             with contextlib.suppress(MemoryLayerError):
                 said = [m for m in await store.load_history(RACE_THREAD) if m.role == "user"]
-                if all(message.id != f"{name}-{step}b" for message in said):
-                    last = said[-1].id if said else ""
-                    turn = [ChatMessage.user(last, id=f"{name}-{step}{half}") for half in "ab"]
-                    await store.save_history(RACE_THREAD, said + turn, exclusive=True)
+                # An attempt that failed may be stored, whole or torn by a rollback. It is repeated.
+                own = [m for m in said if m.id[:-1] == f"{name}-{step}"]
+                last = own[0].text if own else said[-1].id[:-1] if said else ""
+                turn = [ChatMessage.user(last, id=f"{name}-{step}{half}") for half in "ab"]
+                said = said[: said.index(own[0])] if own else said
+                await store.save_history(RACE_THREAD, said + turn, exclusive=not own)
                 if step % 10 == 9:
                     await store.compact(RACE_THREAD, "A summary", through=f"{name}-{step}b")
                 break
@@ -123,7 +125,7 @@ async def audit(
             counts["brought back"] += sum(key not in expected for key, _ in own)
             counts["followers that are wrong"] += watched[thread_id] != loaded
         said = [m for m in await store.load_history(RACE_THREAD) if m.role == "user"]
-    turns = zip(["", *(m.id for m in said[1::2])], said[::2], said[1::2], strict=False)
+    turns = zip(["", *(m.id[:-1] for m in said[1::2])], said[::2], said[1::2], strict=False)
     in_turn = sum(a.text == last and a.id[:-1] == b.id[:-1] for last, a, b in turns)
     return counts | {"exclusive turns lost or out of turn": len(racers) * steps - in_turn}
 

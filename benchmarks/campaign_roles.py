@@ -6,7 +6,7 @@ import logging
 import random
 import sys
 
-from memorylayer_client import HttpTransport, MessageAdded, Store
+from memorylayer_client import HttpTransport, MessageAdded, MessageRemoved, Store
 
 from .contenders import WORKSPACE, Contender, contenders
 
@@ -40,6 +40,8 @@ async def follow_ours(url: str, thread_id: str) -> None:
         async for event in Store(transport, workspace=WORKSPACE, window=None).follow(thread_id):
             if isinstance(event, MessageAdded):
                 print(event.message.id, flush=True)
+            elif isinstance(event, MessageRemoved):  # It moves behind one that was rolled back.
+                print(f"-{event.message_id}", flush=True)
 
 
 async def follow_official(client, thread_id: str) -> None:

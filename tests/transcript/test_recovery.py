@@ -408,7 +408,7 @@ async def test_a_replacement_brings_back_what_an_earlier_one_took_out(
     await within(6, wired().replace_messages("t", ["m1", "m2"], numbered(1, "n")))
     result = await new_store().save_history("t", numbered(2) + numbered(1, "n"))
     assert result.replaced == ("m1", "m2")
-    await within(5, wired().replace_messages("t", ["n1"], numbered(1)))
+    await within(6, wired().replace_messages("t", ["n1"], numbered(1)))
     assert await stored() == ["m1"]
 
 

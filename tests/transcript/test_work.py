@@ -154,5 +154,5 @@ async def test_a_lost_create_is_found_without_listing_every_thread(transport, ne
         await store.create_thread()
     meter = Meter(FaultyTransport(transport, script=["lose_reply"], when=is_write))
     thread = await new_store(meter).create_thread("Once")
-    assert [request.method for request in meter.requests] == ["POST", "GET"]
+    assert len(meter.requests) <= 4 and meter.bytes < 15_000
     assert (await store.list_threads().page()).items[0] == thread

@@ -85,7 +85,7 @@ def _what_has_come(now: Situation) -> str:
         if row.message_id not in given and edited_id(message) in shown and not is_summary(message):
             intruders.append(number)
     first_own = next((n for n, row in enumerate(later) if row.message_id in ours), len(later))
-    own_index = min((row.index for row in ours.values()), default=-1)
+    own_index = min((row.position for row in ours.values()), default=-1)
     # Once others have written after our rows they may have built on them, and so those stay. A
     # replica whose clock is ahead can make an earlier row look like that, but for its index.
     if not intruders or any(n > first_own and later[n].index >= own_index for n in intruders):
