@@ -6,7 +6,6 @@ for a lock that another loop holds.
 
 import contextlib
 from collections.abc import AsyncIterator, Hashable
-from operator import attrgetter
 from typing import NamedTuple
 
 import anyio
@@ -23,8 +22,6 @@ _LEAST_BYTES = CACHE_BYTES // 1000  # So at most 1,000 threads.
 _BYTES_OF_A_ROWS_OBJECTS = 1000
 _SURPLUS_ROWS = 500
 _MAX_SPENT_IDS = 1000
-
-_size = attrgetter("size")
 
 
 class Saved(NamedTuple):
@@ -108,9 +105,11 @@ class CachedThread:
 
     def _weight(self) -> int:
         copies = [self.end, self.start] if self.start else [self.end]
-        lists = [rows for copy in copies for rows in (copy.rows, copy.fringe)]
-        lists += [self.saved.rows] if self.saved else []  # They stand for the caller's messages.
-        return sum(sum(map(_size, rows)) + _BYTES_OF_A_ROWS_OBJECTS * len(rows) for rows in lists)
+        rows = sum(len(copy.rows) + len(copy.fringe) for copy in copies)
+        weight = sum(copy.size for copy in copies) + _BYTES_OF_A_ROWS_OBJECTS * rows
+        # The list that was saved last holds as much again for each of its rows.
+        saved = len(self.saved.rows) if self.saved else 0
+        return weight + (weight * saved // rows if rows else 0)
 
 
 class Cache:

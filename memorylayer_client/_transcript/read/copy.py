@@ -25,7 +25,7 @@ OVERLAP_ROWS = 2 * BATCH_ROWS
 # Enough to get past three ordinary turns, so that most reads are one request.
 SPARE_ROWS = 12
 
-_time = attrgetter("time")
+_time, _size = attrgetter("time"), attrgetter("size")
 
 
 class Cut(NamedTuple):
@@ -142,6 +142,11 @@ class Copy:
             return 0
         margin += len(list(past))
         return 0 if margin >= OVERLAP_ROWS else OVERLAP_ROWS - margin + len(self.fringe)
+
+    @functools.cached_property
+    def size(self) -> int:
+        """About how many bytes its rows take in a reply."""
+        return sum(map(_size, self.rows)) + sum(map(_size, self.fringe))
 
     @property
     def reaches_a_clear(self) -> bool:

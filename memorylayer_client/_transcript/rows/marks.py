@@ -132,11 +132,13 @@ def decode_mark(data: Any, row_id: str) -> Mark:
         int(data["version"]),
         place and Place(parse_time(place[0]), int(place[1]), float(place[2])),
         over and int(over),
-        {name: (int(life), int(at)) for name, (life, at) in retires.items()} if retires else {},
+        {name: (int(life), int(at)) for name, (life, at) in retires.items()}
+        if retires
+        else UNMARKED.retires,
         post and Signpost(parse_time(post[0]), post[1] and int(post[1]), *map(bool, post[2:4])),
         seen and Seen(parse_time(seen[0]), int(seen[1])),
         int(seen[2]) if seen else 0,
         cleared and Seen(parse_time(cleared[0]), int(cleared[1])),
         "tombstone" in data,
-        frozenset(data.get("removed", ())),
+        frozenset(data["removed"]) if "removed" in data else UNMARKED.removed,
     )

@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from ..._messages.message import REVISION_PREFIX, ChatMessage
-from ..._messages.parts import NO_KEYS
+from ..._messages.parts import NO_KEYS, TextPart
 from .marks import EPOCH, Place
 
 # A check of the thread and the message's id, then the fields of `Revision`.
@@ -38,7 +38,15 @@ _canonical = json.JSONEncoder(sort_keys=True, check_circular=False, default=_set
 
 def content_hash(message: ChatMessage) -> bytes:
     """For a message as a load gives it. It covers the role, the content, `meta` and `ref`."""
-    return _hash(_canonical([message.role, message.content, message.meta, message.ref]))
+    pieces = [message.role]
+    for part in message.content:  # Most parts are mere text, which needs no JSON.
+        if type(part) is TextPart and part.annotations is None and not part.extra:
+            pieces.append(f"{len(part.text)}:{part.text}")
+        else:
+            pieces.append(_canonical(part))
+    if message.meta or message.ref:
+        pieces.append(_canonical([message.meta, message.ref]))
+    return _hash("\n".join(pieces))
 
 
 def _hash(text: str) -> bytes:

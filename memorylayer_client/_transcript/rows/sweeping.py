@@ -17,7 +17,7 @@ def orphans(rows: Sequence[Row], *, is_whole: bool) -> list[Row]:
         return found
     # Others may have begun the thread again first. Then all of it is newer than what the row saw.
     earliest, began = min(row.time for row in rows), rows[0].time
-    late = [row for row in rows if row.saw_only_before(earliest) and began <= row.time]
+    late = [row for row in rows if began <= row.time and row.saw_only_before(earliest)]
     marks = (row.mark for row in rows if row not in found and not row.mark.is_a_clear)
     if late and any(0 in mark.changed_positions for mark in marks):
         # Two first appends may have raced, and the one that the row saw has been deleted since.

@@ -187,11 +187,10 @@ def _saved(messages: list[ChatMessage], said: list[object], copy: Copy) -> Saved
     if not (first and last and keeps_its_place(messages[0]) and keeps_its_place(messages[-1])):
         return None
     rows = thread.rows[thread.rows.index(first) : thread.rows.index(last) + 1]
-    said = said.copy()
-    for message in messages[len(said) :]:
-        row = thread.live.get(message.id) if message.revision else None
-        said.append(all_that_it_says((row and row.message) or detached(message)))
-    return Saved(said, rows) if rows else None
+    # A row's message is out of the caller's reach already.
+    live, new = thread.live, messages[len(said) :]
+    own = [(m.revision and m.id in live and live[m.id].message) or detached(m) for m in new]
+    return Saved(said + list(map(all_that_it_says, own)), rows) if rows else None
 
 
 def _rows_since(messages: list[ChatMessage], copy: Copy) -> int:

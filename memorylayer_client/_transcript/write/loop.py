@@ -280,7 +280,9 @@ class Loop:
         if self.call.owed is not CatchUp.THE_END:
             return False
         await self._read(CatchUp.THE_END)
-        stored = {self.call.acknowledged[row.draft.message.id].key for row in batch}
+        self._note_what_marks_did()
+        rows = (self.call.acknowledged.get(row.draft.message.id) for row in batch)
+        stored = {row and row.key for row in rows}
         has_only_grown = len(self.copy.rows) == len(before.rows) + len(batch)
         return has_only_grown and {row.key for row in self.copy.rows[: len(batch)]} == stored
 

@@ -136,7 +136,8 @@ def _finish(now: Situation) -> Step:
     if not call.answered:
         return CatchUp.IN_FULL
     # A row at or above the count belongs to an append that is unfinished, or was refused part-way.
-    at_risk = [row for _, row in now.held if call.confirms or row.index >= copy.count]
+    shared = now.shared_indexes if call.confirms and not now.thread.is_in_turn else ()
+    at_risk = [row for _, row in now.held if row.index >= copy.count or row.index in shared]
     at_risk += [*keepers(now.thread).values(), *now.thread.tombstones] if call.confirms else []
     if not all(map(now.is_durable, at_risk)):
         return Commit()

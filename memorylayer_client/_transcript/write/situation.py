@@ -152,19 +152,20 @@ class Situation:
     @functools.cached_property
     def differing(self) -> list[tuple[ChatMessage, Row, Standing]]:
         """The held messages that the thread has in another form, unless written after ours."""
-        found, standings = [], self.call.standings
+        found, standings, same = [], self.call.standings, Standing.SAME
         for message, row in self.held:
-            if row not in standings:
-                standings[row] = self._standing(message, row)
-            if standings[row] is not Standing.SAME:
+            if (how := standings.get(row)) is None:
+                is_equal = row.message and all_that_it_says(message) == all_that_it_says(
+                    row.message
+                )
+                how = standings[row] = same if is_equal else self._standing(message, row)
+            if how is not same:
                 own = self.call.acknowledged.get(message.id)
                 if not (own and row.rank > own.rank and row.time > own.time):
-                    found.append((message, row, standings[row]))
+                    found.append((message, row, how))
         return found
 
     def _standing(self, message: ChatMessage, row: Row) -> Standing:
-        if row.message and all_that_it_says(message) == all_that_it_says(row.message):
-            return Standing.SAME
         own = self.call.acknowledged.get(message.id)
         is_ours = message.id in self.call.appended or (own and own.key == row.key)
         return standing_of(message, row.message, None if is_ours else self.wanted.basis_of(message))
