@@ -10,7 +10,6 @@ from itertools import chain, combinations, pairwise
 SAVES = ("save", "append", "save_update", "exclusive", "replace")
 UPDATES = ("update", "save_update", "replace")
 DELIBERATE = ("append", "replace")  # They store a removed message anew.
-REFILL = False
 REFUSALS = ("StaleHistoryError", "ValueError")
 
 
@@ -119,7 +118,7 @@ class History:
         self.user, self.final = user, {message.id: message for message in final}
         self.order = {name: n for n, name in enumerate(self.final)}
         self.calls = [call for call in schedule.calls if call.user == user]
-        self.rolls_back = schedule.odds["rollback"] > 0
+        self.rolls_back, self.skew = schedule.odds["rollback"] > 0, schedule.skew
         rows = [row.json for row in schedule.network.model.rows_of((user, "t"))]
         self.rows = {row["metadata"]["scitrera"]["message_id"]: row for row in reversed(rows)}
         self.exchanges = schedule.network.exchanges
@@ -325,8 +324,7 @@ class History:
     def is_unrecognisable(self, call, name):
         """Whether it landed after a thread's delete, and nothing on the server can show that.
 
-        It was the thread's first append, or else the new thread has a clock that is behind or
-        has changed its first message.
+        It was the thread's first append, or else the thread had been begun again.
         """
         deletes = [e for c in self.calls if c.kind == "delete" for e in self.writes[c]]
         for exchange in self.writes[call]:
@@ -338,8 +336,20 @@ class History:
                 if not own[0]["memorylayer_client_mark"]["seen"][1]:
                     return True
                 stored = json.loads(exchange.reply.body).get("messages")
-                if not stored or stored[0]["message_index"]:
-                    return REFILL
+                is_first = stored and stored[0]["message_index"] == 0
+                if not is_first and (self.skew or self.start_is_in_doubt(call)):
+                    return True
+        return False
+
+    def start_is_in_doubt(self, late):
+        """Whether the new thread has lost its first row, or a mark names that row's place."""
+        if all(row["message_index"] for row in self.rows.values()):
+            return True
+        for own in self.sent_rows(late) + [r["metadata"]["scitrera"] for r in self.rows.values()]:
+            mark = own["memorylayer_client_mark"]
+            named = [at for _, at in mark.get("retires", {}).values()] + mark.get("place", [])[1:2]
+            if 0 in named:
+                return True
         return False
 
     def summaries_go(self, call):
