@@ -1,6 +1,6 @@
 """How far back a write has to read."""
 
-from ..read.copy import BATCH_ROWS, SPARE_ROWS
+from ..read.copy import BATCH_ROWS, OVERLAP_ROWS, SPARE_ROWS
 from ..read.signposts import unread_part
 from ..read.window import originals_need
 from ..rows.marks import Place
@@ -82,6 +82,13 @@ def _for_copies(now: Situation, victims: list[Row]) -> Step | None:
     return None
 
 
+def _is_listed_out_of_turn(now: Situation) -> bool:
+    """Then what follows a message can be listed further down than that is."""
+    if now.thread.is_in_turn:
+        return False
+    return not is_regular(sorted(now.copy.rows[:OVERLAP_ROWS], key=by_index), now.copy.count)
+
+
 def _for_listed_messages(now: Situation) -> Step | None:
     wanted, copy, call = now.wanted, now.copy, now.call
     unknown = [message for message in now.absent if message.id not in now.thread.retired]
@@ -98,8 +105,11 @@ def _for_listed_messages(now: Situation) -> Step | None:
     if not more and unknown and not now.skipped:
         # Only what follows a known message is sure to be new.
         first = next(n for n, message in enumerate(now.messages) if message is unknown[0])
-        if not any(map(now.anchors, now.messages[:first])):
+        anchor = next(filter(now.anchors, reversed(now.messages[:first])), None)
+        if anchor is None:
             more = max(len(copy.rows), BATCH_ROWS)
+        elif (row := now.thread.live.get(anchor.id)) and _is_listed_out_of_turn(now):
+            more = copy.shortfall([row.place], wary=True)
     if not more:
         return None
     first_unseen = next(m for m in now.messages if not now.thread.knows(m.id))
