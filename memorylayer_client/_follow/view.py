@@ -100,7 +100,12 @@ class View:
         uses |= {(row.place.position, row.message_id) for row in rows}
         uses |= {(row.mark.over, row.message_id) for row in rows if row.mark.over is not None}
         uses |= {(at, name) for row in rows for name, (_, at) in row.mark.retires.items()}
-        return {at for at, number in Counter(at for at, _ in uses).items() if number > 1}
+        shared = {at for at, number in Counter(at for at, _ in uses).items() if number > 1}
+        # An update that missed the index it expected has raced, though its rival may be gone.
+        updates = ((row, row.mark.seen) for row in rows if row.mark.version)
+        return shared | {
+            r.index for r, seen in updates if seen and seen.count + r.mark.number != r.index
+        }
 
     @functools.cached_property
     def unreadable(self) -> list[Row]:

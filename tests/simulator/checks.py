@@ -101,13 +101,15 @@ async def one_row_each(schedule, user, final):
         await tidy(schedule, user)
     rows = [row.json for row in schedule.network.model.rows_of((user, "t"))]
     stored = Counter(row["content"][0]["text"] for row in rows)
+    marks = [row["metadata"]["scitrera"]["memorylayer_client_mark"] for row in rows]
+    is_the_only_clear = sum("cleared" in mark for mark in marks) == 1
     has_raced = any(
         sum(row["metadata"]["scitrera"]["memorylayer_client_mark"]["seen"][1:])
         != row["message_index"]
         for row in rows
         if final and row["metadata"]["scitrera"]["message_id"] == final[-1].id
     )
-    if not final or has_raced:
+    if not final or has_raced or is_the_only_clear:
         del stored[None]  # Tombstones, which no message can take over yet.
     is_wrong = stored != Counter(message.text for message in final)
     return [f"the rows of {user} are {stored}, for {ids(final)}"] if is_wrong else []
@@ -214,8 +216,14 @@ class History:
             names = [name for name in names if not self.is_unnoticed_copy(name, call)]
             loaded_at, own = self.loaded_at(call), call.result.appended
             names = [n for n in names if n in own or not self.was_on_its_way(n, loaded_at)]
-        if any(self.order[a] > self.order[b] for a, b in pairwise(names)):
+        swapped = [(a, b) for a, b in pairwise(names) if self.order[a] > self.order[b]]
+        if any(not self.was_torn(call, b, a) for a, b in swapped):
             yield f"{call.store} saved {names} at {call.started:.4f}; the order is {[*self.final]}"
+
+    def was_torn(self, call, first, second):
+        """Whether the call built on what a rollback had left of an unfinished batch."""
+        others = (ids(c.messages) for c in self.calls if c.started < call.started < c.ended)
+        return self.rolls_back and any((first, second) in combinations(one, 2) for one in others)
 
     def was_on_its_way(self, name, since):
         """Whether a slow replica stored it, and its save put it in its place only after that time.
@@ -265,7 +273,11 @@ class History:
     def changes(self, call):
         """The messages that a call may write over stored ones. A stale list changes none."""
         if call.kind == "save_update":
-            return [m for m in call.messages if m.id not in call.known or m.text in call.edits]
+            # A message of the shared script is made anew, which changes what the Store has saved.
+            made = [m for m in call.messages if m.id[0] == "s" and not m.revision]
+            return made + [
+                m for m in call.messages if m.id not in call.known or m.text in call.edits
+            ]
         return call.messages if call.kind in UPDATES else []
 
     def updated(self, call):
@@ -464,7 +476,8 @@ class History:
         earlier = [c.result for c in self.calls if c.outcome == "ok" and c.ended < call.ended]
         misplaced = {name for result in earlier for name in getattr(result, "misplaced", ())}
         known = [name for name in seen if name in sure - misplaced]
-        if any(self.order[a] > self.order[b] for a, b in combinations(known, 2)):
+        swapped = [(a, b) for a, b in combinations(known, 2) if self.order[a] > self.order[b]]
+        if any(not self.was_torn(call, b, a) for a, b in swapped):
             yield f"a load at {call.started:.4f} gave {seen}; the order is {[*self.final]}"
         first = -1 if call.names == [None] else min((self.order[n] for n in known), default=1e9)
         if missing := sorted(n for n in sure if self.order[n] > first and n not in seen):

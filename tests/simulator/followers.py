@@ -10,6 +10,7 @@ from itertools import count, pairwise
 import trio
 
 from memorylayer_client import FollowReset, MessageRemoved, MessageUpdated
+from tests.simulator.checks import lacks_a_hidden_row
 
 PACE = {"interval": 0.004, "max_interval": 0.04}
 OTHER_THREADS = 7  # Enough for a Store to go by the thread list.
@@ -67,7 +68,9 @@ class Tab:
         overlapped = self.followers.writers_overlapped(self.user)
         if self.window and overlapped:
             wanted = {message.id: message for message in final if message.id in self.shown}
-        if self.shown != wanted or not (overlapped or [*self.shown] == [*wanted]):
+        is_wrong = self.shown != wanted or not (overlapped or [*self.shown] == [*wanted])
+        schedule, shown = self.followers.schedule, list(self.shown.values())
+        if is_wrong and not lacks_a_hidden_row(schedule, self.user, shown, wanted.values()):
             texts = [[message.text for message in some] for some in (self.shown.values(), final)]
             yield f"{self.name} ({self.habit}, window {self.window}) shows {texts[0]} of {texts[1]}"
         if missed := self.followers.stored_since(self.user, self.since, final) - self.shown.keys():
