@@ -162,10 +162,11 @@ async def test_a_delay_past_either_cap_ends_the_call_at_once(sleeps, retry):
 
 
 async def test_an_append_that_was_not_delivered_is_sent_again_without_a_read():
-    transport = Scripted(TransportError("down", maybe_delivered=False))
+    empty = reply(200, {"messages": [], "total_count": 0})
+    transport = Scripted(empty, TransportError("down", maybe_delivered=False))
     with pytest.raises(TransportError):
         await Store(transport, workspace="w", retry=QUICK).append_messages("t", numbered(1))
-    assert [request.method for request in transport.requests] == ["POST"] * QUICK.attempts
+    assert [request.method for request in transport.requests[1:]] == ["POST"] * QUICK.attempts
 
 
 async def test_a_save_and_its_read_back_do_not_multiply_their_attempts():

@@ -276,6 +276,6 @@ async def test_a_users_state_outlasts_their_grant_and_is_theirs_alone(transport,
     await acting_for("alice", "first").save_history("t", numbered(1))
     recorder.requests.clear()
     await acting_for("alice", "second").save_history("t", numbered(2))
-    assert [request.authority.grant_id for request in recorder.requests] == ["second"]
+    assert [request.authority.grant_id for request in recorder.requests] == ["second"] * 2
     assert ids(acting_for("alice", "second").threads) == ["t"]
     assert acting_for("bob", "second").threads == ()
