@@ -141,7 +141,8 @@ class Followers:
             return True
         calls = [one.call for one in self._writes(user, "DELETE") if one.call]
         calls += [one.call for one in self._writes(user, "POST") if one.call.kind == "clear"]
-        if any(call.kind == "remove" for call in calls) and self.writers_overlapped(user):
+        removes = any(one.call.kind == "remove" for one in self._writes(user, "POST"))
+        if removes and self.writers_overlapped(user):
             return True
         return self.schedule.odds["rollback"] or any(
             call.kind in ("clear", "delete") or call.outcome != "ok" for call in calls

@@ -11,6 +11,7 @@ from ..read.cache import CachedThread, Saved
 from ..read.copy import OVERLAP_ROWS, Copy
 from ..read.origins import Origins
 from ..read.source import Source, revision_of
+from ..rows.codec import as_stored
 from ..rows.revisions import Revision, read_revision
 from ..rows.roles import keeps_its_place
 from ..rows.row import Row
@@ -139,6 +140,8 @@ class Changes:
             is_current = message.revision is not None and message.revision == row.revision
             if not is_current and call.standings[row] is Standing.SAME:
                 self._note_stored(message, row)
+            elif not is_current and message.id in call.appended:  # Another has changed it since.
+                cached.origins.note(message, Revision.of(as_stored(message), row.place))
         self._warn(done.result)
         return done, call
 
