@@ -43,7 +43,7 @@ def lacks_a_hidden_row(schedule, user, window, expected):
 
     That leaves the thread's count, its end and the depth of a copy all as they were.
     """
-    replies = [exchange.reply for exchange in schedule.network.exchanges]
+    replies = [exchange.reply for exchange in schedule.network.exchanges if exchange.reply]
     if not schedule.skew or all(reply.status != 204 for reply in replies):
         return False
     receipts = [json.loads(reply.body) for reply in replies if reply.status == 201]
