@@ -137,6 +137,8 @@ class Copy:
         if margin < max(len(self.fringe), 1):
             distance = abs(position - self.cut.position) if self.cut else 0
             return min(distance + SPARE_ROWS, max(len(self.rows), BATCH_ROWS))
+        # The indexes between such a place and the copy may be on rows that are listed further down.
+        wary |= self.newest_first and position < self.floor
         is_long_ago = margin > 2 and abs(last[0].time - place.time) > CLOCK_SLACK
         if is_long_ago or (not wary and self.is_calm):
             return 0
