@@ -180,8 +180,8 @@ async def test_so_can_a_second_copy_at_the_end(thread):
 @pytest.mark.parametrize("answer", ["the row", "nothing"])
 async def test_a_large_row_that_is_still_there_does_not_hide_a_plain_delete(thread, answer):
     def by_index(request):
-        if answer == "nothing" and "after_index" in dict(request.query):
-            return reply(200, {"messages": [], "total_count": 62})
+        is_empty = answer == "nothing" and "after_index" in dict(request.query)
+        return reply(200, {"messages": [], "total_count": 81}) if is_empty else None
 
     thread.add(60)
     thread.added = 29

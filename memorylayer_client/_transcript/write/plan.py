@@ -22,7 +22,6 @@ The invariants:
 from ..read.copy import BATCH_ROWS, OVERLAP_ROWS, SPARE_ROWS
 from ..read.listing import MAX_PAGE
 from ..read.signposts import SIGNPOST_SPACING, new_signpost
-from ..rows.row import Row
 from .drafts import drafts
 from .removals import keepers, keeping_marks
 from .replacing import unfinished_rival
@@ -59,8 +58,6 @@ def _read(now: Situation) -> Step | None:
     if now.copy.is_unread:
         size = len(call.acknowledged) if wanted.only_appends else len(wanted.messages)
         return Extend(min(size + len(wanted.named) + SPARE_ROWS, MAX_PAGE))
-    if not call.is_current and (now.gone or now.differing):
-        return call.owed or CatchUp.IN_FULL  # The caller may know more than the cached copy.
     return call.owed
 
 
@@ -70,20 +67,18 @@ def _refuse(now: Situation) -> Step | None:
         return None
     if not now.call.is_current:
         return CatchUp.IN_FULL
-
-    def is_ours(row: Row) -> bool:
-        return row.id in now.call.row_ids
-
-    if own := now.own_rows:
-        if rescue := keeping_marks(now, own):
+    call, live = now.call, now.own_rows
+    dead = [
+        row
+        for row, _ in now.thread.dead
+        if row.key in call.dead_on_arrival
+        or (row.id in call.row_ids and row.message_id in call.appended)
+    ]
+    if live or dead:
+        if rescue := keeping_marks(now, live):
             return Append(rescue)
-        is_safe = all(map(now.is_durable, keepers(now.thread, own).values()))
-        names = {row.message_id for row in own}
-        earlier = [row for row, _ in now.thread.dead if row.message_id in names and is_ours(row)]
-        return Delete(earlier + own[::-1], error) if is_safe else Commit()
-    has_dead_rows = any(is_ours(row) for row, _ in now.thread.dead)
-    if has_dead_rows and (step := _send(now, keeping_marks(now)) or tidy(now)):
-        return step
+        is_safe = all(map(now.is_durable, keepers(now.thread, live).values()))
+        return Delete(dead + live[::-1], error) if is_safe else Commit()
     return Refuse(error)
 
 
@@ -91,11 +86,7 @@ def _append(now: Situation) -> Step | None:
     rival = unfinished_rival(now)
     if rival and rival[0].key not in now.call.waited_for:
         return Pause(rival)
-    return _send(now, drafts(now))
-
-
-def _send(now: Situation, planned: list[Draft]) -> Step | None:
-    call = now.call
+    call, planned = now.call, drafts(now)
     if not planned:
         return None
     if not call.is_current and not all(draft.mark.changes_nothing for draft in planned):
@@ -114,7 +105,7 @@ def _send(now: Situation, planned: list[Draft]) -> Step | None:
 def _with_a_signpost_if_due(now: Situation, planned: list[Draft]) -> Step:
     """One takes reads only if the thread passes a round count, and only of the last few rows."""
     copy, count = now.copy, now.copy.count + len(planned)
-    if count < SIGNPOST_SPACING or planned[0].is_trial or planned[-1].mark.is_tombstone:
+    if count < SIGNPOST_SPACING or planned[0].is_trial:
         return Append(planned)
     if any(row.mark.signpost for row in copy.rows[: SIGNPOST_SPACING - len(planned)]):
         return Append(planned)

@@ -1,0 +1,282 @@
+"""Single decisions of the plan and the loop, on a model whose commits and rollbacks are at hand."""
+
+import json
+
+import anyio
+import attrs
+import pytest
+import trio.testing
+
+from memorylayer_client import ChatMessage, Request, Retry, StaleHistoryError, Store, TransportError
+from memorylayer_client._transcript.rows.row import row_id
+from tests.simulator.network import DirectTransport, finish
+from tests.support import Killed, foreign_row, ids, is_append, numbered, reply
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    return "trio", {"clock": trio.testing.MockClock(autojump_threshold=0)}
+
+
+class Wire:
+    """`before["POST 2"]` runs before that request, and may give the reply in the model's stead."""
+
+    def __init__(self):
+        self.server = DirectTransport(pace=5)
+        self.model, self.other = self.server.model, Store(self.server, workspace="w")
+        self.start()
+
+    def start(self, **before):
+        self.requests, self.before = [], before
+
+    def store(self, **options):
+        return Store(self, workspace="w", **options)
+
+    async def send(self, request):
+        self.requests.append(request)
+        assert len(self.requests) < 500
+        number = sum(one.method == request.method for one in self.requests)
+        hook = self.before.get(f"{request.method}_{number}")
+        answer = await hook(request) if hook else None
+        return answer if hasattr(answer, "status") else self.server.answer(request)
+
+    def appending(self, names, thread="t"):
+        """The statements of another writer's append, under the ids that this package derives."""
+        rows = [{**foreign_row(n, f"text {n[1:]}"), "id": row_id("w", "t", n)} for n in names]
+        body, query = json.dumps({"messages": rows}).encode(), (("workspace_id", "w"),)
+        path = f"/v1/threads/{thread}/messages"
+        return self.model.serve(Request("POST", path, query=query, body=body))
+
+    @property
+    def rows(self):
+        return [row.json for row in self.model.rows_of((None, "t"))]
+
+    @property
+    def stored(self):
+        return [row["metadata"]["scitrera"]["message_id"] for row in self.rows]
+
+    @property
+    def signposts(self):
+        return [row["message_index"] for row in self.rows if "signpost" in json.dumps(row)]
+
+
+@pytest.fixture
+def wire():
+    return Wire()
+
+
+async def test_a_list_may_be_newer_than_the_stores_copy(wire):
+    store = wire.store()
+    await store.save_history("t", numbered(1))
+    await wire.other.append_messages("t", numbered(1, "x"))
+    history = await wire.other.load_history("t")
+    result = await store.save_history("t", history + numbered(1, "n"))
+    assert (result.appended, result.replaced) == (("n1",), ())
+
+
+async def test_no_change_is_sent_on_the_word_of_a_cached_copy(wire):
+    store = wire.store()
+    await store.save_history("t", history := numbered(2))
+    await wire.other.remove_messages("t", ["m1"])
+    wire.start()
+    await store.save_history(
+        "t", [attrs.evolve(history[0], content="new"), history[1]], update=True
+    )
+    assert not any(map(is_append, wire.requests))
+
+
+async def test_a_loser_that_has_begun_to_take_its_rows_back_stores_nothing(wire):
+    async def intrude(_):
+        await wire.other.append_messages("t", numbered(1, "x"))
+
+    async def leave(_):
+        wire.model._delete(wire.model.rows[row_id("w", "t", "x1")])
+
+    await wire.other.save_history("t", numbered(1))
+    wire.start(POST_1=intrude, DELETE_1=leave)
+    with pytest.raises(StaleHistoryError):
+        await wire.store().save_history("t", numbered(3), exclusive=True)
+    assert wire.stored == ["m1"]
+
+
+async def test_a_stale_turn_leaves_no_text_in_a_cleared_thread(wire):
+    store = wire.store()
+    await store.save_history("t", history := numbered(1))
+    await wire.other.delete_history("t")
+    with pytest.raises(StaleHistoryError):
+        await store.save_history("t", history + numbered(1, "n"))
+    assert "n1" not in wire.stored
+
+
+async def test_a_replacement_that_is_under_way_is_given_time_to_finish(wire):
+    async def let_a_rival_in(_):
+        tasks.start_soon(rival)
+        await anyio.sleep(0.5)
+
+    async def rival():
+        with pytest.raises(StaleHistoryError):
+            await wire.other.replace_messages("t", ["m1"], numbered(1, "x"))
+
+    await wire.other.save_history("t", numbered(1))
+    wire.start(POST_2=let_a_rival_in)
+    async with anyio.create_task_group() as tasks:
+        await wire.store().replace_messages("t", ["m1"], numbered(2, "n", text="x" * 200_000))
+    assert wire.stored == ["n1", "n2"]
+
+
+async def test_ids_that_another_thread_has_are_passed_over_by_every_store(wire):
+    finish(wire.appending(["m1", "m2"], thread="squatter"))
+    await wire.store().save_history("t", numbered(1))
+    wire.start()
+    await wire.store().save_history("t", numbered(2))
+    assert sum(map(is_append, wire.requests)) == 1
+    assert [row["id"][:5] for row in wire.rows] == ["mlo1_", "mlo1_"]
+
+
+@pytest.mark.parametrize("verify", [False, True])
+async def test_a_long_save_ends_with_a_signpost(wire, verify):
+    await wire.store(verify=verify).save_history("t", numbered(250))
+    assert wire.signposts == [249]
+
+
+async def test_turns_leave_a_signpost_in_a_hundred_rows_and_read_nothing_for_others(wire):
+    store = wire.store(verify=False)
+    await store.load_history("t")
+    wire.start()
+    for turn in range(125):
+        await store.append_messages("t", numbered(2, f"{turn}-"))
+    assert len(wire.signposts) == 2 and len(wire.requests) < 135
+
+
+async def test_a_thread_without_signposts_is_not_searched_on_every_turn(wire):
+    for start in range(0, 420, 3):
+        finish(wire.appending([f"m{start + n}" for n in range(3)]))
+    await wire.store().append_messages("t", numbered(1, "x"))
+    assert len(wire.requests) == 3
+
+
+@pytest.mark.parametrize("is_counted", [False, True])
+async def test_a_row_that_another_has_not_committed_is_made_durable(wire, is_counted):
+    await wire.other.save_history("t", numbered(1))
+    if is_counted:  # A slow append has read the count before a quick one raised it.
+        slow = wire.appending(["m2", "m3"])
+        for _ in range(2):
+            next(slow)
+        finish(wire.appending(["x1"]))
+        next(slow)
+    else:
+        finish(wire.appending(["m2", "m2"]))
+    await wire.store().save_history("t", numbered(2))
+    wire.model.roll_back()
+    assert "m2" in wire.stored
+
+
+async def test_a_message_that_another_stored_first_is_not_reported_as_added(wire):
+    async def get_there_first(_):
+        await wire.other.save_history("t", numbered(2), exclusive=True)
+
+    store = wire.store()
+    await store.save_history("t", numbered(1))
+    wire.start(POST_1=get_there_first)
+    assert (await store.save_history("t", numbered(3))).appended == ("m3",)
+
+
+async def test_a_message_that_another_updates_at_once_is_still_reported_and_remembered(wire):
+    async def update(_):
+        await wire.other.update_message("t", ChatMessage.user("theirs", id="m1"))
+
+    store, history = wire.store(), numbered(1)
+    await wire.other.save_history("t", numbered(1, "x"))
+    wire.start(GET_2=update)
+    assert (await store.append_messages("t", history)).appended == ("m1",)
+    await wire.other.delete_history("t")
+    with pytest.raises(StaleHistoryError):
+        await store.save_history("t", history)
+
+
+async def test_an_append_that_finds_its_thread_missing_is_repeated(wire):
+    async def miss(_):
+        return reply(404, {"detail": "Thread t not found in workspace w"})
+
+    wire.start(POST_1=miss)
+    await wire.store().save_history("t", numbered(1))
+    assert wire.stored == ["m1"]
+
+
+async def test_failures_without_a_gain_end_the_call(wire):
+    async def fail(_):
+        raise TransportError("down", maybe_delivered=False)
+
+    store = wire.store(retry=Retry(attempts=3))
+    await store.load_history("t")
+    wire.start(**{f"POST_{n}": fail for n in range(1, 99)})
+    with pytest.raises(TransportError):
+        await store.save_history("t", numbered(1))
+    assert len(wire.requests) == 3
+
+
+async def test_a_remover_that_lost_its_reply_to_a_rival_reports_nothing(wire):
+    async def overtake(request):
+        await wire.other.append_messages("t", numbered(1, "x"))
+        await wire.other.remove_messages("t", ["m2"])
+        raise TransportError("lost")
+
+    await wire.other.save_history("t", numbered(2))
+    wire.start(POST_1=overtake)
+    assert await wire.store().remove_messages("t", ["m2"]) == []
+
+
+async def test_the_rows_that_a_refused_batch_left_are_reported_as_added(wire):
+    async def take_the_last(_):
+        finish(wire.appending(["m3"]))
+
+    store = wire.store()
+    await store.save_history("t", numbered(1, "x"))
+    wire.start(POST_1=take_the_last)
+    assert (await store.append_messages("t", numbered(3))).appended[:2] == ("m1", "m2")
+
+
+async def test_an_acknowledged_row_that_shares_its_index_needs_no_commit(wire):
+    async def overlap(request):
+        slow = wire.model.serve(request)
+        for _ in range(2):
+            next(slow)
+        finish(wire.appending(["x1"]))
+        return finish(slow)
+
+    store = wire.store()
+    await store.save_history("t", numbered(1))
+    wire.start(POST_1=overlap)
+    await store.append_messages("t", numbered(1, "n"))
+    assert [request.method for request in wire.requests] == ["POST", "GET"]
+
+
+async def test_a_row_that_is_listed_far_from_the_end_is_not_sent_again(wire):
+    async def set_the_count_back(request):
+        key, count = (None, "t"), wire.model.threads[None, "t"]["message_count"]
+        wire.model.threads[key] = wire.model.threads[key] | {"message_count": 5}
+        answer = wire.server.answer(request)
+        wire.model.threads[key] = wire.model.threads[key] | {"message_count": count}
+        return answer
+
+    for turn in range(30):
+        await wire.other.append_messages("t", numbered(2, f"{turn}-"))
+    store = wire.store()
+    await store.load_history("t", window=None)
+    wire.start(POST_1=set_the_count_back)
+    await store.append_messages("t", numbered(1))
+    assert sum(map(is_append, wire.requests)) == 1
+
+
+async def test_a_clear_of_a_very_long_thread_reads_each_row_about_once(wire):
+    async def die(_):
+        raise Killed
+
+    for start in range(0, 4500, 100):
+        finish(wire.appending([f"m{start + n}" for n in range(100)]))
+    wire.start(DELETE_1=die)
+    with pytest.raises(Killed):
+        await wire.store().delete_history("t")
+    assert len(wire.requests) < 16 and ids(await wire.other.load_history("t")) == []
