@@ -280,3 +280,149 @@ async def test_a_clear_of_a_very_long_thread_reads_each_row_about_once(wire):
     with pytest.raises(Killed):
         await wire.store().delete_history("t")
     assert len(wire.requests) < 16 and ids(await wire.other.load_history("t")) == []
+
+
+def undoing(wire):
+    """Have the server acknowledge an append, and keep none of it."""
+
+    async def hook(request):
+        answer = wire.server.answer(request)
+        for row in json.loads(answer.body)["messages"]:
+            wire.model._delete(wire.model.rows[row["id"]])
+        return answer
+
+    return hook
+
+
+def batch_sizes(wire):
+    return [len(json.loads(one.body)["messages"]) for one in wire.requests if is_append(one)]
+
+
+@pytest.mark.parametrize(("call", "sizes"), [("save", [4, 2, 2]), ("exclusive", [4, 4])])
+async def test_a_batch_that_was_dropped_is_halved_unless_it_races(wire, call, sizes):
+    await wire.other.save_history("t", numbered(1))
+    wire.start(POST_1=undoing(wire))
+    await wire.store().save_history("t", numbered(5), exclusive=call == "exclusive")
+    assert (batch_sizes(wire), wire.stored) == (sizes, ids(numbered(5)))
+
+
+async def test_updates_that_were_dropped_are_halved_too(wire):
+    await wire.other.save_history("t", numbered(2))
+    wire.start(POST_1=undoing(wire))
+    await wire.store().save_history("t", numbered(2, text="new"), update=True)
+    assert batch_sizes(wire) == [2, 1, 1]
+
+
+async def test_a_refused_append_is_repeated_after_a_pause_and_at_no_cost(wire):
+    async def refuse(_):
+        return reply(500, {"detail": "Failed to append messages"})
+
+    wire.start(POST_1=refuse)
+    started = anyio.current_time()
+    await wire.store(retry=Retry(attempts=1)).save_history("t", numbered(1))
+    assert anyio.current_time() > started and wire.stored == ["m1"]
+
+
+@pytest.mark.parametrize("fault", ["lost", "no rows"])
+async def test_an_append_with_an_unknown_outcome_is_followed_by_a_read(wire, fault):
+    async def hook(request):
+        wire.server.answer(request)
+        if fault == "lost":
+            raise TransportError("lost")
+        return reply(201, {"messages": [], "new_message_count": 0})
+
+    wire.start(POST_1=hook)
+    result = await wire.store().save_history("t", numbered(1))
+    assert batch_sizes(wire) == [1] and (fault != "lost" or result.appended == ("m1",))
+
+
+async def test_without_verify_a_turn_is_one_request(wire):
+    store = wire.store(verify=False)
+    await store.save_history("t", numbered(1))
+    wire.start()
+    await store.save_history("t", numbered(2))
+    assert len(wire.requests) == 1
+
+
+async def test_each_batch_is_read_back_before_the_next_is_sent(wire):
+    await wire.other.save_history("t", numbered(1, "x"))
+    wire.start(POST_1=undoing(wire))
+    await wire.store().append_messages("t", numbered(250))
+    assert wire.stored == ["x1", *ids(numbered(250))]
+    assert not any("place" in json.dumps(row) for row in wire.rows)
+
+
+async def test_a_delete_that_was_undone_is_sent_again(wire):
+    async def ignore(_):
+        return reply(204, b"")
+
+    await wire.other.save_history("t", numbered(1))
+    wire.start(DELETE_1=ignore)
+    await wire.store().update_message("t", ChatMessage.user("new", id="m1"))
+    assert wire.stored == ["m1"]
+
+
+async def test_each_gain_renews_the_budget(wire):
+    async def fail(_):
+        raise TransportError("down", maybe_delivered=False)
+
+    store = wire.store(retry=Retry(attempts=2))
+    wire.start(**{f"POST_{n}": fail for n in (2, 4, 6)})
+    await store.append_messages("t", numbered(400))
+    wire.start(**{f"DELETE_{n}": fail for n in (2, 4, 6)})
+    await store.remove_messages("t", ids(numbered(400))[-5:])
+    assert wire.stored == ids(numbered(395))
+
+
+async def test_an_id_that_a_delete_may_still_reach_is_not_used_again(wire):
+    async def delay(request):
+        late.append(request)
+        raise TransportError("timed out")
+
+    store, late = wire.store(), []
+    await store.append_messages("t", numbered(1))
+    wire.start(DELETE_1=delay)
+    await store.remove_messages("t", ["m1"])
+    await store.delete_thread("t")
+    await store.append_messages("t", numbered(1))
+    wire.server.answer(*late)
+    assert wire.stored == ["m1"]
+
+
+async def test_a_clear_that_is_sent_again_keeps_what_came_meanwhile(wire):
+    async def drop(_):
+        await wire.other.append_messages("t", numbered(1, "x"))
+        raise TransportError("lost")
+
+    await wire.other.save_history("t", numbered(1))
+    wire.start(POST_1=drop)
+    await wire.store().delete_history("t")
+    assert wire.stored == ["x1"]
+
+
+@pytest.mark.parametrize("removal", ["delete_history", "delete_thread"])
+async def test_a_row_that_is_dead_on_arrival_is_sent_again_at_no_cost(wire, removal):
+    store = wire.store(retry=Retry(attempts=1))
+    await store.append_messages("t", numbered(1))
+    await getattr(wire.other, removal)("t")
+    await store.append_messages("t", numbered(1, "x"))
+    assert wire.stored == ["x1"]
+
+
+async def test_an_id_that_only_seemed_taken_is_used_after_all(wire):
+    async def refuse(_):
+        return reply(500, {"detail": "Failed to append messages"})
+
+    await wire.other.save_history("t", numbered(1, "x"))
+    wire.start(POST_1=refuse, POST_2=refuse)
+    await wire.store().append_messages("t", numbered(1))
+    assert wire.rows[-1]["id"] == row_id("w", "t", "m1")
+
+
+async def test_reading_further_back_does_not_vouch_for_the_cached_rows(wire):
+    for message in numbered(60):
+        await wire.other.append_messages("t", [message])
+    history, store = await wire.other.load_history("t"), wire.store()
+    await store.load_history("t", window=30)
+    wire.model._delete(wire.model.rows[row_id("w", "t", "m40")])
+    assert (await store.save_history("t", history)).replaced == ("m40",)

@@ -168,7 +168,6 @@ class Loop:
             if row.key in orphans or (cleared and came_after_a_clear and is_cleared(row, cleared)):
                 call.dead_on_arrival.add(row.key)
                 call.appended.discard(name)
-                call.unanswered.pop(name, None)
                 del call.acknowledged[name]
         marks = (
             sorted(self.copy.marked, key=attrgetter("time", "index")) if call.first_marks else []
@@ -219,7 +218,7 @@ class Loop:
 
     async def _delete(self, step: Delete) -> None:
         source, call = self.source, self.call
-        call.error = call.error or step.error
+        call.error = step.error
         if undone := call.deleted.keys() & {row.key for row in step.rows}:
             call.deleted = {key: row for key, row in call.deleted.items() if key not in undone}
             raise TransportError(f"thread {source.thread_id!r}: the server undid a delete")
