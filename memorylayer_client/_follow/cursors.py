@@ -135,7 +135,7 @@ def _replaced_since(cursor: Cursor, view: View, live: set[int]) -> list[Note]:
     for row in view.copy.rows:
         if row.mark.retires and _may_be_unseen((row.time, row.index), cursor, view):
             for name, (life, position) in row.mark.retires.items():
-                place, one = Place(cursor.end.time, position), tag(name, position)
+                place, one = Place(cursor.end.time, position), tag(name, position, life)
                 if position >= view.copy.floor and one not in live:
                     note = Note(
                         name, min(place, cursor.end), (EPOCH, position), (life, 0), b"", one

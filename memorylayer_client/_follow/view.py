@@ -38,9 +38,9 @@ def latest(*stamps: Stamp) -> Stamp:
     return max(time for time, _ in stamps), max(index for _, index in stamps)
 
 
-def tag(message_id: str, position: int) -> int:
-    """Return 128 bits that stand for a message in a cursor."""
-    return int(digest(message_id, position), 16)
+def tag(message_id: str, position: int, life: int) -> int:
+    """Return 128 bits that stand for a message in a cursor. A new life may have a new place."""
+    return int(digest(message_id, position, *[life] * bool(life)), 16)
 
 
 def _content_hash(message: ChatMessage) -> bytes:
@@ -78,7 +78,8 @@ class View:
                 note = before.notes.get(name) if before else None
                 if note is None or note.stamp != stamp:
                     content = _content_hash(row.message)
-                    note = Note(name, row.place, stamp, row.rank, content, tag(name, row.place[1]))
+                    own_tag = tag(name, row.position, row.mark.life)
+                    note = Note(name, row.place, stamp, row.rank, content, own_tag)
                     changed.append(note)
                 notes[name] = note
         outranked |= {row.key: (by.time, by.index) for row, by in copy.transcript.dead}

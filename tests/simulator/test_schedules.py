@@ -9,7 +9,23 @@ from tests.simulator.schedule import EDITIONS, Schedule
 
 # Each of these once showed a fault.
 SEEDS = {
-    "sqlite": [15, 151, 837, 969, 1149, 1855, 4487, 9172, 14725, 15433, 15912, 17825, 19469, 21048],
+    "sqlite": [
+        15,
+        151,
+        837,
+        969,
+        1149,
+        1855,
+        4487,
+        9172,
+        14725,
+        15433,
+        15912,
+        16419,
+        17825,
+        19469,
+        21048,
+    ],
     "postgresql": [
         0,
         23,

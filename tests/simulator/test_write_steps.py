@@ -389,15 +389,20 @@ async def test_an_id_that_a_delete_may_still_reach_is_not_used_again(wire):
     assert wire.stored == ["m1"]
 
 
-async def test_a_clear_that_is_sent_again_keeps_what_came_meanwhile(wire):
-    async def drop(_):
-        await wire.other.append_messages("t", numbered(1, "x"))
+@pytest.mark.parametrize("has_landed", [False, True])
+async def test_a_clear_whose_reply_is_lost_takes_effect_at_one_instant(wire, has_landed):
+    async def lose(request):
+        if has_landed:
+            wire.server.answer(request)
+        for message in numbered(2, "x"):
+            await wire.other.append_messages("t", [message])
         raise TransportError("lost")
 
     await wire.other.save_history("t", numbered(1))
-    wire.start(POST_1=drop)
+    wire.start(POST_1=lose)
     await wire.store().delete_history("t")
-    assert wire.stored == ["x1"]
+    assert await wire.other.load_history("t") == [] or has_landed
+    assert (wire.stored == ["x1", "x2"]) == has_landed
 
 
 @pytest.mark.parametrize("removal", ["delete_history", "delete_thread"])

@@ -263,7 +263,7 @@ class Loop:
         self.batcher.check(drafts)  # All input is checked before the first write.
         for draft in drafts:
             call.confirms |= not draft.mark.changes_nothing
-            call.cleared = draft.mark.cleared or call.cleared
+            call.cleared = call.cleared or draft.mark.cleared
             if draft.over and draft.is_moved:
                 call.moving.add(draft.over.key)
         if call.refusals or call.acknowledged:

@@ -28,8 +28,8 @@ _BYTES_BESIDE_AN_ID = 16
 
 def clearing(now: Situation) -> list[Draft]:
     """Return a clear's tombstone, unless the thread shows that it has taken effect."""
-    thread, through = now.thread, now.call.cleared or _all_seen(now)
-    if thread.cleared and thread.cleared >= through:
+    thread, through = now.thread, _all_seen(now)
+    if thread.cleared and now.call.cleared and thread.cleared >= now.call.cleared:
         return []
     marks = (retirement.by for retirement in thread.retired.values())
     if any(is_cleared(row, through) for row in thread.rows) or any(

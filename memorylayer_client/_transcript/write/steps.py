@@ -94,7 +94,7 @@ class Progress:
     described: bool = False
     trial: Draft | None = None  # Sent under an owned id, to learn whether the plain one is taken.
     first_change: Place | None = None
-    cleared: Seen | None = None  # What its clear takes away, fixed at the first attempt.
+    cleared: Seen | None = None  # What the first attempt of its clear had seen.
     # For each message that it tried to take out, the first row that was seen to do so.
     first_marks: dict[str, Row | None] = attrs.Factory(dict)
     waited_for: set[RowKey] = attrs.Factory(set)
