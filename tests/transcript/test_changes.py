@@ -323,6 +323,7 @@ async def test_the_mark_is_a_fixed_format(new_store, raw, workspace):
         "seen": [time, 3, 0],
     }
     await store.save_history("t", [said("m2", "new"), said("x", "x")], exclusive=True)
+    time = row["created_at"].replace("Z", "+00:00")
     assert stored_rows(raw, "t")[-1]["id"] == row_id(workspace, "t", ["after", "m2", time, 2])
     assert (
         row_id("support", "ticket-42", ["first", None]) == "mlr2_0ef108f7e6b81cf74c76fa6ffd4075ea"
