@@ -128,6 +128,7 @@ class History:
         for exchange in schedule.network.exchanges:
             if exchange.call in self.writes and exchange.request.method != "GET":
                 self.writes[exchange.call].append(exchange)
+        self.may_miss_a_mark = not schedule.verify and self.has_overlap()
         self.sent = functools.cache(self._sent)
         self.moved_at = dict(sorted(self.moves())) if schedule.skew else {}
 
@@ -148,6 +149,12 @@ class History:
             if message.text.split("/")[1] != self.user:
                 yield f"{self.user} has {message.text}"
 
+    def has_overlap(self):
+        """Whether two appends got one index. Without `verify`, neither writer sees the other."""
+        replies = [e.reply for e in chain(*self.writes.values()) if e.reply.status == 201]
+        indexes = [r["message_index"] for one in replies for r in json.loads(one.body)["messages"]]
+        return len(set(indexes)) < len(indexes)
+
     def last_effect(self, call):
         """When the last of its writes landed, which may be long after it ended."""
         return max([call.ended, *(exchange.ended for exchange in self.writes[call])])
@@ -164,7 +171,19 @@ class History:
             return True
         if name.startswith("summary") and call.kind in (*UPDATES, "remove", "compact"):
             return True
+        if self.drops_a_new_thread(call):
+            return True
         return call.kind in ("clear", "delete") or self.takes_back(call, name)
+
+    def drops_a_new_thread(self, call):
+        """A stale write deletes the thread that it made, late, and another's delete came first."""
+        drops = [
+            e
+            for e in self.writes[call]
+            if (e.request.method, e.request.path[-2:]) == ("DELETE", "/t")
+        ]
+        deletes = [one for one in self.calls if one.kind == "delete"]
+        return any(call.started < one.started < drop.ended for drop in drops for one in deletes)
 
     def may_be_gone(self, name, since):
         """Whether someone asked for the message to go, with effect after that time.
@@ -194,8 +213,8 @@ class History:
         """The messages that a call vouches for, and that nobody has taken out since."""
         for name in ids(call.messages):
             # A take-back leaves no mark, and a Store does not read back to what it has saved.
-            is_unseen = name not in call.result.appended and any(
-                self.takes_back(other, name) for other in self.calls
+            is_unseen = name not in call.result.appended and (
+                self.was_taken_back(name) or (self.may_miss_a_mark and not self.undisturbed(name))
             )
             if not (
                 name in call.result.replaced or is_unseen or self.may_be_gone(name, call.started)
@@ -316,7 +335,9 @@ class History:
             if name not in self.sent(call):
                 continue
             if name in ids(call.messages) and call.kind in SAVES:
-                is_new = name not in call.known and (wipes or self.was_taken_back(name))
+                is_new = name not in call.known and (
+                    wipes or self.may_miss_a_mark or self.was_taken_back(name)
+                )
                 if call.kind in DELIBERATE or is_new:
                     # One that failed may yet take effect, if the message had gone before it.
                     is_open = call.outcome != "ok" and self.had_gone_before(name, call, removal)

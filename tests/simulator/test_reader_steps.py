@@ -83,6 +83,7 @@ async def test_a_deleted_thread_is_told_from_an_empty_one(thread, operation):
     await thread.other.delete_thread("t")
     found = await getattr(thread.reader, operation)(copy, *[10] * (operation == "extend"))
     assert (found.exists, found.rows) == (False, [])
+    assert not (await thread.reader.extend(UNREAD, 10)).exists
 
 
 async def test_extending_finds_a_message_that_an_update_has_moved(thread):

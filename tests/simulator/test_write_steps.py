@@ -431,3 +431,30 @@ async def test_reading_further_back_does_not_vouch_for_the_cached_rows(wire):
     await store.load_history("t", window=30)
     wire.model._delete(wire.model.rows[row_id("w", "t", "m40")])
     assert (await store.save_history("t", history)).replaced == ("m40",)
+
+
+async def test_each_hundredth_row_is_a_signpost(wire):
+    store = wire.store()
+    for turn in range(125):
+        await store.append_messages("t", numbered(2, f"{turn}-"))
+    assert wire.signposts == [99, 199]
+
+
+async def test_a_delete_with_an_unknown_outcome_is_followed_by_a_read(wire):
+    async def lose(request):
+        wire.server.answer(request)
+        raise TransportError("lost")
+
+    await wire.other.save_history("t", numbered(1))
+    wire.start(DELETE_1=lose)
+    await wire.store().update_message("t", ChatMessage.user("new", id="m1"))
+    assert sum(request.method == "DELETE" for request in wire.requests) == 1
+
+
+async def test_a_thread_that_a_stale_append_made_is_deleted_once(wire):
+    store = wire.store()
+    await store.append_messages("t", numbered(1))
+    await wire.other.delete_thread("t")
+    wire.start()
+    await store.append_messages("t", numbered(1, "x"))
+    assert sum(request.method == "DELETE" for request in wire.requests) == 1

@@ -104,5 +104,5 @@ def _in_turn(now: Situation, draft: Draft) -> Draft:
     hole = next((n for n in reversed(range(start, now.copy.count)) if n not in used), None)
     if last is None:
         return draft._replace(name=["first", hole])
-    name = ["after", last.message_id, last.time.isoformat(), hole]
+    name: list[object] = ["after", last.message_id, last.time.isoformat(), hole]
     return draft._replace(name=name, owned=False)
