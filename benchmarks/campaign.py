@@ -129,7 +129,8 @@ class Campaign:
             followers = [tasks.create_task(self.follower(f"t{n}")) for n in range(THREADS)]
             writers = [self.writer(name, f"t{n % THREADS}") for n, name in enumerate(self.done)]
             followers += [tasks.create_task(self.watcher(name)) for name in self.watched]
-            followers.append(tasks.create_task(self.cause_rollbacks()))
+            if self.options.edition == "sqlite":
+                followers.append(tasks.create_task(self.cause_rollbacks()))
             threads = self.editors | dict.fromkeys(self.racers, changes.RACE_THREAD)
             writers += [self.changer(name, thread_id) for name, thread_id in threads.items()]
             await asyncio.wait(map(tasks.create_task, [self.saboteur(), *writers]))

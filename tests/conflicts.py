@@ -30,8 +30,6 @@ def rival(url):
     own = {"workspace_id": f"rival-{uuid.uuid4().hex[:12]}"}
     # Plain HTTP needs no certificate store, which is slow to load.
     with httpx.Client(base_url=url, params=own, timeout=60, verify=False) as http:
-        name = own["workspace_id"]  # The PostgreSQL edition creates none by itself.
-        http.post("/v1/workspaces", json={"id": name, "name": name})
         yield Rival(http)
 
 
