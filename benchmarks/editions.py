@@ -27,7 +27,7 @@ def in_order(rows: Iterable[tuple[str, str, int, str]]) -> list[str]:
     found = []
     for row_id, written, index, metadata in rows:
         own = json.loads(metadata).get("scitrera", {})
-        when, *rest = own.get("memorylayer_client_mark", {}).get("place", [written, index, 0])
+        when, *rest = own.get("memorylayer_client_mark", {}).get("place", [written, int(index), 0])
         found.append((datetime.fromisoformat(when), *rest, own.get("message_id", row_id)))
     return [row[-1] for row in sorted(found)]
 
