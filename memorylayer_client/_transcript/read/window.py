@@ -1,10 +1,11 @@
 """The newest messages of a thread, as a function of a copy of its end."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
 from ..._messages.parts import ToolCallPart, ToolResultPart
+from ..rows.marks import Place
 from ..rows.row import Row, is_older
 from .copy import BATCH_ROWS, SPARE_ROWS, Copy
 from .reader import Need, everything
@@ -62,6 +63,8 @@ def originals_need(copy: Copy, rows: Sequence[Row], most: int = ROWS_SEARCHED_FO
         oldest = min(row.time for row in [copy.rows[-1], *copy.fringe])
         if any(row.saw_only_before(oldest) for row in rows):
             return max(len(copy.rows), SPARE_ROWS)
+    if more := copy.shortfall(_late_places(copy, rows), wary=True):
+        return more
     if not copy.fringe or len(copy.rows) >= len(rows) + most or unread_part(copy).is_plain:
         return 0
     newest_unread = max(row.time for row in copy.fringe)
@@ -69,6 +72,15 @@ def originals_need(copy: Copy, rows: Sequence[Row], most: int = ROWS_SEARCHED_FO
     if any(row.has_derived_id and not row.mark.place for row in old):
         return max(len(copy.rows) // 2, BATCH_ROWS)
     return 0
+
+
+def _late_places(copy: Copy, rows: Sequence[Row]) -> Iterator[Place]:
+    """Yield where rows landed that came after others which the copy may lack, such as a mark."""
+    for row in rows:
+        seen = row.mark.seen
+        is_late = seen is not None and seen.count < row.index - row.mark.number
+        if seen and is_late and (seen.count < copy.floor or not copy.is_calm):
+            yield Place(row.time, row.index)
 
 
 def _cut_results(rows: list[Row], start: int) -> list[int]:
