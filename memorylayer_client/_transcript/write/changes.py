@@ -137,10 +137,11 @@ class Changes:
             cached.keep(loop.copy, _rows_since(listed, loop.copy))
             self.source.keep()
         for message, row in done.held:
-            is_current = message.revision is not None and message.revision == row.revision
-            if not is_current and call.standings[row] is Standing.SAME:
+            if message.revision is not None and message.revision == row.revision:
+                continue
+            if call.standings[row] is Standing.SAME:
                 self._note_stored(message, row)
-            elif not is_current and message.id in call.appended:  # Another has changed it since.
+            elif message.id in call.appended:  # Another has changed it since.
                 cached.origins.note(message, Revision.of(as_stored(message), row.place))
         self._warn(done.result)
         return done, call

@@ -258,7 +258,7 @@ class Loop:
         call.first_change = now.first_change
         call.first_marks |= dict.fromkeys(row.message_id for row in now.victims)
         if not call.row_ids:
-            call.mends = now.only_mends
+            call.mends = self.wanted.exclusive and now.only_mends
             call.preceding = self.copy.rows[:OVERLAP_ROWS]
         self.batcher.check(drafts)  # All input is checked before the first write.
         for draft in drafts:
