@@ -86,6 +86,7 @@ nav:
           - errors.md
           - limits.md
           - erasure.md
+          - backups.md
           - command-line.md
           - local-server.md
   - API reference:
@@ -100,6 +101,7 @@ nav:
           - reference/refinements.md
           - reference/views.md
       - Modules:
+          - admin: reference/admin.md
           - formats: reference/formats.md
           - keyvalue: reference/keyvalue.md
           - aiohttp: reference/aiohttp.md

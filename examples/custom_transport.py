@@ -45,7 +45,7 @@ async def gateway(bus: MemoryObjectReceiveStream[Job], url: str) -> None:
 
 async def main() -> None:
     bus, far_end = anyio.create_memory_object_stream[Job]()
-    async with LocalServer(users=True) as server, far_end, anyio.create_task_group() as tasks, bus:
+    async with LocalServer() as server, far_end, anyio.create_task_group() as tasks, bus:
         tasks.start_soon(gateway, far_end, server.url)
         transport = bus_transport(bus)
         alice = Authority(grant_id="grant-17", subject_id="alice")

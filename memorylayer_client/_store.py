@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from datetime import datetime
 from typing import Any, Literal, Self, overload
 
 import anyio
@@ -12,6 +13,7 @@ from ._core.ids import text_list
 from ._core.paging import DEFAULT_MAX_ITEMS, Pager, check_count
 from ._core.retry import DEFAULT_RETRY, Retry, logger, summary
 from ._core.workspaces import ensure_workspace
+from ._erasure.threads import note_expiring
 from ._erasure.workspace import delete_workspace
 from ._errors import MemoryLayerError, NotFoundError, PermissionDeniedError, StaleHistoryError
 from ._follow.events import FollowReset, MessageAdded, MessageRemoved, ThreadRemoved, ThreadUpdated
@@ -30,6 +32,7 @@ from ._transcript.read.source import Source
 from ._transcript.read.window import need_for_window, window_of
 from ._transcript.write.changes import Changes
 from ._transcript.write.compacting import compact
+from ._transcript.write.exposure import prepare_to_delete
 from ._transcript.write.requests import Receipt
 from ._transcript.write.result import SaveResult
 from ._transport.protocol import Authority, Transport
@@ -60,8 +63,10 @@ class Store(Client):
 
     `window` is how many messages a load returns. `ownership="user"` keeps threads in the calling
     user's own home, the same from every workspace. Each write is read back; `verify=False` saves
-    that request on the PostgreSQL edition, which undoes none. Share one Store among tasks, loops
-    and threads: it and its `using` copies remember what threads hold.
+    that request on the PostgreSQL edition, which undoes none. The server's LLM distils memories
+    from threads that have no owner, and not from a user's; `extract_memories` overrides either.
+    Share one Store among tasks, loops and threads: it and its `using` copies remember what threads
+    hold.
     """
 
     def __init__(
@@ -74,11 +79,14 @@ class Store(Client):
         window: int | None = 200,
         ownership: Literal["workspace", "user"] = "workspace",
         verify: bool = True,
+        extract_memories: bool | None = None,
     ) -> None:
         super().__init__(transport, workspace=workspace, authority=authority, retry=retry)
         self._window = None if window is None else check_count("window", window)
         self._ownership = ownership
         self._verify = verify
+        self._extract_memories = extract_memories
+        self._users_threads: set[tuple[str, str]] = set()  # Those that `all_users` has listed.
         self._cache = Cache()
         self._snapshots = Snapshots()
         self._find_home()
@@ -103,7 +111,7 @@ class Store(Client):
 
     def _changes(self, thread_id: str) -> Changes:
         origin = self._api.workspace if self._home is not self._api else None
-        return Changes(self._source(thread_id), origin, self._verify)
+        return Changes(self._source(thread_id), origin, self._verify, self._extract_memories)
 
     @property
     def window(self) -> int | None:
@@ -323,16 +331,22 @@ class Store(Client):
         *,
         parent_id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        expires_at: datetime | None = None,
     ) -> Thread:
-        """Return a new thread, or a sub-thread of `parent_id`. The server chooses its id."""
-        return self._note(
-            await creation.create_thread(
-                self._home, title=title, parent_id=parent_id, metadata=metadata
-            )
+        """Return a new thread, or a sub-thread of `parent_id`. The server chooses its id.
+
+        At `expires_at`, which cannot be changed, the server hides the thread. Later it deletes it.
+        A sub-thread expires no later than its parent.
+        """
+        thread = await creation.create_thread(
+            self._home, title=title, parent_id=parent_id, metadata=metadata, expires_at=expires_at
         )
+        if thread.expires_at:
+            await note_expiring(self._home, thread.id, thread.user_id)
+        return self._note(thread)
 
     async def fork_thread(self, thread_id: str, *, through: str | None = None) -> Thread:
-        """Return a new thread with this one's title, metadata and messages, up to `through`."""
+        """Return a copy of the thread under a new id, with its messages up to `through`."""
         source = await records.require_thread(self._home, thread_id)
         messages = await self.load_history(thread_id, window=None)
         if through is not None:
@@ -341,7 +355,9 @@ class Store(Client):
                 raise StaleHistoryError(thread_id, f"it has no message {through!r}")
             del messages[ids.index(through) + 1 :]
         title = None if source.title == source.id else source.title
-        fork = await self.create_thread(title, metadata=source.metadata)
+        fork = await self.create_thread(
+            title, metadata=source.metadata, expires_at=source.expires_at
+        )
         try:
             await self.save_history(fork.id, messages, strict=False)
             return self._note(await records.require_thread(self._home, fork.id))
@@ -365,19 +381,28 @@ class Store(Client):
         *,
         parent_id: str | None = None,
         include_archived: bool = False,
+        all_users: bool = False,
         page_size: int = 200,
         max_items: int | None = DEFAULT_MAX_ITEMS,
     ) -> Pager[Thread]:
         """Return a pager of the top-level threads, or one thread's sub-threads, newest first.
 
+        It lists the caller's own, which with no user are those that have no owner. With
+        `all_users`, a caller with no user lists everyone's, but can read or delete no user's.
         A thread that is updated during the walk comes once, in its old place or at the end.
         """
+
+        def note(threads: list[Thread]) -> None:
+            self._users_threads.update((t.workspace_id, t.id) for t in threads if t.user_id)
+
         return listing.list_threads(
             self._home,
             parent_id=parent_id,
             include_archived=include_archived,
             page_size=page_size,
             max_items=max_items,
+            all_users=all_users,
+            on_page=note if all_users else None,
         )
 
     async def rename_thread(self, thread_id: str, title: str) -> Thread:
@@ -404,8 +429,14 @@ class Store(Client):
         return self._note(await records.change_thread(self._home, "POST", thread_id, "/restore"))
 
     async def delete_thread(self, thread_id: str) -> None:
-        """Delete the thread with its messages and sub-threads. A missing one is no error."""
+        """Delete the thread with its messages, its sub-threads and what was distilled from them.
+
+        A missing one is no error, unless `list_threads(all_users=True)` has shown it as a user's.
+        """
         family = await listing.family_of(self._home, thread_id)
+        await self._refuse_a_users_thread(thread_id)
+        for member in family:
+            await prepare_to_delete(self._home, member, self._extract_memories)
         async with contextlib.AsyncExitStack() as held:
             for member in family:
                 cached = self._source(member).cached
@@ -414,6 +445,14 @@ class Store(Client):
             await records.delete_thread(self._home, thread_id)
         for member in family:
             self._snapshot.put(member, None)
+
+    async def _refuse_a_users_thread(self, thread_id: str) -> None:
+        is_listed = (self._home.workspace, thread_id) in self._users_threads
+        if is_listed and not self._home.authority and not await self.get_thread(thread_id):
+            raise ValueError(
+                f"thread {thread_id!r} belongs to a user, and only its owner can delete it; use "
+                "store.using(authority=...) with the thread's user_id as the subject"
+            )
 
     @property
     def threads(self) -> tuple[Thread, ...]:

@@ -53,8 +53,8 @@ class LocalServer:
     `python` is an interpreter that has the `[server]` extra, by default this one. The server's
     settings come from `env` alone: inherited `MEMORYLAYER_*` and `AETHER_*` variables are dropped.
 
-    With `users=True`, a request that has an `authority` runs as its subject, whatever the grant,
-    and any other runs with no user.
+    A request that has an `authority` runs as its subject, whatever the grant, and any other runs
+    with no user. `users=False` gives the server's own default mode, which has no users.
     """
 
     def __init__(
@@ -65,7 +65,7 @@ class LocalServer:
         port: int = 0,
         env: Mapping[str, str] | None = None,
         startup_timeout: float = 60.0,
-        users: bool = False,
+        users: bool = True,
     ) -> None:
         if not 0 <= port <= 65535:
             raise ValueError(f"port must be from 0 to 65535, not {port}")
@@ -200,7 +200,12 @@ def _main() -> None:
     parser.add_argument("--data-dir", help="where to keep the data (default: a temporary folder)")
     parser.add_argument("--port", type=int, default=0, help="default: any free port")
     parser.add_argument("--python", help="an interpreter that has the [server] extra")
-    parser.add_argument("--users", action="store_true", help="run requests as their authority")
+    parser.add_argument(
+        "--users",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="run requests as their authority",
+    )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with LocalServer(**vars(parser.parse_args())) as server:

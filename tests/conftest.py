@@ -8,7 +8,8 @@ import httpx
 import pytest
 from hypothesis import settings
 
-from memorylayer_client import HttpTransport, Store, TransportError
+from memorylayer_client import Authority, HttpTransport, Store, TransportError
+from tests.memory.helpers import known_to_proxy
 from tests.postgresql import cluster
 from tests.postgresql.stand_in import running_stand_in
 from tests.support import QUICK, Via, create_workspace, running_server
@@ -98,8 +99,9 @@ def _sqlite_server(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def _sqlite_users_server():
-    with running_server(users=True) as started:
+def userless_server():
+    """SQLite in the server's own default mode, which ignores every authority."""
+    with running_server(users=False) as started:
         yield started
 
 
@@ -123,11 +125,9 @@ def server(request, edition):
 
 
 @pytest.fixture(scope="session")
-def users_server(request, edition):
-    """A server that takes a request's authority for its user."""
-    if edition == "sqlite":
-        return request.getfixturevalue("_sqlite_users_server")
-    return request.getfixturevalue("_stand_in").with_users()
+def users_server(server):
+    """The server, for a test which relies on its taking a request's authority for its user."""
+    return server
 
 
 @pytest.fixture
@@ -186,3 +186,15 @@ def forgetful(transport):
 
     seen = set()
     return Via(send)
+
+
+@pytest.fixture(params=["client", "proxy"])
+def user_client(request, make, transport):
+    """Makes a user's client. Either it knows who they are, or only the server does."""
+
+    def build(name, kind=Store, **options):
+        if request.param == "proxy":
+            return make(kind, known_to_proxy(transport, name), **options)
+        return make(kind, authority=Authority(grant_id="grant", subject_id=name), **options)
+
+    return build

@@ -17,6 +17,7 @@ QUICK = Retry(attempts=20, initial_delay=0.002, max_delay=0.05)
 ONCE = Retry(attempts=1)
 # Set when the tests run on a Python that the server does not support.
 SERVER_PYTHON = os.environ.get("SERVER_PYTHON")
+NO_USER = {"detail": "user-owned chat threads require an authenticated user identity"}
 
 
 def local_server(*args, **options):
@@ -68,6 +69,23 @@ def stored_ids(raw, thread_id):
     return [row["metadata"].get("scitrera", {}).get("message_id", row["id"]) for row in rows]
 
 
+def text_of(row):
+    """The text of a row's first block, whether or not it is kept from the server's LLM."""
+    block = row["content"][0]
+    return (block.get("data") or {}).get("text", block.get("text"))
+
+
+def is_about_the_caller(request):
+    """Whether it is the one request with which a client finds out if the server sees a user."""
+    return request.path.startswith("/v1/threads/user/")
+
+
+def is_about_rows(request):
+    """Whether it reads or writes a thread, and is not about the caller or distilled memories."""
+    is_a_record = request.method == "GET" and not request.path.endswith("/messages")
+    return request.path.startswith("/v1/threads") and not is_a_record
+
+
 def foreign_row(message_id, text="text"):
     """A row as the spec's other writers make it: with no row id."""
     content = [{"type": "text", "text": text}]
@@ -102,6 +120,8 @@ class Scripted:
         self.requests = []
 
     async def send(self, request):
+        if is_about_the_caller(request):
+            return reply(200, {"threads": []}) if request.authority else reply(401, NO_USER)
         self.requests.append(request)
         outcome = self.outcomes[min(len(self.requests), len(self.outcomes)) - 1]
         if isinstance(outcome, Exception):
@@ -150,12 +170,14 @@ def serving(command, port):
 
 
 class Meter:
-    """Records the requests, and counts the bytes that come back."""
+    """Records the requests, and counts the bytes that come back, but for a transport's set-up."""
 
     def __init__(self, transport):
         self.transport, self.requests, self.bytes = transport, [], 0
 
     async def send(self, request):
+        if is_about_the_caller(request):
+            return await self.transport.send(request)
         self.requests.append(request)
         response = await self.transport.send(request)
         self.bytes += len(response.body)
@@ -169,12 +191,12 @@ class Killed(BaseException):
     """Stands for the death of a worker: no handler of errors may catch it."""
 
 
-def dying(transport, after):
-    """A transport whose worker dies once that many requests have been carried out."""
+def dying(transport, after, counts=lambda request: True):
+    """A transport whose worker dies once that many requests that count have been carried out."""
 
     async def send(request):
         response = await transport.send(request)
-        sent.append(request)
+        sent.extend(filter(counts, [request]))
         if len(sent) >= after:
             raise Killed
         return response

@@ -1,6 +1,7 @@
 """Holds what we send against the running server's own description of what it takes."""
 
 import functools
+import io
 import json
 import re
 from pathlib import Path
@@ -10,12 +11,16 @@ import pytest
 
 import memorylayer_client as ml
 from memorylayer_client._erasure.contents import erase_contents
+from memorylayer_client._erasure.user import erase_user
 from memorylayer_client._resources.refinement.kinds import KINDS
+from memorylayer_client.admin import export_workspace, import_workspace
 from memorylayer_client.keyvalue import RemoteMemory
 from tests import samples
-from tests.support import Via, get, numbered, reply
+from tests.support import Via, get, numbered
 
 pytestmark = pytest.mark.anyio
+
+BOB = ml.Authority(grant_id="grant", subject_id="bob")
 
 
 async def use_everything(make, workspace, raw):
@@ -40,7 +45,7 @@ async def use_everything(make, workspace, raw):
     memory = await recaller.remember("text", tags=["a"], user_id="alice")
     for query in ("text", ""):
         await recaller.recall(query, tags=["a"], types=["semantic"], min_relevance=0)
-    await recaller.update(memory.id, "other text")
+    await recaller.update(memory.id, "other text", user_id="alice")
     await recaller.memories().collect()
     await recaller.forget(memory.id)
     await recaller.forget(memory.id, erase=True)
@@ -85,6 +90,13 @@ async def use_everything(make, workspace, raw):
     )
     for kind in (ml.CatalogProvider, ml.PromptNoteProvider, ml.AgentSpecificationProvider):
         await make(kind).load()
+    user = Via(lambda request: store._api.transport.send(attrs.evolve(request, authority=BOB)))
+    await erase_user(make(ml.Store, via=user))
+    skill = get(raw, "/v1/skills")["skills"][0]["id"]
+    raw.put(f"/v1/skills/{skill}/files/a.txt", json={"content_b64": "eA=="})
+    await export_workspace(store, backup := io.StringIO(), secrets=True, grant_id="grant")
+    copy = store.using(workspace=f"{workspace}-copy")
+    await import_workspace(copy, io.StringIO(backup.getvalue()), grant_id="grant")
     await erase_contents(store._api)
     await store.delete_workspace()
 
@@ -117,9 +129,7 @@ async def test_every_route_parameter_and_body_field_is_in_the_servers_document(
 ):
     async def send(request):
         requests.append(request)
-        response = await transport.send(request)
-        # Pretend to have a user, so that the calls which find out who it is are made too.
-        return reply(200, {}) if response.status == 401 else response
+        return await transport.send(request)
 
     requests, document = [], get(raw, "/openapi.json")
     await use_everything(functools.partial(make, via=Via(send)), workspace, raw)

@@ -26,7 +26,7 @@ EXTRAS = {
     "integrations.langchain": ("langchain", "langchain"),
     "integrations.langgraph": ("langgraph", "langgraph"),
 }
-MODULES = ["formats", "keyvalue", "local", "testing", *EXTRAS]
+MODULES = ["admin", "formats", "keyvalue", "local", "testing", *EXTRAS]
 
 
 def signature(function):

@@ -1,4 +1,4 @@
-"""Reaching a workspace as the caller, or as one of its users."""
+"""What a command is aimed at: a workspace, as the caller or as one of its users."""
 
 import json
 import os
@@ -6,10 +6,7 @@ from pathlib import Path
 
 import attrs
 
-from .._core.api import Api
 from .._core.identity import has_user
-from .._core.retry import DEFAULT_RETRY
-from .._memory.recaller import Recaller
 from .._store import Store
 from .._transport.protocol import Authority, Transport
 
@@ -47,29 +44,27 @@ class Access:
         return attrs.evolve(self, user=user)
 
     @property
+    def grant_id(self) -> str | None:
+        """A grant that covers every user."""
+        return os.environ.get(_GRANT_VARIABLE, "").strip() or None
+
+    @property
     def authority(self) -> Authority | None:
         if self.user is None:
             return None
         if self.user in self.grants:
             return self.grants[self.user]
-        if grant_id := os.environ.get(_GRANT_VARIABLE, "").strip():
-            return Authority(grant_id=grant_id, subject_id=self.user)
+        if self.grant_id:
+            return Authority(grant_id=self.grant_id, subject_id=self.user)
         raise CommandError(
             f"acting for {self.user!r} takes a grant; set {_GRANT_VARIABLE} or pass --grants"
         )
 
     def store(self, window: int | None = None) -> Store:
-        """Return a new Store. One for each thread keeps what they remember from adding up."""
         return Store(
             self.transport, workspace=self.workspace, authority=self.authority, window=window
         )
 
-    def recaller(self) -> Recaller:
-        return Recaller(self.transport, workspace=self.workspace, authority=self.authority)
-
-    def api(self) -> Api:
-        return Api(self.transport, self.workspace, self.authority, DEFAULT_RETRY)
-
     async def has_user(self) -> bool:
         """Whether the server sees a user."""
-        return await has_user(self.api())
+        return await has_user(self.store()._api)

@@ -73,14 +73,9 @@ def _diagnosis(error: MemoryLayerError, has_key: bool) -> str:
 
 
 async def _identity(access: Access) -> str:
+    if not await access.has_user():  # With a grant that the server ignores, it raises.
+        return "the caller is no user, so it reads only the threads that have no owner"
     threads = (await access.store().list_threads(include_archived=True, page_size=1).page()).items
-    if not await access.has_user():
-        if access.user is None:
-            return "the caller is no user, so it lists everyone's threads"
-        raise CommandError(
-            f"the server does not act for {access.user!r}: it has no users, or a proxy drops the "
-            "grant, so all users would share their threads"
-        )
     if threads:
         return f"the server acts for {threads[0].user_id!r}"
     whom = "a user" if access.user is None else f"a user when asked to for {access.user!r}"

@@ -17,9 +17,8 @@ from .._transport.http import HttpTransport
 from .._version import __version__
 from . import viewing
 from .access import Access, CommandError, read_grants
+from .administering import erase, export, import_file
 from .checking import check
-from .exporting import export
-from .importing import import_file
 from .terminal import Terminal
 
 _FAILED, _INCOMPLETE = 1, 3
@@ -38,7 +37,7 @@ def _count(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m memorylayer_client",
-        description="Read, back up and restore a workspace of the server at MEMORYLAYER_URL.",
+        description="Read, back up, restore and erase data on the server at MEMORYLAYER_URL.",
         epilog="MEMORYLAYER_API_KEY is the key, and MEMORYLAYER_GRANT_ID a grant for any user.",
     )
     parser.add_argument("--version", action="version", version=__version__)
@@ -50,10 +49,12 @@ def _parser() -> argparse.ArgumentParser:
         option = command.add_argument
         workspace = os.environ.get("MEMORYLAYER_WORKSPACE") or ("_default" if run is check else "")
         about = "the default is MEMORYLAYER_WORKSPACE"
+        if run is erase:  # A variable that was set for another job must not choose what is erased.
+            workspace, about = "", "it has no default here"
         option("-w", "--workspace", default=workspace, required=not workspace, help=about)
         option("--grants", type=Path, metavar="FILE", help="a JSON object of each user's grant")
         if run is not import_file:
-            option("--user", help="act for this user")
+            option("--user", required=run is erase, help="act for this user")
         if run in (viewing.threads, viewing.show, viewing.tail):
             option("--json", dest="as_json", action="store_true", help="write JSON Lines")
         return option
@@ -67,9 +68,15 @@ def _parser() -> argparse.ArgumentParser:
     option = add("tail", viewing.tail, "print a thread's end, and then each change to it")
     option("thread_id", metavar="THREAD")
     option("-n", "--last", type=_count, metavar="N", default=10, help="start with N messages (10)")
-    add("export", export, "write the threads and memories to standard output")
+    option = add("export", export, "back up the workspace, or with --user what is theirs")
+    option("-o", "--output", type=Path, metavar="FILE", help="the default is standard output")
+    about = "whether a user's export also has what belongs to no user"
+    option("--shared", action=argparse.BooleanOptionalAction, help=about)
+    option("--secrets", action="store_true", help="write the MCP servers too, with their keys")
     option = add("import", import_file, "restore an export; run it again to resume")
     option("path", metavar="FILE", help="an export, or - for standard input")
+    option = add("erase", erase, "erase what one user has stored, for good")
+    option("--yes", action="store_true", help="do not ask first")
     add("check", check, "say what is wrong with the set-up")
     return parser
 

@@ -1,13 +1,15 @@
 """Writing to the terminal, so that no stored text takes effect there."""
 
+import contextlib
 import json
 import logging
 import re
 import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 # Control characters but tab and newline, separators, reordering marks, and lone surrogates.
@@ -57,14 +59,18 @@ class Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         self.note(record.getMessage())
 
-    def progress(self, *, hidden: bool = False) -> Progress:
-        return Progress(
-            TextColumn("{task.description}"),
-            BarColumn(),
-            MofNCompleteColumn(),
+    @contextlib.contextmanager
+    def progress(self, *, hidden: bool = False) -> Iterator[Callable[[str], None]]:
+        """Give a function that counts one more record, on a line that shows while this lasts."""
+        display = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.completed:,} records"),
             TimeElapsedColumn(),
             console=self.err,
             transient=True,
             redirect_stdout=False,
             disable=hidden or not self.err.is_terminal,
         )
+        task = display.add_task("", total=None)
+        with display:
+            yield lambda _kind: display.advance(task)

@@ -6,9 +6,9 @@ import sys
 from .._errors import UnreadableMessageError
 from .._follow.events import MessageAdded, MessageUpdated
 from .._messages.message import ChatMessage
+from .._threads.records import Thread
+from ..admin._reading import describe_unreadable, messages_of
 from .access import Access, CommandError
-from .backup import ThreadRecord, fields_of
-from .reading import describe_unreadable, messages_of
 from .rendering import print_message, thread_heading, thread_table
 from .terminal import Terminal, line
 
@@ -18,17 +18,30 @@ def _missing(access: Access, thread_id: str) -> str:
     return f"workspace {access.workspace!r} has no thread {thread_id!r}{advice}"
 
 
+def _as_json(thread: Thread) -> dict[str, object]:
+    plain = "id", "user_id", "parent_id", "title", "metadata", "archived"
+    times = {name: getattr(thread, name) for name in ("created_at", "updated_at", "expires_at")}
+    return {name: getattr(thread, name) for name in plain} | {
+        name: time and time.isoformat() for name, time in times.items()
+    }
+
+
 async def threads(
     access: Access, terminal: Terminal, *, parent: str | None, archived: bool, as_json: bool
 ) -> None:
     store = access.store()
-    pager = store.list_threads(parent_id=parent, include_archived=archived, max_items=None)
+    pager = store.list_threads(
+        parent_id=parent,
+        include_archived=archived,
+        all_users=not await access.has_user(),
+        max_items=None,
+    )
     found = await pager.collect()
     if not found and parent is not None and await store.get_thread(parent) is None:
         raise CommandError(_missing(access, parent))
     if as_json:
         for thread in found:
-            terminal.write_json(fields_of(ThreadRecord.of(thread)))
+            terminal.write_json(_as_json(thread))
     elif found:
         for text in thread_table(found):
             terminal.out.print(text)
@@ -46,8 +59,7 @@ async def show(
         raise CommandError(_missing(access, thread_id))
     if not as_json:
         children = store.list_threads(parent_id=thread_id, include_archived=True)
-        own = [child async for child in children if child.user_id == thread.user_id]
-        for text in thread_heading(thread, own):
+        for text in thread_heading(thread, await children.collect()):
             terminal.out.print(text)
 
     def display(message: ChatMessage) -> None:

@@ -11,9 +11,12 @@ import attrs
 
 from .._errors import NotFoundError
 from .._transport.protocol import Authority, Request, Transport, plain_text
+from .callers import Caller
+from .identity import check_for_a_user
 from .ids import check_workspace, path_segment
 from .jsonable import dump, jsonable
 from .quirks import is_missing_workspace
+from .replies import ignore as ignore
 from .replies import interpret
 from .retry import DEFAULT_RETRY, Retry, is_transient, retrying
 from .workspaces import adds_to_workspace, create_if_missing
@@ -42,6 +45,7 @@ class Api:
     workspace: str = attrs.field(converter=check_workspace)
     authority: Authority | None = attrs.field()
     retry: Retry = attrs.field()
+    caller: Caller = attrs.Factory(lambda self: Caller(self.transport), takes_self=True)
 
     @authority.validator
     def _check_authority(self, _field: object, value: object) -> None:
@@ -97,6 +101,8 @@ class Api:
         A server that creates no workspaces by itself turns the first write away unrun. That write
         is sent again once the workspace is there.
         """
+        if self.authority is not None:
+            await check_for_a_user(self)
         try:
             return interpret(request, await self.transport.send(request), parse)
         except NotFoundError as error:
@@ -114,10 +120,6 @@ class Api:
         """Like `once`, with retries. Only for requests that do no harm when repeated."""
         label = f"{request.method} {request.path}"
         return retrying(self.retry, label, partial(self.once, request, parse), when)
-
-
-def ignore(_reply: object) -> None:
-    """The parser for a reply whose body does not matter."""
 
 
 class Client:

@@ -27,6 +27,7 @@ from .._errors import (
     UnknownRouteError,
 )
 from .._transport.protocol import Request
+from .replies import ignore
 from .retry import brisk, retrying
 
 if TYPE_CHECKING:
@@ -85,10 +86,6 @@ def _was_rolled_back(error: BaseException) -> bool:
     return isinstance(error, RolledBackError)
 
 
-def _ignore(_reply: object) -> None:
-    pass
-
-
 def _commit_request(api: "Api") -> Request:
     """Return a request that changes nothing, commits, and is answered 404."""
     return api.request("POST", "/v1/threads/{thread_id}/restore", _NO_THREAD)
@@ -98,7 +95,7 @@ async def commit(api: "Api") -> None:
     """Have the server commit what others have written, if the caller may write threads."""
     refusals = NotFoundError, PermissionDeniedError, AuthenticationError, UnknownRouteError
     with contextlib.suppress(*refusals):
-        await api.call(_commit_request(api), _ignore)
+        await api.call(_commit_request(api), ignore)
 
 
 async def amid_commits(api: "Api", request: Request, committers: int = 4) -> None:
@@ -107,7 +104,7 @@ async def amid_commits(api: "Api", request: Request, committers: int = 4) -> Non
 
     async def failure_of(request: Request) -> MemoryLayerError | None:
         try:
-            await api.once(request, _ignore)
+            await api.once(request, ignore)
         except MemoryLayerError as error:
             return error
         return None

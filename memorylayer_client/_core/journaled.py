@@ -38,7 +38,7 @@ _SKILL_FIELDS = (
 )
 _REPLACE = {"memory": ("/semantic", MEMORY_FIELDS), "skill": ("/manifest", _SKILL_FIELDS)}
 _IF_UNMENDED = {
-    "memory": "call forget(id, erase=True) and remember it anew",
+    "memory": "call forget(id) and remember it anew",
     "skill": "create the skill under another name",
 }
 _MAX_COMMITTERS = 32

@@ -29,6 +29,11 @@ def is_refused_workspace(error: APIError) -> bool:
     return error.status in (403, 409) or error.detail == "Failed to create workspace"
 
 
+def is_missing_user(error: APIError) -> bool:
+    """Whether a 401 is the server's own, for a request with no user, and not a proxy's."""
+    return "require an authenticated user identity" in error.detail
+
+
 def is_missing_thread(error: BaseException) -> bool:
     """Whether a 404 says that the thread is not there, and is not about one of its messages."""
     is_named = isinstance(error, NotFoundError) and error.detail.startswith("Thread ")

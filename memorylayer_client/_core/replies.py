@@ -95,3 +95,7 @@ def _delay(value: Any) -> float | None:
         # HTTP dates are in GMT, even in the form that names no zone.
         seconds = date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time()
     return max(seconds, 0.0) if math.isfinite(seconds) else None
+
+
+def ignore(_reply: object) -> None:
+    """The parser for a reply whose body does not matter."""

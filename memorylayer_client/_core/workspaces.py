@@ -14,7 +14,7 @@ from .retry import is_transient
 if TYPE_CHECKING:
     from .api import Api
 
-CompanionKind = Literal["named-memory", "checkpoints"]
+CompanionKind = Literal["named-memory", "checkpoints", "deletions"]
 
 ROUTE = "/v1/workspaces/{workspace_id}"
 

@@ -3,20 +3,16 @@
 Each eraser deletes what it can list, lists again, and returns what is left, in words for an error.
 """
 
-import contextlib
 import uuid
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from functools import partial
 
-from .._core.api import Api, ignore
+from .._core.api import Api
 from .._core.identity import has_user
 from .._core.revisions import Collection, Json
 from .._errors import (
     APIError,
-    ConflictError,
-    NotFoundError,
-    PermissionDeniedError,
     UnknownRouteError,
 )
 from .._memory import erasing
@@ -24,15 +20,11 @@ from .._memory.listing import list_all
 from .._memory.requests import list_active
 from .._resources.views import claims
 from .._resources.views.routes import observations, views
+from .draining import NAMED, PAGE, by_offset, delete_item, describe, drain
 
-_PAGE = 100
-_PASSES = 5
-_NAMED = 5
 _NOT_IMPLEMENTED = 501
 _SHADOWED_TOO = {"include_shadowed": True}
 _UNPAGED: Json = {"offset": None, "limit": None}
-# Whatever refuses to go, or has an id that no URL can hold, shows in the next listing.
-_STAYS = NotFoundError, PermissionDeniedError, ConflictError, ValueError
 
 
 async def erase_contents(api: Api) -> list[str]:
@@ -66,59 +58,18 @@ async def erase_contents(api: Api) -> list[str]:
     return left
 
 
-async def _drain(
-    listing: Callable[[], Awaitable[list[Json]]], delete: Callable[[Json], Awaitable[object]]
-) -> list[Json]:
-    """Delete what is listed until that changes nothing, and return the last listing."""
-    rows = await listing()
-    for _ in range(_PASSES):
-        if not rows:
-            break
-        for raw in rows:
-            with contextlib.suppress(*_STAYS):
-                await delete(raw)
-        before, rows = rows, await listing()
-        if [*map(_identity, rows)] == [*map(_identity, before)]:
-            break
-    return rows
-
-
-def _identity(raw: Json) -> tuple[object, ...]:
-    return raw.get("user_id"), raw["id"], raw.get("etag")
-
-
-def _describe(label: str, names: Sequence[object]) -> list[str]:
-    shown = [repr(name) for name in names[:_NAMED]]
-    more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
-    return [f"{label} {', '.join(shown)}{more}"] if names else []
-
-
-async def _by_offset(api: Api, route: str, field: str, query: Json) -> list[Json]:
-    """Return a list in any order. A row that it skips comes up in `_drain`'s next pass."""
-    rows: dict[object, Json] = {}
-    while True:
-        offset = len(rows)
-        request = api.request("GET", route, query={"offset": offset, "limit": _PAGE} | query)
-        page = await api.call(request, lambda reply: {_identity(raw): raw for raw in reply[field]})
-        rows.update(page.items())
-        if len(page) < _PAGE or len(rows) == offset:
-            return list(rows.values())
-
-
-async def _delete(api: Api, route: str, raw: Json) -> None:
-    await api.call(api.request("DELETE", route + "/{id}", raw["id"]), ignore)
-
-
 async def _plain(route: str, field: str, query: Json, api: Api, label: str) -> list[str]:
-    rows = await _drain(partial(_by_offset, api, route, field, query), partial(_delete, api, route))
+    rows = await drain(
+        partial(by_offset, api, route, field, query), partial(delete_item, api, route)
+    )
     # The server makes an empty data provider of this name whenever they are listed.
-    return _describe(label, [raw["id"] for raw in rows if raw["id"] != "_default"])
+    return describe(label, [raw["id"] for raw in rows if raw["id"] != "_default"])
 
 
 async def _undeletable(route: str, field: str, api: Api, label: str) -> list[str]:
-    request = api.request("GET", route, query={"limit": _NAMED})
+    request = api.request("GET", route, query={"limit": NAMED})
     some = await api.call(request, lambda reply: [raw["id"] for raw in reply[field]])
-    return _describe(f"{label} such as", some)
+    return describe(f"{label} such as", some)
 
 
 async def _threads(api: Api, label: str) -> list[str]:
@@ -127,15 +78,15 @@ async def _threads(api: Api, label: str) -> list[str]:
 
     async def delete(raw: Json) -> None:
         if is_user or raw["user_id"] is None:
-            await _delete(api, route, raw)
+            await delete_item(api, route, raw)
 
-    listing = partial(_by_offset, api, route, "threads", {"include_hidden": True})
-    rows = await _drain(listing, delete)
-    left = _describe(label, [raw["id"] for raw in rows if is_user or raw["user_id"] is None])
+    listing = partial(by_offset, api, route, "threads", {"include_hidden": True})
+    rows = await drain(listing, delete)
+    left = describe(label, [raw["id"] for raw in rows if is_user or raw["user_id"] is None])
     if is_user:
         return [*left, "any threads and archived memories of others, which a user cannot list"]
     owners = sorted({raw["user_id"] for raw in rows} - {None})
-    return left + _describe("the threads that only their owners can delete, of", owners)
+    return left + describe("the threads that only their owners can delete, of", owners)
 
 
 async def _memories(api: Api, label: str) -> list[str]:
@@ -152,11 +103,11 @@ async def _memories(api: Api, label: str) -> list[str]:
         return await list_all(api, users).collect()
 
     users: set[str | None] = {None}
-    rows = await _drain(listing, lambda raw: erase(raw["id"]))
+    rows = await drain(listing, lambda raw: erase(raw["id"]))
     # No list shows a forgotten memory.
     for holder in await claims.holders(api):
         await erase(holder)
-    return _describe(label, [raw["id"] for raw in rows]) + refusals[:_NAMED]
+    return describe(label, [raw["id"] for raw in rows]) + refusals[:NAMED]
 
 
 async def _skills(api: Api, label: str) -> list[str]:
@@ -165,21 +116,21 @@ async def _skills(api: Api, label: str) -> list[str]:
     async def delete(raw: Json) -> None:
         # No list shows a deleted skill, so without this note a later call could not name it.
         await claims.note_holder(api, "skill", raw["name"], raw)
-        await _delete(api, route, raw)
+        await delete_item(api, route, raw)
 
-    rows = await _drain(partial(_by_offset, api, route, "skills", query), delete)
+    rows = await drain(partial(by_offset, api, route, "skills", query), delete)
     skills = Collection(api, route, "skill")
     heads = [head for holder in await claims.holders(api) if (head := await skills.find(holder))]
     deleted = [head["name"] for head in heads if head["deleted_at"]]
-    return _describe(label, [raw["name"] for raw in rows]) + _revisions_of(label, deleted)
+    return describe(label, [raw["name"] for raw in rows]) + _revisions_of(label, deleted)
 
 
 def _revisions_of(label: str, names: list[str]) -> list[str]:
-    return _describe(f"the revisions of the deleted {label}", names)
+    return describe(f"the revisions of the deleted {label}", names)
 
 
 async def _heads(collection: Collection, query: Json) -> list[Json]:
-    return await collection.listing(dict, lambda raw: raw["id"], query, page_size=_PAGE).collect()
+    return await collection.listing(dict, lambda raw: raw["id"], query, page_size=PAGE).collect()
 
 
 async def _entomb(collection: Collection, raw: Json) -> None:
@@ -188,14 +139,14 @@ async def _entomb(collection: Collection, raw: Json) -> None:
 
 async def _revisioned(route: str, envelope: str, api: Api, label: str) -> list[str]:
     collection = Collection(api, route, envelope)
-    await _drain(partial(_heads, collection, {}), partial(_entomb, collection))
+    await drain(partial(_heads, collection, {}), partial(_entomb, collection))
     return _remains(label, "key", await _heads(collection, {"include_deleted": True}))
 
 
 def _remains(label: str, name: str, rows: list[Json]) -> list[str]:
     live = [raw[name] for raw in rows if not raw["deleted_at"]]
     deleted = [raw[name] for raw in rows if raw["deleted_at"]]
-    return _describe(label, live) + _revisions_of(label, deleted)
+    return describe(label, live) + _revisions_of(label, deleted)
 
 
 async def _views(api: Api, label: str) -> list[str]:
@@ -205,10 +156,10 @@ async def _views(api: Api, label: str) -> list[str]:
 
     async def delete(view: Json) -> None:
         seen = observations(api, view["view_id"])
-        await _drain(partial(_heads, seen, {}), partial(_entomb, seen))
+        await drain(partial(_heads, seen, {}), partial(_entomb, seen))
         await _entomb(views(api), view)
 
-    await _drain(partial(listing, {}), delete)
+    await drain(partial(listing, {}), delete)
     return _remains(label, "view_id", await listing({"include_deleted": True}))
 
 
@@ -217,7 +168,7 @@ async def _named_values(api: Api, _label: str) -> list[str]:
     live = keys = 0
     for view in await _heads(views(api), {}):
         records = observations(api, view["view_id"])
-        live += len(await _drain(partial(_set_values, records), partial(_unset, records)))
+        live += len(await drain(partial(_set_values, records), partial(_unset, records)))
         keys += len(await _heads(records, {}))
     counts = {"named values": live, "keys whose earlier values the server keeps": keys}
     return [f"{label} ({count:,})" for label, count in counts.items() if count]
@@ -239,4 +190,4 @@ async def _unset(records: Collection, raw: Json) -> None:
 
 async def _refinement_records(api: Api, label: str) -> list[str]:
     records = Collection(api, "/v1/refinement-records", "record")
-    return _describe(label, [raw["key"] for raw in await _heads(records, {})])
+    return describe(label, [raw["key"] for raw in await _heads(records, {})])

@@ -6,8 +6,9 @@ import attrs
 
 from .._core.api import Api
 from .._core.workspaces import CompanionKind, companion
-from .._errors import MemoryLayerError, NotFoundError, PermissionDeniedError
+from .._errors import NotFoundError, PermissionDeniedError
 from .contents import erase_contents
+from .draining import raise_if_left
 from .purging import exists, holds_anything, purge
 
 
@@ -22,9 +23,7 @@ async def delete_workspace(api: Api) -> None:
             if kind is None:
                 raise
             left[name] = [f"whatever it holds ({error})"]
-    places = [f"in {name!r}: {'; '.join(things)}" for name, things in left.items() if things]
-    if places:
-        raise MemoryLayerError(f"erasure is incomplete. Left {'. Left '.join(reversed(places))}")
+    raise_if_left(dict(reversed(left.items())))
 
 
 async def _erase(api: Api, *, is_companion: bool) -> list[str]:

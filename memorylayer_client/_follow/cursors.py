@@ -105,7 +105,9 @@ def recover(cursor: Cursor, view: View) -> list[Note] | None:
     live = [note for note in view.notes.values() if note.place <= end]
     live = [note for note in live if not cursor.edge.hides(note.place)]
     replaced = _replaced_since(cursor, view, {note.tag for note in live})
-    late = [n for n in live if n.place[:2] == end[:2] or _may_be_unseen(n.stamp, cursor, view)]
+    # A batch's rows have one time, and come late together.
+    times = {note.stamp[0] for note in live if _may_be_unseen(note.stamp, cursor, view)}
+    late = [note for note in live if note.place[:2] == end[:2] or note.stamp[0] in times]
     within = [note for note in replaced if note.place.position <= end.position]
     # Regenerated answers all have one position, so that cannot tell which of them the client has.
     recent = {one[:2] for one in cursor.recent}

@@ -105,7 +105,7 @@ class ListWatch(Poller):
         if self._list.order is None and len(threads) >= SAMPLE:
             await self._list.guess_order()
         sees_all = is_whole or self._list.order is Order.BY_UPDATE
-        self._reached = None if sees_all else {thread.id for thread in threads}
+        self._reached = None if sees_all else {one.id for one in await self._list.own(threads)}
         return threads, [name for name, _, _ in self._news(threads)]
 
     def _news(self, threads: list[Thread]) -> set[tuple[str, datetime, int]]:

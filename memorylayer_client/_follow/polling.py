@@ -101,7 +101,7 @@ class Circle:
         # The server counts a user's requests together, whatever their Store, workspace or grant.
         api = self.api
         allowance = _one_of((id(api.transport), api.user_id), lambda: Allowance(api.transport))
-        return PollingApi(allowance, api.workspace, api.authority, api.retry)
+        return PollingApi(allowance, api.workspace, api.authority, api.retry, api.caller)
 
 
 def _one_of(key: Hashable, make: Callable[[], T]) -> T:

@@ -52,8 +52,8 @@ class ThreadFeed(Poller):
             threads = await self._read(visible)
             changed = threads != self._threads or not self.has_made(1)
             if changed:
-                newest = {thread.id: thread for thread in reversed(threads)}
-                self._threads, self.latest = threads, dict(reversed(newest.items()))
+                own = await self._list.own(threads)
+                self._threads, self.latest = threads, {thread.id: thread for thread in own}
             if changed or visible != self._agreed:
                 self.snapshot.replace(self.latest.values(), own_changes)
                 self._agreed = None if own_changes else self.snapshot.visible()

@@ -43,7 +43,7 @@ class MemoryHit:
     pinned: bool = False
     """Whether it is safe from decay."""
     archived: bool = False
-    """Whether `recall` passes over it, because it decayed or was split into facts."""
+    """Whether the server has put it away. `recall` then gives it only if `remember` made it."""
     source_id: str | None = None
     """The memory that the server cut this one from, if it is such a piece."""
     etag: str = ""

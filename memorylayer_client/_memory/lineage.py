@@ -1,26 +1,26 @@
-"""Which memories still count, after the server has split them and writers have changed them.
+"""What a memory says and whether it counts, after the server has merged, split or archived it.
 
 The server cuts pieces from a long memory when it is created, and never looks at them again: they
 outlive an edit and a delete. With an LLM it also archives the source, and no request can undo
 that. So after an edit the pieces are stale, and the source counts again even if it is archived.
 """
 
-import re
-
 import attrs
 
 from .._core.api import Api
 from .._core.revisions import MAX_PAGE, Json
-from .requests import memories
-
-_SERVERS_OWN_OPERATION = re.compile(r"op_[0-9a-f]+")
+from .._distilled.notices import DeletedSources
+from .._errors import NotFoundError
+from . import marks
+from .merges import is_plain, without_merges
+from .requests import links_of, memories
 
 
 def _is_edit(state: Json) -> bool:
     """Whether a new text came from a writer, and not from the server as it split the memory."""
     # The server's merges look like plain writes, but it splits no piece and nothing archived.
-    is_plain = _SERVERS_OWN_OPERATION.fullmatch(state["operation_id"])
-    return not is_plain or state["status"] != "active" or state["source_memory_id"] is not None
+    is_unsplit = state["status"] != "active" or state["source_memory_id"] is not None
+    return is_unsplit or not is_plain(state)
 
 
 def _squeezed(raw: Json) -> str:
@@ -32,16 +32,47 @@ class Lineage:
     """Answers for the length of one call, and asks the server about each memory once."""
 
     api: Api
-    _sources: dict[str, Json | None] = attrs.Factory(dict)
-    _edited: dict[str, bool] = attrs.Factory(dict)
+    _deleted: DeletedSources = attrs.Factory(lambda self: DeletedSources(self.api), takes_self=True)
+    _heads: dict[str, Json | None] = attrs.Factory(dict)
+    _histories: dict[str, list[Json]] = attrs.Factory(dict)
+
+    async def as_written(self, raw: Json) -> Json:
+        """Return a memory without what the server has merged into it from other texts."""
+        if raw.get("revision", 1) <= 1 or marks.is_sealed(raw) or marks.is_blanked(raw):
+            return raw
+        written = without_merges(raw, await self._history(raw))
+        # One with no owner and no key was written to be merged with, though not with users' words.
+        is_open = raw["user_id"] is None and raw["logical_key"] is None
+        if is_open and written != raw and not await self._has_a_users_fact(raw):
+            return raw
+        return written
+
+    async def _has_a_users_fact(self, raw: Json) -> bool:
+        """Whether the server has merged in a fact that it split from a user's memory."""
+        links = await links_of(self.home(raw), raw["id"])
+        sources = [link["target_id"] for link in links if link["relationship"] == "part_of"]
+        sources += [state["metadata"].get("decomposed_from") for state in await self._history(raw)]
+        for source_id in sources:
+            if isinstance(source_id, str) and source_id != raw["source_memory_id"]:
+                source = await self._head(raw, source_id)
+                if source is None or source["user_id"] is not None:
+                    return True
+        return False
 
     async def source(self, piece: Json) -> Json | None:
         """Return the memory that a piece was cut from, unless that is gone."""
-        source_id = piece["source_memory_id"]
-        if source_id not in self._sources:
-            head = await memories(self.home(piece)).find(source_id)
-            self._sources[source_id] = None if head is None or head["deleted_at"] else head
-        return self._sources[source_id]
+        head = await self._head(piece, piece["source_memory_id"])
+        if head is None or head["deleted_at"] or marks.is_blanked(head):
+            return None
+        return await self.as_written(head)
+
+    async def is_of_deleted_text(self, raw: Json) -> bool:
+        """Whether it, or its source, was distilled from messages that had just been deleted."""
+        if "logical_key" not in raw:
+            return False  # A server before 0.2 lacks the fields that tell.
+        if raw["source_memory_id"] and (source := await self.source(raw)):
+            raw = source
+        return await self._deleted.include(raw)
 
     async def is_stale(self, raw: Json) -> bool:
         """Whether it is a piece of a text that has been forgotten or changed."""
@@ -61,18 +92,34 @@ class Lineage:
         return raw["status"] != "active" and not raw["pinned"] and not await self._was_edited(raw)
 
     async def counts(self, raw: Json) -> bool:
-        """Whether a recall may give it."""
-        return not await self.is_archived(raw) and not await self.is_stale(raw)
+        """Whether a recall may give it. What was remembered does not decay out of reach."""
+        if marks.is_blanked(raw) or await self.is_stale(raw):
+            return False
+        return marks.is_remembered(raw) or not await self.is_archived(raw)
 
     def home(self, raw: Json) -> Api:
         return attrs.evolve(self.api, workspace=raw["workspace_id"])
 
+    async def _head(self, beside: Json, memory_id: str) -> Json | None:
+        if memory_id not in self._heads:
+            self._heads[memory_id] = await memories(self.home(beside)).find(memory_id)
+        return self._heads[memory_id]
+
+    async def _history(self, raw: Json) -> list[Json]:
+        """Return the revisions that have a text, oldest first."""
+        if raw["id"] not in self._histories:
+            pager = memories(self.home(raw)).revisions(raw["id"], page_size=MAX_PAGE)
+            try:
+                states = [state async for state in pager if not marks.is_unfilled(state)]
+            except NotFoundError:
+                states = []  # It has just been erased.
+            self._histories[raw["id"]] = states[::-1]
+        return self._histories[raw["id"]]
+
     async def _was_edited(self, raw: Json) -> bool:
         """Whether a writer has given it another text than its first."""
-        if raw.get("revision", 1) > 1 and raw["id"] not in self._edited:
-            history = memories(self.home(raw)).revisions(raw["id"], page_size=MAX_PAGE)
-            states = await history.collect()
-            others = [state for state in states if state["content"] != states[-1]["content"]]
-            causes = [state for state in others if state["content"] == raw["content"]]
-            self._edited[raw["id"]] = any(map(_is_edit, causes))
-        return self._edited.get(raw["id"], False)
+        if raw.get("revision", 1) <= 1 + marks.began_unfilled(raw):
+            return False
+        states = await self._history(raw)
+        is_new = bool(states) and raw["content"] != states[0]["content"]
+        return is_new and any(_is_edit(s) for s in states if s["content"] == raw["content"])

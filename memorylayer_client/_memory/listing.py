@@ -1,11 +1,13 @@
 """Listing memories, newest first, with the archived ones that the server's list leaves out."""
 
+import functools
 from collections.abc import Iterable
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import attrs
 
 from .._core.api import Api
+from .._core.offsets import with_zone
 from .._core.paging import Page, Pager, Tokens, check_count
 from .._core.retry import retrying
 from .._core.revisions import Json
@@ -23,6 +25,7 @@ _PROBES = (
     "how it is done, and what happens when it fails",
     "。",
 )
+_DECAY_AGE = timedelta(days=90)
 _START_OF_TIME = datetime.min.replace(tzinfo=UTC)
 _END_OF_TIME = datetime.max.replace(tzinfo=UTC)
 
@@ -111,23 +114,26 @@ def list_selected(
     include_archived: bool,
     page_size: int,
     max_items: int | None,
+    *,
+    for_recall: bool = False,
 ) -> Pager[MemoryHit]:
     """Return a pager of the memories that are wanted, one workspace after another."""
     check_count("page_size", page_size, MAX_LISTED)
     tag = next(iter(searchable(wanted.tags)), None)
-    users = [wanted.user_id, *([None] if wanted.include_shared else [])]
     tokens = Tokens(wanted.api, "memories", wanted.user_id)
-    listings = [
-        list_all(home, users, tag=tag, page_size=page_size)
-        if include_archived
-        else list_active(home, tag=tag, page_size=page_size)
-        for home in homes
-    ]
 
-    async def choose(raw: Json, lineage: Lineage) -> MemoryHit | None:
-        if not await wanted.admits(raw):
+    @functools.cache
+    def listing_of(home: Api) -> Pager[Json]:
+        if include_archived:
+            return list_all(home, wanted.owners, tag=tag, page_size=page_size)
+        return list_active(home, tag=tag, page_size=page_size)
+
+    async def choose(listed: Json, lineage: Lineage) -> MemoryHit | None:
+        if (raw := await wanted.admit(listed, lineage)) is None:
             return None
         if not await lineage.is_stale(raw):
+            if for_recall and not await lineage.counts(raw):
+                return None
             return to_hit(raw, archived=await lineage.is_archived(raw))
         # An edited source counts again, and where it is archived only its pieces lead to it.
         source = await lineage.source(raw)
@@ -136,13 +142,14 @@ def list_selected(
 
     async def fetch(token: str | None) -> Page[MemoryHit]:
         at = _Place() if token is None else tokens.read(token, _Place)
-        if at.home not in range(len(listings)):
+        if at.home not in range(len(homes)):
             raise ValueError("the page token did not come from this listing")
-        page = await listings[at.home].page(at.token)
+        await wanted.identify()
+        page = await listing_of(homes[at.home]).page(at.token)
         lineage = Lineage(wanted.api)
         hits = {hit.id: hit for raw in page.items if (hit := await choose(raw, lineage))}
         following = _Place(at.home + (page.next_token is None), page.next_token)
-        is_last = following.home == len(listings)
+        is_last = following.home == len(homes)
         return Page(tuple(hits.values()), None if is_last else tokens.write(following))
 
     label = f"memories of workspace {wanted.api.workspace}"
@@ -151,11 +158,21 @@ def list_selected(
 
 async def newest(wanted: Selection, limit: int) -> list[MemoryHit]:
     """Return the newest of the memories that a recall may give."""
-    hits: list[MemoryHit] = []
-    for home in wanted.homes:
-        enough = len(hits) + limit
-        async for hit in list_selected(wanted, [home], False, MAX_LISTED, None):
+
+    async def first(home: Api, include_archived: bool) -> list[MemoryHit]:
+        hits = []
+        pager = list_selected(wanted, [home], include_archived, MAX_LISTED, None, for_recall=True)
+        async for hit in pager:
             hits.append(hit)
-            if len(hits) == enough:
+            if len(hits) == limit:
                 break
-    return sorted(hits, key=lambda hit: hit.created_at, reverse=True)[:limit]
+        return hits
+
+    found: dict[str, MemoryHit] = {}
+    for home in wanted.homes:
+        hits = await first(home, False)
+        # Finding the archived ones takes several searches, and young ones cannot have decayed.
+        if len(hits) < limit or datetime.now(UTC) - with_zone(hits[-1].created_at) > _DECAY_AGE:
+            hits += await first(home, True)
+        found |= {hit.id: hit for hit in hits}
+    return sorted(found.values(), key=lambda hit: hit.created_at, reverse=True)[:limit]

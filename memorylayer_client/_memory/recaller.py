@@ -1,25 +1,33 @@
 """Searching a workspace's memories, and adding to them."""
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from .._core.api import Client
 from .._core.confirming import commit
-from .._core.identity import calling_user, has_user
+from .._core.identity import has_user
 from .._core.journaled import UnmendedError
 from .._core.jsonable import jsonable
 from .._core.paging import DEFAULT_MAX_ITEMS, Pager, check_count
-from .._core.retry import DEFAULT_RETRY, Retry
+from .._core.retry import DEFAULT_RETRY, Retry, retrying
 from .._core.revisions import Json, contend
-from .._errors import ConflictError, MemoryLayerError, NotFoundError, PreconditionFailedError
+from .._core.workspaces import workspace_exists
+from .._errors import (
+    ConflictError,
+    MemoryLayerError,
+    NotFoundError,
+    PermissionDeniedError,
+    PreconditionFailedError,
+)
 from .._resources.views.claims import note_holder
 from .._threads import records as threads
 from .._threads.creation import create_thread
 from .._transport.protocol import Authority, Transport
-from . import erasing, listing, requests, searching, unconditional, writing
+from . import erasing, listing, marks, requests, searching, unconditional, writing
 from .hits import MemoryHit, MemoryType, to_hit
 from .lineage import Lineage
-from .selection import Selection, check_types, choose_user, clean_tags
+from .selection import Selection, check_types, clean_tags, owner_for
 
 
 def _check_text(text: str) -> str:
@@ -33,6 +41,14 @@ def _check_text(text: str) -> str:
 def _check_fraction(name: str, value: float) -> None:
     if not isinstance(value, int | float) or not 0 <= value <= 1:
         raise ValueError(f"{name} must be from 0 to 1, not {value!r}")
+
+
+def _may_change(owner: str | None, head: Json, method: str) -> bool:
+    """Whether a memory is the owner's. A shared one, which they can see, gets an error instead."""
+    if owner is not None and head["user_id"] is None:
+        detail = "the memory is shared, so only a Recaller with no user can change or forget it"
+        raise PermissionDeniedError(None, detail, method, f"{requests.ROUTE}/{head['id']}")
+    return bool(head["user_id"] == owner)
 
 
 class Recaller(Client):
@@ -51,6 +67,7 @@ class Recaller(Client):
         threads.home(self._api, ownership)
         self._ownership = ownership
         self._knows_keyed_writes = False
+        self._existing_workspace: str | None = None
 
     async def recall(
         self,
@@ -63,23 +80,38 @@ class Recaller(Client):
         min_relevance: float | None = None,
         include_global: bool = False,
         include_shared: bool = False,
+        all_users: bool = False,
     ) -> list[MemoryHit]:
-        """Return up to `limit` memories, best first, or newest first for an empty query.
+        """Return up to `limit` memories (100 at most), best first, or newest first for no query.
 
-        A hit has all of `tags` and one of `types`. `user_id` defaults to the calling user; with
-        no user at all, everyone's memories match. `include_shared` adds those that have no user,
-        such as the ones that the server distils from any user's chats. `limit` is at most 100.
+        A hit has all of `tags` and one of `types`. A user gets their own memories, and with
+        `include_shared` also those that have no owner. A caller with no user gets the latter,
+        unless it names a `user_id` or passes `all_users`. For a user, either is a `ValueError`.
         """
         check_count("limit", limit, requests.MAX_HITS)
         if not isinstance(query, str):
             raise ValueError(f"query must be text, not {type(query).__name__}")
         if min_relevance is not None:
             _check_fraction("min_relevance", min_relevance)
-        wanted = Selection(self._api, tags, types, user_id, include_shared, include_global)
+        wanted = Selection(
+            self._api, tags, types, user_id, include_shared, include_global, all_users
+        )
+        await wanted.identify()
         # For these the server lists recent memories itself, but ignores the filters.
         if query.strip() in ("", "*", "**"):
             return await listing.newest(wanted, limit)
-        return await searching.search(wanted, query, limit, min_relevance)
+        exists = await self._has_workspace()
+        return await searching.search(wanted, query, limit, min_relevance, exists=exists)
+
+    async def _has_workspace(self) -> bool:
+        api = self._api
+        if self._existing_workspace != api.workspace:
+            # A caller who may read only memories has a grant for the workspace, so it is no typo.
+            with contextlib.suppress(PermissionDeniedError):
+                if not await retrying(api.retry, "recalling", lambda: workspace_exists(api)):
+                    return False
+            self._existing_workspace = api.workspace
+        return True
 
     def memories(
         self,
@@ -89,6 +121,7 @@ class Recaller(Client):
         user_id: str | None = None,
         include_global: bool = False,
         include_shared: bool = False,
+        all_users: bool = False,
         include_archived: bool = True,
         page_size: int = requests.MAX_LISTED,
         max_items: int | None = DEFAULT_MAX_ITEMS,
@@ -96,15 +129,20 @@ class Recaller(Client):
         """Return a pager of every memory that passes `recall`'s filters, newest first.
 
         Global ones follow the workspace's. A page may be empty, and its archived memories come
-        on top of `page_size`.
+        on top of `page_size`. A memory whose erasure is incomplete is listed with a blank text.
         """
-        wanted = Selection(self._api, tags, types, user_id, include_shared, include_global)
+        wanted = Selection(
+            self._api, tags, types, user_id, include_shared, include_global, all_users
+        )
         return listing.list_selected(wanted, wanted.homes, include_archived, page_size, max_items)
 
-    async def get(self, memory_id: str) -> MemoryHit | None:
-        """Return a memory, or None if it is forgotten, or another workspace's or user's."""
+    async def get(self, memory_id: str, *, user_id: str | None = None) -> MemoryHit | None:
+        """Return a memory of this workspace that is the user's own or shared, or else None."""
+        owner = await owner_for(self._api, user_id)
         head = await self._live(memory_id)
-        return None if head is None else await self._hit(head)
+        if head is None or head["user_id"] not in (owner, None):
+            return None
+        return None if await Lineage(self._api).is_of_deleted_text(head) else await self._hit(head)
 
     async def remember(
         self,
@@ -119,7 +157,7 @@ class Recaller(Client):
     ) -> MemoryHit:
         """Store a memory and return it. An identical call returns the one that is there.
 
-        `pinned=True` keeps it from decaying, also if it was there already.
+        `pinned=True` keeps its importance from decaying, also if it was there already.
         """
         _check_fraction("importance", importance)
         if not isinstance(metadata, Mapping | None):
@@ -129,111 +167,124 @@ class Recaller(Client):
             "content": _check_text(text),
             "type": check_types([type])[0],
             "tags": clean_tags(tags),
-            "user_id": choose_user(self._api, user_id),
+            "user_id": user_id or self._api.user_id,
             "importance": importance,
             "metadata": metadata or {},
         }
         body = jsonable(fields, "memory")
+        await owner_for(self._api, user_id)
         if not self._knows_keyed_writes:
             await requests.require_keyed_writes(self._api)
             self._knows_keyed_writes = True
         return to_hit(await writing.store(self._api, body, pinned=bool(pinned)))
 
     async def update(
-        self, memory_id: str, text: str, *, expected_etag: str | None = None
+        self,
+        memory_id: str,
+        text: str,
+        *,
+        expected_etag: str | None = None,
+        user_id: str | None = None,
     ) -> MemoryHit:
         """Give a memory a new text and return it. Its other fields stay, whoever changes them.
 
         With a hit's `etag` as `expected_etag`, a change since then raises
-        `PreconditionFailedError`. A memory that `get` does not give raises `NotFoundError`.
-        If a rollback has damaged the memory beyond repair, the one returned has a new id.
+        `PreconditionFailedError`. Another user's memory raises `NotFoundError`, and for a user a
+        shared one raises `PermissionDeniedError`. If a rollback has damaged the memory beyond
+        repair, the one returned has a new id.
         """
         content, path = _check_text(text), f"{requests.ROUTE}/{memory_id}"
+        owner = await owner_for(self._api, user_id)
 
         async def attempt() -> Json | None:
             head = await self._live(memory_id)
-            if head is None or expected_etag not in (None, head["etag"]):
+            if head and head["user_id"] and await self._is_for_nobody(owner):
+                detail = "the memory belongs to a user; pass their user_id"
+                raise PermissionDeniedError(None, detail, "PUT", path)
+            if head is None or not _may_change(owner, head, "PUT"):
+                return None
+            if expected_etag not in (None, head["etag"]):
                 return head
             if head["content"] == content:
                 await requests.memories(self._api).confirm(memory_id, head)
             try:
                 return await writing.reword(self._api, head, content)
             except UnmendedError:
-                # What a user stores is theirs, so they cannot put another in a shared one's place.
-                is_shared = head["user_id"] is None and await has_user(self._api)
-                if is_shared or not writing.is_remembered(head):
+                if not marks.is_remembered(head):
                     raise
+            head = await Lineage(self._api).as_written(head)
             fields = await writing.as_remembered(self._api, head, content)
             anew = await writing.store(self._api, fields, pinned=head["pinned"])
-            await self._erase(memory_id)
+            await self._erase(memory_id, head, owner)
             return anew
 
         head = await contend(self._api, "updating a memory", attempt)
         if head is None:
             raise NotFoundError(None, f"Memory not found: {memory_id}", "GET", path)
-        if head["content"] != content:
+        if (hit := await self._hit(head)).content != content:
             raise PreconditionFailedError(None, "it has changed since it was read", "PUT", path)
-        return await self._hit(head)
+        return hit
 
-    async def forget(self, memory_id: str, *, erase: bool = False) -> bool:
-        """Delete one of this workspace's memories, and say whether it was there.
+    async def forget(
+        self, memory_id: str, *, erase: bool = True, user_id: str | None = None
+    ) -> bool:
+        """Erase a memory with its pieces and revisions, and say whether it was there.
 
-        The server keeps the text unless `erase` is true, which also removes the memory's pieces
-        and revisions, even after a plain forget. If the server will not let go of something, the
-        rest is erased and a `MemoryLayerError` names it.
+        For as long as the server keeps any of the text, a `MemoryLayerError` names the memory.
+        For a user, a shared memory raises `PermissionDeniedError`. A caller with no user and no
+        `user_id` can forget anyone's. With `erase=False` the memory is only hidden, and
+        remembering its text restores it.
         """
-        if erase:
-            return await self._erase(memory_id)
-        head = await self._live(memory_id)
-        if head is None and await requests.memories(self._api).find(memory_id):
+        owner = await owner_for(self._api, user_id)
+        head = await requests.memories(self._api).find(memory_id)
+        if head and head["deleted_at"]:
             await commit(self._api)  # The delete that hides it may still be under way.
-            head = await self._live(memory_id)
-        if head is None:
+            head = await requests.memories(self._api).find(memory_id)
+        if head and await self._is_for_nobody(owner):
+            owner = head["user_id"]
+        if head and (erasing.is_erased(head) or not _may_change(owner, head, "DELETE")):
             return False
-        key = head["logical_key"]
-        if key is None:
-            # Once deleted, a memory with no key can be neither restored nor erased.
-            await erasing.erase(self._api, memory_id)
-            return True
-        # No list shows a forgotten memory, and erasing the workspace may have to find it.
-        await note_holder(self._api, "memory", key, head)
+        if not erase and (head is None or head["deleted_at"]):
+            return False
+        # Once deleted, a memory with no key can be neither restored nor erased.
+        if erase or head is None or head["logical_key"] is None or marks.is_blanked(head):
+            return await self._erase(memory_id, head, owner)
+        # No list shows a hidden memory, and a later erasure may have to find it.
+        await note_holder(self._api, "memory", head["logical_key"], head)
         try:
             await unconditional.delete(self._api, memory_id)
         except UnmendedError:
-            await self._erase(memory_id)  # The one write that needs no new revision.
+            await self._erase(memory_id, head, owner)  # The one write that needs no new revision.
         return True
 
-    async def _erase(self, memory_id: str) -> bool:
-        head = await requests.memories(self._api).find(memory_id)
-        if head is not None and not await self._may_touch(head):
-            return False
-        rows = listing.list_all(self._api, [head["user_id"] if head else None])
-        pieces = await listing.pieces_of(rows, memory_id, head)
-        doomed = [piece["id"] for piece in pieces if await self._may_touch(piece)]
+    async def _erase(self, memory_id: str, head: Json | None, owner: str | None) -> bool:
+        doomed = []
+        if head is None or not marks.began_unfilled(head):
+            pieces = await listing.pieces_of(listing.list_all(self._api, [owner]), memory_id, head)
+            is_anyones = await self._is_for_nobody(owner)
+            doomed = [raw["id"] for raw in pieces if is_anyones or raw["user_id"] == owner]
         doomed += [memory_id] if head else []
-        outcomes = [await erasing.erase_and_check(self._api, one) for one in doomed]
-        if refusals := [why for why in outcomes if why]:
+        if refusals := [why for one in doomed if (why := await erasing.erase(self._api, one))]:
             raise MemoryLayerError(
                 f"erasure is incomplete: {'; '.join(refusals)}. Deleting the workspace removes it"
             )
         return bool(doomed)
 
+    async def _is_for_nobody(self, owner: str | None) -> bool:
+        """Whether the call names no user, and is not an agent's or a service's either."""
+        return owner is None and not await has_user(self._api)
+
     async def _live(self, memory_id: str) -> Json | None:
         # The routes that write ignore the workspace and the user, so a look comes before each.
         head = await requests.memories(self._api).find(memory_id)
-        return head if head and not head["deleted_at"] and await self._may_touch(head) else None
-
-    async def _may_touch(self, raw: Json) -> bool:
-        if raw["user_id"] is None:
-            return True
-        owner = await requests.memory_owner(self._api, raw)
-        if owner == "" and raw["deleted_at"]:
-            # It may have been their last memory, and no search shows a deleted one.
-            owner = await calling_user(self._api)
-        return owner in (None, raw["user_id"])
+        if head is None or head["deleted_at"] or marks.is_unfilled(head) or marks.is_blanked(head):
+            return None
+        return head
 
     async def _hit(self, head: Json) -> MemoryHit:
-        return to_hit(head, archived=await Lineage(self._api).is_archived(head))
+        lineage = Lineage(self._api)
+        written = await lineage.as_written(head)
+        return to_hit(written, archived=await lineage.is_archived(written))
 
     async def ensure_thread(
         self,

@@ -8,7 +8,6 @@ from collections.abc import Iterable
 import attrs
 
 from .._core.api import Api
-from .._core.identity import has_user
 from .._core.journaled import Journaled
 from .._core.offsets import json_pager
 from .._core.paging import Pager
@@ -20,6 +19,7 @@ from .._errors import NotFoundError, ServerError
 from .._transport.protocol import Request
 
 ROUTE = "/v1/memories"
+LINKS = ROUTE + "/{id}/associations"
 MAX_LISTED = 200
 MAX_HITS = 100
 UNRANKED = dict.fromkeys(("boosted_score", "relevance_score"))
@@ -43,6 +43,12 @@ async def require_keyed_writes(api: Api) -> None:
 def list_active(api: Api, *, tag: str | None = None, page_size: int = MAX_LISTED) -> Pager[Json]:
     """Return a pager, newest first. The server lists every user's, and matches tags loosely."""
     return json_pager(api, ROUTE, "memories", {"tag": tag}, page_size, MAX_LISTED)
+
+
+async def links_of(api: Api, memory_id: str) -> list[Json]:
+    """Return the associations from and to a memory."""
+    request = api.request("GET", LINKS, memory_id)
+    return await api.call(request, lambda reply: [*map(dict, reply["associations"])])
 
 
 def _without_repeats(query: str) -> str:
@@ -147,39 +153,6 @@ def searchable(tags: Iterable[str]) -> list[str]:
 def _signals(raw: Json) -> set[str]:
     # A server before 0.2 has no such field, and matches by vector alone.
     return set(raw.get("match_signals", ["vector"]) or ())
-
-
-def passed_user_filter(raw: Json) -> bool:
-    """Whether a hit is no other user's than the searcher's. A match on a name may be anyone's.
-
-    It may still have no user: the PostgreSQL edition lets those through the filter.
-    """
-    return raw.get("relevance_score") is not None and bool({"vector", "keyword"} & _signals(raw))
-
-
-async def memory_owner(api: Api, known: Json) -> str | None:
-    """Return the caller's user id: None for no user, and "" for one who owns no memory here.
-
-    `known` is any memory that the caller can read. Where only a proxy knows the user, a search
-    tells, since the server confines it to them.
-    """
-    if api.user_id is not None or not await has_user(api):
-        return api.user_id
-    options = {
-        # In lower case it holds no names, and with a full stop it is never the wildcard.
-        "query": known["content"][:200].lower() + " .",
-        "min_relevance": 0,
-        "include_archived": True,
-        "include_global": True,
-        "include_global_user": True,
-    }
-    asking, count = Search(api, options), 1
-    while not asking.exhausted:
-        for raw in await asking.more(count):
-            if raw["user_id"] is not None and passed_user_filter(raw):
-                return str(raw["user_id"])
-        count = min(count * 10, MAX_HITS)
-    return ""
 
 
 def stored_user(user_id: str | None) -> str | None:

@@ -6,11 +6,13 @@ from typing import get_args
 import attrs
 
 from .._core.api import Api
-from .._core.identity import has_user
+from .._core.identity import calling_user
 from .._core.ids import text_list
 from .._core.revisions import Json
 from .hits import MemoryType
-from .requests import memory_owner, passed_user_filter, stored_user
+from .lineage import Lineage
+from .marks import is_unfilled
+from .requests import stored_user
 
 
 def clean_tags(tags: Iterable[str]) -> list[str]:
@@ -25,14 +27,28 @@ def check_types(types: Iterable[str]) -> list[str]:
     return chosen
 
 
-def choose_user(api: Api, user_id: str | None) -> str | None:
+def _check_user(caller: str | None, user_id: str | None, all_users: bool) -> None:
     if user_id is not None and not isinstance(user_id, str):
         raise ValueError(f"user_id must be text, not {type(user_id).__name__}")
-    return user_id or api.user_id
+    if all_users and user_id:
+        raise ValueError("pass user_id or all_users=True, not both")
+    if caller is not None and (all_users or (user_id or caller) != caller):
+        asked = "all_users=True" if all_users else f"user_id={user_id!r}"
+        raise ValueError(
+            f"this Recaller acts for {caller!r} and no other, so it cannot take {asked}; "
+            "use one that has no user"
+        )
+
+
+async def owner_for(api: Api, user_id: str | None, all_users: bool = False) -> str | None:
+    """Return whose memories a call is about. None stands for the shared ones."""
+    caller = await calling_user(api)
+    _check_user(caller, user_id, all_users)
+    return stored_user(user_id or caller)
 
 
 class Selection:
-    """What one call asks for. `user_id` is None for no user, or one whom only a proxy knows."""
+    """What one call asks for. Await `identify` before anything else."""
 
     def __init__(
         self,
@@ -42,17 +58,29 @@ class Selection:
         user_id: str | None,
         include_shared: bool,
         include_global: bool,
+        all_users: bool = False,
     ) -> None:
+        _check_user(api.user_id, user_id, all_users)
         self.api = api
         self.tags = clean_tags(tags)
         self.types = check_types(types)
-        self.user_id = choose_user(api, user_id)
-        # What an agent or a service remembers has no user, so the shared memories are its own.
-        self.include_shared = include_shared or stored_user(self.user_id) != self.user_id
+        self.user_id = user_id or api.user_id
+        self.include_shared = include_shared
         self.include_global = include_global
-        self._owner = self.user_id
-        self._knows_owner = self.user_id is not None
-        self._has_user: bool | None = None
+        self.all_users = all_users
+        self.owner: str | None = None
+        self._is_identified = False
+
+    async def identify(self) -> None:
+        """Find out the `owner`, whom perhaps only a proxy knows."""
+        if not self._is_identified:
+            self.owner = await owner_for(self.api, self.user_id, self.all_users)
+            self._is_identified = True
+
+    @property
+    def owners(self) -> list[str | None]:
+        """Whose memories are wanted, unless everyone's are."""
+        return [self.owner, None] if self.owner and self.include_shared else [self.owner]
 
     @property
     def homes(self) -> list[Api]:
@@ -61,29 +89,19 @@ class Selection:
         names = dict.fromkeys((self.api.workspace, *others))
         return [attrs.evolve(self.api, workspace=name) for name in names]
 
-    async def admits(self, raw: Json) -> bool:
-        """Whether the memory passes the filters, and is for this user to see."""
-        fits = set(self.tags) <= set(raw["tags"]) and (not self.types or raw["type"] in self.types)
-        return fits and await self._may_see(raw)
-
-    async def _may_see(self, raw: Json) -> bool:
-        if not self._knows_owner:
-            # A server before 0.2 gives no signals, and cannot be asked whether it sees a user.
-            if raw["user_id"] is None and "match_signals" in raw:
-                return await self._may_see_shared(raw)
-            if passed_user_filter(raw):
-                return True
-            self._owner, self._knows_owner = await memory_owner(self.api, raw), True
-        if self._owner is None:
-            return self._is_public(raw)
-        return raw["user_id"] == self._owner or (self.include_shared and raw["user_id"] is None)
-
-    async def _may_see_shared(self, raw: Json) -> bool:
-        """For a memory with no user, it matters only whether the caller is one, and not who."""
-        if self._has_user is None:
-            self._has_user = await has_user(self.api)
-        return self.include_shared if self._has_user else self._is_public(raw)
-
-    def _is_public(self, raw: Json) -> bool:
+    def may_see(self, raw: Json) -> bool:
         # `_global_user` is for each user's eyes alone, unless it is the workspace asked for.
-        return raw["workspace_id"] in (self.api.workspace, "_global")
+        if self.owner is None and raw["workspace_id"] not in (self.api.workspace, "_global"):
+            return False
+        return self.all_users or raw["user_id"] in self.owners
+
+    async def admit(self, raw: Json, lineage: Lineage) -> Json | None:
+        """Return the memory as its writers left it, if it is the caller's to see and it fits."""
+        if not self.may_see(raw) or is_unfilled(raw):
+            return None
+        if self.types and raw["type"] not in self.types:
+            return None
+        if await lineage.is_of_deleted_text(raw):
+            return None
+        raw = await lineage.as_written(raw)
+        return raw if set(self.tags) <= set(raw["tags"]) else None

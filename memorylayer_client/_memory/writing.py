@@ -6,25 +6,29 @@ server then turns a duplicate away before the insert, whose failure would roll b
 writes.
 """
 
+import contextlib
 import re
 import time
 import uuid
 
-from .._core.api import Api
+from .._core.api import Api, ignore
 from .._core.confirming import RolledBackError, until_kept
-from .._core.identity import has_user
+from .._core.identity import calling_user, has_user
 from .._core.ids import digest
 from .._core.journaled import MEMORY_FIELDS
 from .._core.quirks import is_spent_idempotency_key
 from .._core.revisions import MAX_PAGE, Json, contend
 from .._errors import ConflictError
-from .requests import ROUTE, UNRANKED, Search, memories, passed_user_filter, stored_user
+from . import marks
+from .lineage import Lineage
+from .marks import KEY_PREFIX
+from .requests import ROUTE, UNRANKED, Search, memories, stored_user
 from .unconditional import overwrite
-
-KEY_PREFIX = "remember/"
 
 _SENTENCE_END = re.compile(r"[.;?!](?:\s|$)")
 _DERIVED_METADATA = {"entities", "entity_types", "speaker", "tier_method", "tier_source_spans"}
+# Decay archives no memory that has been used this often.
+_USES_TO_STAY = 4
 
 
 async def store(api: Api, fields: Json, *, pinned: bool) -> Json:
@@ -32,48 +36,79 @@ async def store(api: Api, fields: Json, *, pinned: bool) -> Json:
 
     async def attempt() -> Json:
         head = await until_kept(api, "remembering", lambda: _place(api, fields))
+        home = Lineage(api).home(head)  # The server may have filed it in the user's global one.
         stays_pinned = head["pinned"] and not head["deleted_at"]
         if head["deleted_at"]:
-            written = await memories(api).change("POST", head["id"], "/restore", etag=head["etag"])
+            written = await memories(home).change("POST", head["id"], "/restore", etag=head["etag"])
             head = written.resource
         if head["importance"] < fields["importance"]:
-            # Decay has been at work, and would otherwise archive it within days.
-            await overwrite(api, head["id"], {"importance": fields["importance"]})
+            # Decay has been at work.
+            await overwrite(home, head["id"], {"importance": fields["importance"]})
             head["importance"] = fields["importance"]
-        return await revise(api, head, type=fields["type"], pinned=pinned or stays_pinned)
+        await _keep_listed(home, head)
+        changes = {"type": fields["type"], "pinned": pinned or stays_pinned}
+        if head["content"] != fields["content"]:
+            # It has its placeholder, or a text that the server has merged in.
+            changes |= marks.sealed(head, fields["content"]) | {"tags": fields["tags"]}
+        return await revise(home, head, **changes)
 
     return await contend(api, "remembering", attempt)
 
 
+async def _keep_listed(api: Api, head: Json) -> None:
+    """Use a memory so often that the server never archives it. An empty update is one use.
+
+    No list shows an archived memory, and the search of a user or an agent finds no shared one.
+    """
+    if (missing := _USES_TO_STAY - head["access_count"]) > 0:
+        body = {"operations": [{"op": "update", "memory_id": head["id"]}] * missing}
+        await api.call(api.request("POST", f"{ROUTE}/batch", body=body), ignore)
+
+
 async def _place(api: Api, fields: Json) -> Json:
-    """Return a memory with this text that is not archived, but may have been forgotten."""
-    # With an LLM the server splits a text of several sentences, and merges the facts into other
-    # users' memories. It spares a working memory, and does not look again when the type changes.
-    is_splittable = len(_SENTENCE_END.findall(fields["content"])) > 1
-    body = fields | {"type": "working"} if is_splittable else fields
-    collection = memories(api)
+    """Return the memory for these fields, which may be unfilled, overwritten or forgotten."""
     for variant in _variants():
         key, head, may_be_there = KEY_PREFIX + digest(fields, variant), None, False
         try:
-            written, head = await collection.create_once(body | {"logical_key": key}, key)
+            written, head = await memories(api).create_once(_unfilled(fields, key), key)
         except ConflictError as error:
             # The memory may be there under this key, if a rollback took only the key's record.
             may_be_there = not is_spent_idempotency_key(error)
+            head = None if may_be_there else await _stored_whole(api, fields, key)
         else:
-            if not written.replayed:
-                if head is None:
-                    raise RolledBackError(api.request("POST", ROUTE))
-                return written.resource
-        # A key is spent once its memory is archived, changed or rolled back, or another user has
-        # taken it.
-        if head and (head["content"] != fields["content"] or head["status"] != "active"):
+            if not written.replayed and head is None:
+                raise RolledBackError(api.request("POST", ROUTE))
+        # A key is spent once its memory is changed or rolled back, or another user has taken it.
+        if head and not await _serves(api, head, fields["content"]):
             head = None
         if may_be_there or (variant == 0 and (head is None or head["deleted_at"])):
             head = await _search_for(api, fields) or head
         if head is not None:
             return head
     key = KEY_PREFIX + uuid.uuid4().hex
-    return (await collection.create(body | {"logical_key": key}, key=key)).resource
+    return (await memories(api).create(_unfilled(fields, key), key=key)).resource
+
+
+def _unfilled(fields: Json, key: str) -> Json:
+    """Return the request that creates a memory. `marks` says why the text is not in it."""
+    return fields | {"logical_key": key, "content": marks.placeholder(key), "tags": []}
+
+
+async def _stored_whole(api: Api, fields: Json, key: str) -> Json | None:
+    """Return the memory that 0.1 or 0.2 stored under a spent key, by replaying their request."""
+    # To keep the server from splitting a text of several sentences, 0.2 sent it as this type.
+    is_splittable = len(_SENTENCE_END.findall(fields["content"])) > 1
+    body = fields | {"logical_key": key} | ({"type": "working"} if is_splittable else {})
+    with contextlib.suppress(ConflictError):
+        return (await memories(api).create_once(body, key))[1]
+    return None
+
+
+async def _serves(api: Api, head: Json, content: str) -> bool:
+    """Whether a memory has this text or is waiting for it, and the caller can recall it."""
+    if head["status"] != "active" and head["user_id"] is None and await has_user(api):
+        return False
+    return marks.is_unfilled(head) or (await Lineage(api).as_written(head))["content"] == content
 
 
 def _variants() -> list[object]:
@@ -84,32 +119,21 @@ def _variants() -> list[object]:
 
 async def _search_for(api: Api, fields: Json) -> Json | None:
     """Return a live memory with these fields, whatever its key."""
-    user_id = fields["user_id"]
-    options = {"query": fields["content"] + " .", "user_id": user_id, "recency_weight": 0}
-    for raw in await Search(api, options | {"min_relevance": 0}).more(5):
+    owner = stored_user(fields["user_id"] or await calling_user(api))
+    options = {"query": fields["content"] + " .", "user_id": owner, "recency_weight": 0}
+    for raw in await Search(api, options | {"min_relevance": 0, "include_archived": True}).more(5):
+        if raw["user_id"] != owner or not (raw["status"] == "active" or marks.is_remembered(raw)):
+            continue
         metadata = {
             name: value
             for name, value in raw["metadata"].items()
             if name in fields["metadata"] or name not in _DERIVED_METADATA
         }
-        found = raw | {"metadata": metadata}
-        same = all(found[name] == fields[name] for name in ("content", "type", "tags", "metadata"))
-        if same and passed_user_filter(raw) and await _is_callers(api, raw, user_id):
+        found = await Lineage(api).as_written(raw) | {"metadata": metadata}
+        if all(found[name] == fields[name] for name in ("content", "type", "tags", "metadata")):
             await memories(api).confirm(raw["id"], raw)
             return raw | UNRANKED
     return None
-
-
-async def _is_callers(api: Api, raw: Json, user_id: str | None) -> bool:
-    if user_id is None and await has_user(api):
-        # Only a proxy knows them. The search has left out other users, but perhaps not the shared.
-        return raw["user_id"] is not None
-    return bool(raw["user_id"] == stored_user(user_id))
-
-
-def is_remembered(head: Json) -> bool:
-    """Whether `store` made it."""
-    return str(head["logical_key"]).startswith(KEY_PREFIX)
 
 
 async def as_remembered(api: Api, head: Json, content: str) -> Json:
@@ -132,19 +156,28 @@ async def reword(api: Api, head: Json, content: str) -> Json:
 
     The write spends the key that `store` would try first, which makes that search for the text.
     """
-    if head["content"] != content and is_remembered(head):
-        fields = await as_remembered(api, head, content)
+    written = await Lineage(api).as_written(head)
+    if head["content"] == written["content"] == content:
+        return head
+    changes: Json = {"content": content}
+    # If the server has merged this very text in, only a seal shows that it is now meant.
+    if marks.is_remembered(head) or head["content"] == content:
+        changes = marks.sealed(head, content)
+    if written["tags"] != head["tags"]:
+        changes["tags"] = written["tags"]
+    if marks.is_remembered(head):
+        fields = await as_remembered(api, written, content)
         try:
-            return await revise(api, head, key=KEY_PREFIX + digest(fields, 0), content=content)
+            return await revise(api, head, key=KEY_PREFIX + digest(fields, 0), **changes)
         except ConflictError as error:
             if not is_spent_idempotency_key(error):
                 raise
-    return await revise(api, head, content=content)
+    return await revise(api, head, **changes)
 
 
 async def revise(api: Api, head: Json, *, key: str | None = None, **changes: object) -> Json:
     """Return the memory with some fields changed, or raise `ConflictError` if `head` is old."""
-    if all(head[name] == value for name, value in changes.items()):
+    if key is None and all(head[name] == value for name, value in changes.items()):
         return head
     if head["logical_key"] is None:
         # The server has no conditional write for these, but this one touches nothing else.

@@ -14,6 +14,8 @@ from .._core.identity import has_user
 from .._core.ids import digest
 from .._core.offsets import json_pager
 from .._core.revisions import MAX_PAGE, Json
+from .addenda import without_others_addenda
+from .readers import reading_user
 
 _SOURCE_RANK = {"server": 0, "mirrored": 1, "filesystem": 2}
 
@@ -147,10 +149,11 @@ async def _load(api: Api, route: str, envelope: str, query: Json) -> list[Json]:
     # The server shadows each page by itself, and after filtering, so it is asked to do neither.
     query = {**query, "include_shadowed": True}
     entries = await json_pager(api, route, envelope + "s", query, MAX_PAGE, MAX_PAGE).collect()
-    user_id = api.user_id
+    # The list holds everyone's private entries.
     private = {raw["user_id"]: raw["name"] for raw in entries if raw["user_id"] is not None}
+    user_id = await reading_user(api) if private else None
     if user_id is None and private and await has_user(api):
-        # The list holds everyone's private entries, but a name resolves only to the caller's own.
+        # This caller may only read. A name resolves to their own entry, if they have one.
         for name in set(private.values()):
             request = api.request("POST", f"{route}/resolve", body={"name": name})
             if user_id := await api.call(request, lambda r: (r[envelope] or {}).get("user_id")):
@@ -187,7 +190,7 @@ class CatalogProvider(Client):
             failure = group.exceptions[0]
         if failure is not None:
             raise failure
-        skills = tuple(map(_skill, found["skill"]))
+        skills = tuple(map(_skill, await without_others_addenda(self._api, found["skill"])))
         servers = [decode(r, McpServer, f"MCP server {r['name']!r}") for r in found["mcp_server"]]
         servers = list(filter(_is_launchable, servers))
         # A server's time of change stands in for its fields, so no secret goes into the digest.

@@ -5,7 +5,7 @@ The request carries a random mark in its metadata. If its reply is lost, the mar
 
 import os
 from collections.abc import Mapping
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import anyio
@@ -17,26 +17,44 @@ from .._core.identity import USER_HOME
 from .._core.retry import is_transient, never_ran
 from .._errors import MemoryLayerError
 from .listing import SAMPLE, Entry, Order, ThreadList
-from .records import Thread, delete_thread, get_thread, require_thread, send_record
+from .records import Thread, delete_thread, get_thread, require_thread, revive_thread, send_record
 
 # How far the clocks of a server's replicas may be apart.
 _CLOCK_SLACK = 30.0
 
 
+def _checked_expiry(time: datetime) -> datetime:
+    if not isinstance(time, datetime) or time.utcoffset() is None:
+        raise ValueError(
+            "expires_at must be a datetime with a time zone, such as datetime.now(UTC)"
+        )
+    if time <= datetime.now(UTC):
+        raise ValueError(f"expires_at must be in the future, not {time.isoformat()}")
+    return time.astimezone(UTC)  # SQLite compares times as text.
+
+
 async def create_thread(
-    api: Api, *, title: str | None, parent_id: str | None, metadata: Mapping[str, Any] | None
+    api: Api,
+    *,
+    title: str | None,
+    parent_id: str | None,
+    metadata: Mapping[str, Any] | None,
+    expires_at: datetime | None = None,
 ) -> Thread:
+    expires_at = None if expires_at is None else _checked_expiry(expires_at)
+    if parent_id is not None:
+        # The server answers an unknown parent with a 500. It lists nothing below an expired one.
+        parent = await require_thread(api, parent_id)
+        expires_at = min(filter(None, [expires_at, parent.expires_at]), default=None)
     mark = os.urandom(16).hex()
     body = {
         "title": title,
         "parent_thread": parent_id,
         "ownership": "user" if api.workspace == USER_HOME else "workspace",
+        "expires_at": expires_at,
         "metadata": {**(metadata or {}), CREATE_MARK: mark},
     }
     request = api.request("POST", "/v1/threads", body=body)
-    if parent_id is not None:
-        # The server answers an unknown parent with a 500.
-        await require_thread(api, parent_id)
     siblings = ThreadList(api, parent_id, include_archived=True)
     failures: list[BaseException] = []
     created: list[Thread] = []
@@ -70,7 +88,8 @@ async def create_thread(
             except MemoryLayerError as error:
                 failures.append(error)
                 raise
-        if await get_thread(api, thread.id) is None:
+        is_missing = await get_thread(api, thread.id) is None
+        if is_missing and not (expires_at and await revive_thread(api, thread.id)):
             raise RolledBackError(request)
         if not found:
             created.append(thread)

@@ -7,13 +7,14 @@ other is read whole and sorted here.
 
 import enum
 import itertools
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from .._core.api import Api, ignore
 from .._core.create_mark import CREATE_MARK
-from .._core.offsets import offset_pager, with_zone
+from .._core.identity import has_user
+from .._core.offsets import offset_pager
 from .._core.paging import DEFAULT_MAX_ITEMS, Page, Pager, Tokens, check_bound
 from .._core.retry import is_transient
 from .._errors import APIError, PageLimitError
@@ -46,7 +47,6 @@ class Entry(NamedTuple):
     """A listed thread, with what its record holds besides."""
 
     thread: Thread
-    expires_at: datetime | None
     create_mark: object
 
 
@@ -55,8 +55,7 @@ class _WrongOrder(Exception):
 
 
 def _entry(api: Api, raw: dict[str, Any]) -> Entry:
-    expires_at = raw["expires_at"] and with_zone(datetime.fromisoformat(raw["expires_at"]))
-    return Entry(thread_from(api, raw), expires_at, raw["metadata"].get(CREATE_MARK))
+    return Entry(thread_from(api, raw), raw["metadata"].get(CREATE_MARK))
 
 
 def thread_key(thread: Thread) -> tuple[str | None, str]:
@@ -88,7 +87,14 @@ class ThreadList:
     def unexpired(self, entries: list[Entry]) -> list[Thread]:
         # The edition that lists by last update leaves them out itself, and by the better clock.
         now = None if self.order is Order.BY_UPDATE else datetime.now(UTC)
-        return [e.thread for e in entries if not (now and e.expires_at and e.expires_at <= now)]
+        threads = (entry.thread for entry in entries)
+        return [one for one in threads if not (now and one.expires_at and one.expires_at <= now)]
+
+    async def own(self, threads: Sequence[Thread]) -> list[Thread]:
+        """Return the caller's. The server shows a caller with no user everyone's."""
+        ownerless = [thread for thread in threads if thread.user_id is None]
+        is_everyones = len(ownerless) < len(threads) and not await has_user(self._api)
+        return ownerless if is_everyones else list(threads)
 
     async def scan(
         self,
@@ -221,12 +227,14 @@ def list_threads(
     include_archived: bool = False,
     page_size: int = MAX_PAGE,
     max_items: int | None = None,
+    all_users: bool = False,
+    on_page: Callable[[list[Thread]], None] | None = None,
 ) -> Pager[Thread]:
     """Return a pager of threads by last update."""
 
     def make() -> Pager[Thread]:
         source = ThreadList(api, parent_id, include_archived=include_archived)
-        return offset_pager(
+        everyones = offset_pager(
             _ByLastUpdate(source, max_items).slice,
             key=thread_key,
             time=Order.BY_UPDATE.time,
@@ -234,8 +242,25 @@ def list_threads(
             label=source.label,
             page_size=page_size,
             server_limit=MAX_PAGE,
-            max_items=max_items,
+            max_items=None,
         )
+
+        async def fetch(token: str | None) -> Page[Thread]:
+            if all_users and await has_user(api):
+                raise ValueError(
+                    "all_users=True needs a caller with no user: the server shows a user only "
+                    "their own threads"
+                )
+            while True:
+                page = await everyones.page(token)
+                threads = list(page.items) if all_users else await source.own(page.items)
+                token = page.next_token
+                if threads or not page.items or token is None:
+                    if on_page:
+                        on_page(threads)
+                    return Page(tuple(threads), token)
+
+        return Pager(fetch, key=thread_key, label=source.label, max_items=max_items)
 
     return _FreshEachTime(make)
 
@@ -244,6 +269,7 @@ async def family_of(api: Api, thread_id: str) -> list[str]:
     """Return the ids of a thread and of all the threads below it."""
     family = [check_thread_id(thread_id)]
     for member in family:
-        children, _ = await ThreadList(api, member, include_archived=True).scan()
-        family += {child.thread.id for child in children}.difference(family)
+        source = ThreadList(api, member, include_archived=True)
+        children = await source.own([entry.thread for entry in (await source.scan())[0]])
+        family += {child.id for child in children}.difference(family)
     return family

@@ -3,7 +3,7 @@
 import json
 import unicodedata
 from collections.abc import Callable
-from datetime import UTC, datetime
+from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
@@ -13,11 +13,12 @@ from .._core.api import Api, ignore
 from .._core.confirming import RolledBackError, until_kept
 from .._core.converter import structure
 from .._core.create_mark import without_create_mark
-from .._core.identity import USER_HOME
+from .._core.identity import USER_HOME, check_owner
 from .._core.ids import path_segment
+from .._core.offsets import with_zone
 from .._core.quirks import is_missing_thread
 from .._core.retry import is_transient, retrying
-from .._errors import NotFoundError, ServerError, TransportError
+from .._errors import NotFoundError, ServerError
 from .._transport.protocol import Request
 
 _ROUTE = "/v1/threads/{thread_id}"
@@ -59,6 +60,10 @@ class Thread:
     """When it was made, by the server's clock."""
     updated_at: datetime
     """When it was last changed or appended to. Deleting a message does not count."""
+    expires_at: datetime | None = attrs.field(
+        default=None, converter=attrs.converters.optional(with_zone)
+    )
+    """When the server stops showing it. It deletes the thread some time later."""
 
 
 def home(api: Api, ownership: str) -> Api:
@@ -104,12 +109,7 @@ def _continues(char: str) -> bool:
 
 
 def thread_from(api: Api, raw: dict[str, Any]) -> Thread:
-    if api.user_id is not None and raw["user_id"] not in (None, api.user_id):
-        raise TransportError(
-            "the server answered with a thread of another user than the authority's; "
-            "the transport or a proxy does not pass the authority on",
-            permanent=True,
-        )
+    check_owner(api, raw["user_id"])
     metadata = without_create_mark(raw["metadata"])
     if isinstance(own := metadata.pop(_OWN_TITLE_SOURCE, None), dict):
         metadata.pop(_TITLE_SOURCE, None)
@@ -191,9 +191,8 @@ async def revive_thread(
     """Return the tenant and user, and the expiry. Only this route shows an expired thread."""
 
     def parse(reply: Any) -> tuple[tuple[str, str | None], datetime | None]:
-        thread, expiry = thread_from(api, reply["thread"]), reply["thread"]["expires_at"]
-        time = datetime.fromisoformat(expiry) if expiry else None
-        return (thread.tenant_id, thread.user_id), time and time.replace(tzinfo=time.tzinfo or UTC)
+        thread = thread_from(api, reply["thread"])
+        return (thread.tenant_id, thread.user_id), thread.expires_at
 
     try:
         return await api.call(api.request("POST", _ROUTE + "/restore", thread_id), parse)

@@ -66,7 +66,10 @@ class MemoryLayerSaver(Client, BaseCheckpointSaver[Any]):
         # A synchronous call may be holding up the very loop on which an async one has a Store's
         # lock, so each kind has a Store of its own.
         self._async_store, self._sync_store = (
-            Store(transport, workspace=workspace, retry=retry, verify=verify) for _ in range(2)
+            Store(
+                transport, workspace=workspace, retry=retry, verify=verify, extract_memories=False
+            )
+            for _ in range(2)
         )
         self._memory_of = functools.lru_cache(_REMEMBERED_THREADS)(lambda *_place: Memory())
 
@@ -280,8 +283,7 @@ class MemoryLayerSaver(Client, BaseCheckpointSaver[Any]):
 
     async def _logs(self) -> Iterable[Log]:
         threads = self._store().list_threads(include_archived=True, max_items=None)
-        # A caller with no user is listed everyone's threads, but can read only its own.
-        names = {thread.id: None async for thread in threads if thread.id.startswith(_PREFIX)}
+        names = [thread.id async for thread in threads if thread.id.startswith(_PREFIX)]
         return map(self._named_log, names)
 
 

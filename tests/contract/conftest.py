@@ -38,7 +38,7 @@ def guarded_server(relay):
         "AETHER_AUTH": "none",
         "SCITRERA_TENANT": "acme",
     }
-    with running_server(env=env) as server:
+    with running_server(env=env, users=False) as server:
         yield server
 
 

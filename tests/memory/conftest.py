@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 
 from memorylayer_client import Authority, Recaller
+from memorylayer_client._core.ids import digest
 
 
 @pytest.fixture
@@ -21,6 +22,32 @@ def acting_for(make):
         return make(kind, via, authority=Authority(grant_id="grant", subject_id=user))
 
     return build
+
+
+@pytest.fixture
+def stored_by_0_2(raw):
+    """Stores a text with the request of that release's `remember`, and gives the memory's id."""
+
+    def store(text, user_id=None):
+        fields = {"content": text, "type": "semantic", "tags": [], "user_id": user_id}
+        fields |= {"importance": 0.5, "metadata": {}}
+        key = "remember/" + digest(fields, 0)
+        headers = {"Idempotency-Key": key, "If-None-Match": "*"}
+        made = raw.post("/v1/memories", json=fields | {"logical_key": key}, headers=headers)
+        return made.raise_for_status().json()["memory"]["id"]
+
+    return store
+
+
+@pytest.fixture
+def stored_plainly(raw):
+    """Stores a text as other clients do, with no key, and gives the id that the server chose."""
+
+    def store(text, **fields):
+        body = {"content": text, "type": "semantic", **fields}
+        return raw.post("/v1/memories", json=body).raise_for_status().json()["memory"]["id"]
+
+    return store
 
 
 @pytest.fixture

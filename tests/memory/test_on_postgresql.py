@@ -4,7 +4,6 @@ import anyio
 import pytest
 
 from memorylayer_client import (
-    HttpTransport,
     Recaller,
     RefinementResourceEditor,
     TransportError,
@@ -15,12 +14,6 @@ from tests.samples import change, creation
 from tests.support import Meter, Via, ids
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("postgresql")]
-
-
-@pytest.fixture
-async def transport(postgresql, anyio_backend):
-    async with HttpTransport(postgresql.users_url) as opened:
-        yield opened
 
 
 @pytest.fixture(params=["client", "proxy"])
@@ -88,8 +81,9 @@ async def test_listing_a_users_memories_does_not_count_as_a_use_of_shared_ones(
     recaller, acting_for, sql
 ):
     shared = await recaller.remember("a note about work")
+    uses = sql(query := "SELECT access_count FROM memories WHERE id = ?", shared.id)
     assert await acting_for("alice").memories().collect() == []
-    assert sql("SELECT access_count FROM memories WHERE id = ?", shared.id) == [(0,)]
+    assert sql(query, shared.id) == uses
 
 
 async def test_a_new_text_does_not_lose_the_fields_sent_with_it(recaller):

@@ -12,10 +12,12 @@ from memorylayer_client import (
     NotFoundError,
     PreconditionFailedError,
     Recaller,
+    RefinementResourceEditor,
     UnknownRouteError,
 )
 from tests.memory.helpers import texts
-from tests.support import Scripted, Via, gather, get, ids, local_server, reply
+from tests.samples import creation
+from tests.support import Via, gather, get, ids, local_server, reply
 
 pytestmark = pytest.mark.anyio
 
@@ -57,7 +59,13 @@ async def test_pieces_cut_from_a_memory_go_when_it_is_changed_or_forgotten():
     with local_server(env={"MEMORYLAYER_ENRICHMENT_POLICY": "deterministic"}) as server:
         async with HttpTransport(server.url) as transport:
             recaller = Recaller(transport, workspace="w")
-            first, second = await recaller.remember(story), await recaller.remember(story + " End.")
+
+            async def store_whole(text):
+                editor = RefinementResourceEditor(transport, workspace="w")
+                done = await editor.apply(text, creation("memory", f"k{len(text)}", content=text))
+                return await recaller.get(done.after.resource_id)
+
+            first, second = await store_whole(story), await store_whole(story + " End.")
             with anyio.fail_after(30):
                 while len(await recaller.recall("")) < 8:
                     await anyio.sleep(0.1)
@@ -66,19 +74,19 @@ async def test_pieces_cut_from_a_memory_go_when_it_is_changed_or_forgotten():
             assert await texts(recaller, "giraffe") == ["A giraffe"]
             await recaller.forget(piece.id)
 
-            await recaller.forget(first.id)
+            await recaller.forget(first.id, erase=False)
             httpx.put(f"{server.url}/v1/memories/{second.id}", json={"content": "No animals here"})
             for query in ("zebra river", ""):
                 assert set(await texts(recaller, query)) <= {"No animals here"}
 
             # Each of the old pieces matches this query better than the new text does.
-            third = await recaller.remember(story + " Fin.")
+            third = await store_whole(story + " The end.")
             await recaller.update(third.id, "A zebra was seen once")
             query = "zebra lives by the river and eats grass all day"
             assert await texts(recaller, query, limit=1) == ["A zebra was seen once"]
 
             for memory in (first, second, third):
-                assert await recaller.forget(memory.id, erase=True)
+                assert await recaller.forget(memory.id)
             assert httpx.get(f"{server.url}/v1/memories?workspace_id=w").json()["memories"] == []
 
 
@@ -115,7 +123,7 @@ async def test_an_empty_query_gives_the_newest_and_looks_past_the_first_page(rec
         await recaller.remember(text)
     assert await texts(recaller, "", limit=2) == ["newest", "newer"]
     assert await texts(recaller, "", user_id="alice") == ["old"]
-    assert len(await recaller.memories().collect()) == 206
+    assert len(await recaller.memories(all_users=True).collect()) == 206
 
 
 async def test_a_keyword_match_does_not_get_past_the_minimum_relevance(recaller):
@@ -174,15 +182,49 @@ async def test_forgetting_three_times_and_remembering_twice_leaves_one(recaller,
     assert ids(await recaller.memories().collect()) == [stored.id]
 
 
-@pytest.mark.parametrize("text", ["Likes tea", "Likes tea. Dislikes coffee."])
-async def test_remembering_an_archived_text_brings_it_back_once(recaller, decay, text):
-    for _ in range(5):
-        stored = await recaller.remember(text)
-        assert (await recaller.remember(text)).id == stored.id
-        assert ids(await recaller.recall("tea")) == ids(await recaller.recall("")) == [stored.id]
+@pytest.mark.parametrize("user_id", [None, "alice"])
+async def test_a_remembered_text_is_recalled_once_after_the_server_has_archived_it(
+    recaller, decay, stored_by_0_2, user_id
+):
+    old = await recaller.get(stored_by_0_2("Likes tea", user_id), user_id=user_id)
+    new = await recaller.remember("Hates rain", user_id=user_id)
+    for stored in (old, new):
         decay(stored)
-        assert await recaller.recall("tea") == await recaller.recall("") == []
-        assert (await recaller.get(stored.id)).archived
+        assert (await recaller.remember(stored.content, user_id=user_id)).id == stored.id
+        [hit] = await recaller.recall(stored.content, user_id=user_id)
+        assert (hit.id, hit.archived) == (stored.id, True)
+    assert ids(await recaller.recall("", user_id=user_id)) == [new.id, old.id]
+
+
+@pytest.mark.parametrize(
+    ("query", "found"),
+    [("кошка", 0), ("Где живёт КОШКА?", 0), ("咖啡", 1), ("猫", 2), ("चाय", 3), ("고양이", 4)],
+)
+@pytest.mark.parametrize("user_id", [None, "alice"])
+async def test_a_word_in_any_script_finds_its_text(
+    recaller, stored_by_0_2, decay, user_id, query, found
+):
+    said = ["Мою кошку зовут Мурка", "我每天早上喝咖啡", "私の猫はタマです", "मुझे चाय पसंद है"]
+    said.append("제 고양이는 나비입니다")
+    for text in said[1:]:
+        await recaller.remember(text, user_id=user_id)
+    decay(await recaller.get(stored_by_0_2(said[0], user_id), user_id=user_id))
+    await recaller.remember(f"{query} bob", user_id="bob")
+    # The default embedder puts a text with no ASCII word in one of 384 places, by chance.
+    assert said[found] in (await texts(recaller, query, user_id=user_id))[:2]
+    assert f"{query} bob" not in await texts(recaller, query, user_id=user_id)
+
+
+@pytest.mark.sqlite_only("only there does a search create its workspace")
+async def test_a_read_does_not_create_a_misspelt_workspace(recaller, raw, workspace):
+    word = uuid.uuid4().hex
+    await recaller.using(workspace="_global").remember(word)
+    for query in ("tea", "чай", ""):
+        assert await recaller.recall(query) == []
+    assert await texts(recaller, word, include_global=True) == [word]
+    assert await recaller.memories().collect() == []
+    assert not await recaller.forget("mem_1")
+    assert raw.get(f"/v1/workspaces/{workspace}").status_code == 404
 
 
 async def test_remembering_again_undoes_decay_so_far(recaller, sql):
@@ -201,9 +243,11 @@ async def test_pinning_holds_for_a_new_memory_and_one_that_is_there(recaller, ra
     assert not (await recaller.remember("Likes tea")).pinned
 
 
-async def test_archived_memories_do_not_crowd_out_a_live_one(recaller, sql, workspace):
+async def test_archived_memories_do_not_crowd_out_a_live_one(
+    recaller, stored_plainly, sql, workspace
+):
     for number in range(12):
-        await recaller.remember(f"green tea {number}")
+        stored_plainly(f"green tea {number}")
     sql("UPDATE memories SET status = 'archived' WHERE workspace_id = ?", workspace)
     await recaller.remember("now prefers black tea to anything else")
     assert await texts(recaller, "green tea", limit=1) == ["now prefers black tea to anything else"]
@@ -262,7 +306,7 @@ async def test_another_workspace_or_user_can_neither_get_nor_change_a_memory(rec
         assert not await other.forget(stored.id, erase=True)
         with pytest.raises(NotFoundError):
             await other.update(stored.id, "Theirs")
-    assert (await recaller.get(stored.id)).content == "Mine"
+    assert (await recaller.get(stored.id, user_id="alice")).content == "Mine"
 
 
 @pytest.mark.parametrize("page_size", [1, 3, 200])
@@ -273,15 +317,16 @@ async def test_memories_lists_the_archived_ones_in_their_places(recaller, decay,
     ][::-1]
     for position in (0, 3, 4, 8):
         decay(stored[position])
-    listed = await recaller.memories(page_size=page_size).collect()
+    used = "SELECT sum(access_count) FROM memories WHERE workspace_id = ? AND status = 'active'"
+    uses = sql(used, stored[0].workspace_id)
+    listed = await recaller.memories(page_size=page_size, all_users=True).collect()
     assert ids(listed) == ids(stored)
     assert [at for at, hit in enumerate(listed) if hit.archived] == [0, 3, 4, 8]
     assert {hit.score for hit in listed} == {None}
     hers = recaller.memories(user_id="alice", tags=["A"], page_size=page_size)
     assert ids(await hers.collect()) == ids(stored[1::2])
-    assert len(await recaller.memories(include_archived=False).collect()) == 5
-    used = "SELECT sum(access_count) FROM memories WHERE workspace_id = ? AND status = 'active'"
-    assert sql(used, listed[0].workspace_id) == [(0,)]
+    assert len(await recaller.memories(include_archived=False, all_users=True).collect()) == 5
+    assert sql(used, listed[0].workspace_id) == uses
 
 
 async def test_memories_lists_more_archived_ones_than_a_search_gives(recaller, multiply):
@@ -309,18 +354,24 @@ async def test_a_shared_memory_is_found_behind_many_users_better_matches(recalle
 
 
 async def test_a_server_before_0_2_is_searched_in_the_right_workspace_and_not_written_to(
-    make, recaller, raw, workspace
+    make, recaller, transport, workspace
 ):
+    async def send(request):
+        if request.path.endswith("/revisions"):
+            return reply(404, {"detail": "Not Found"})
+        response = await transport.send(request)
+        if request.method == "GET":
+            return response
+        assert json.loads(request.body)["workspace_id"] == workspace
+        found = json.loads(response.body)
+        for name in ("match_signals", "etag", "revision", "logical_key", "deleted_at"):
+            del found["memories"][0][name]
+        return reply(200, found)
+
     await recaller.remember("Likes tea")
-    found = raw.post("/v1/memories/recall", json={"query": "tea"}).json()
-    for name in ("match_signals", "etag", "revision", "logical_key", "deleted_at"):
-        del found["memories"][0][name]
-    old = Scripted(reply(200, found), reply(404, {"detail": "Not Found"}))
-    assert await texts(make(Recaller, old), "tea") == ["Likes tea"]
-    assert json.loads(old.requests[0].body)["workspace_id"] == workspace
+    assert await texts(make(Recaller, Via(send)), "tea") == ["Likes tea"]
     with pytest.raises(UnknownRouteError, match=r"0\.2 or later"):
-        await make(Recaller, old).remember("tea")
-    assert [request.method for request in old.requests[1:]] == ["GET"]
+        await make(Recaller, Via(send)).remember("tea")
 
 
 @pytest.mark.parametrize(
@@ -328,11 +379,12 @@ async def test_a_server_before_0_2_is_searched_in_the_right_workspace_and_not_wr
 )
 async def test_remembering_an_updated_text_gives_the_updated_memory(recaller, options):
     stored = await recaller.remember("Alice likes tea", **options)
-    await recaller.recall("tea")
+    user = {"user_id": stored.user_id}
+    await recaller.recall("tea", **user)
     for text in ("Alice likes Kenyan coffee. Not tea.", "Alice likes tea") * 2:
-        assert (await recaller.update(stored.id, text)).content == text
+        assert (await recaller.update(stored.id, text, **user)).content == text
         assert (await recaller.remember(text, **options)).id == stored.id
-        assert await texts(recaller, "") == [text]
+        assert await texts(recaller, "", **user) == [text]
 
 
 async def test_a_long_query_sends_its_later_words_once_and_finds_its_text(make, transport):

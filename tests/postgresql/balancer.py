@@ -9,16 +9,13 @@ import anyio.from_thread
 
 # Only these routes are kept in PostgreSQL. The rest is in the first replica's SQLite.
 _SHARED_ROUTE = re.compile(rb"\w+ /v1/(threads|workspaces(/[^/? ]+)?[? ])")
-_AUTHORITY_HEADER = re.compile(rb"(?i)\r\nx-aether-[^\r]*")
 _SUBJECT_HEADER = re.compile(rb"(?i)\r\nx-aether-subject-id:([^\r]*)")
 _CONTENT_LENGTH = re.compile(rb"(?i)\r\ncontent-length: *(\d+)")
 
 
 class Balancer:
-    """With `users=False` it drops each request's authority, as a server with no users does."""
-
-    def __init__(self, ports, *, users):
-        self._ports, self._users, self._chance = ports, users, random.Random(0)
+    def __init__(self, ports):
+        self._ports, self._chance = ports, random.Random(0)
 
     @contextlib.contextmanager
     def serving(self):
@@ -53,9 +50,8 @@ class Balancer:
                 relay = asyncio.create_task(_relay(replies, client))
 
     def _forwarded(self, head):
-        if self._users:  # The rate limit counts by this header.
-            return _SUBJECT_HEADER.sub(rb"\g<0>\r\nx-aether-user-id:\1", head)
-        return _AUTHORITY_HEADER.sub(b"", head)
+        # The rate limit counts by this header.
+        return _SUBJECT_HEADER.sub(rb"\g<0>\r\nx-aether-user-id:\1", head)
 
     async def _connect(self, head):
         is_shared = _SHARED_ROUTE.match(head)

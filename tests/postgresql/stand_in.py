@@ -24,11 +24,9 @@ HERE = Path(__file__).parent
 @attrs.define
 class StandIn:
     url: str
-    """Spreads requests over both replicas, and ignores their authority."""
-    users_url: str
-    """The same, but a request's authority is its user."""
+    """Spreads requests over both replicas, and takes a request's authority for its user."""
     replicas: list
-    """The two servers. Their own URLs honour authority."""
+    """The two servers."""
     _folder: Path
     _database_url: str = attrs.field(repr=False)
     _python: str | None
@@ -37,9 +35,6 @@ class StandIn:
     def database(self):
         """The SQLite file that holds the memories and resources."""
         return self._folder / "0" / "memorylayer.db"
-
-    def with_users(self):
-        return attrs.evolve(self, url=self.users_url)
 
     def sql(self, statements):
         return run_sql(self._database_url, statements)
@@ -110,9 +105,8 @@ def running_stand_in(python=SERVER_PYTHON):
         with ThreadPoolExecutor() as threads:
             list(threads.map(lambda replica: replica.__enter__(), replicas))
         ports = [_port(replica) for replica in replicas]
-        url = stack.enter_context(Balancer(ports, users=False).serving())
-        users_url = stack.enter_context(Balancer(ports, users=True).serving())
-        yield StandIn(url, users_url, replicas, folder, database_url, python)
+        url = stack.enter_context(Balancer(ports).serving())
+        yield StandIn(url, replicas, folder, database_url, python)
 
 
 def _announce_plugin(folder):

@@ -68,9 +68,9 @@ def test_requests_are_spread_over_two_replicas_of_which_one_can_be_skewed(postgr
     assert {round((datetime.now(UTC) - time) / timedelta(hours=1)) for time in times} == {0, 1}
 
 
-def test_only_the_users_url_heeds_authority(postgresql, workspace):
-    headers = acting_for("alice")
-    for url, user in [(postgresql.url, None), (postgresql.users_url, "alice")]:
+def test_an_authority_is_the_user(postgresql, workspace):
+    url = postgresql.url
+    for headers, user in [({}, None), (acting_for("alice"), "alice")]:
         with httpx.Client(base_url=url, params={"workspace_id": workspace}, headers=headers) as own:
             append_raw(own, "t", *rows("a"))
             thread = get(own, "/v1/threads/t")["thread"]
@@ -227,7 +227,7 @@ def test_the_rate_limit_counts_both_replicas_and_always_names_a_whole_minute(pos
 
 
 def test_the_rate_limit_is_each_users_own(postgresql):
-    with postgresql.rate_limited(1), httpx.Client(base_url=postgresql.users_url) as client:
+    with postgresql.rate_limited(1), httpx.Client(base_url=postgresql.url) as client:
         users = ("alice", "bob", "alice")
         replies = [client.get("/v1/threads", headers=acting_for(user)) for user in users]
     assert [reply.status_code for reply in replies] == [200, 200, 429]

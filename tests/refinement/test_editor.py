@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import attrs
 import pytest
 
@@ -8,8 +11,8 @@ from memorylayer_client import (
     RefinementResourceEditor,
 )
 from memorylayer_client._resources.refinement.kinds import KINDS
-from tests.samples import change, creation
-from tests.support import Scripted, get
+from tests.samples import change, content, creation
+from tests.support import Scripted, Via, get
 
 pytestmark = pytest.mark.anyio
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -110,3 +113,54 @@ async def test_the_id_of_a_create_serves_one_later_edit(editor, kind):
     await editor.apply("delete", change("delete", replaced))
     again = await editor.apply("job", change("replace", created))
     assert again == attrs.evolve(replaced, replayed=True)
+
+
+@each_kind
+async def test_get_gives_the_latest_revision_even_a_deleted_one(editor, kind):
+    await editor.apply("other", creation(kind, "other"))
+    assert await editor.get(kind, "thing") is None
+    step = await editor.apply("create", creation(kind))
+    for action in ("replace", "delete", "restore"):
+        assert await editor.get(kind, "thing") == step.after
+        step = await editor.apply(action, change(action, step))
+
+
+@pytest.mark.parametrize(("kind", "key"), [("tool", "thing"), ("skill", "my key"), ("skill", None)])
+async def test_a_bad_get_is_refused_before_any_request(make, kind, key):
+    with pytest.raises(ValueError, match=r"kind|key"):
+        await make(RefinementResourceEditor, Scripted()).get(kind, key)
+
+
+@pytest.mark.both_editions
+@pytest.mark.parametrize("kind", ["skill", "prompt_note"])
+@pytest.mark.parametrize("made_by", ["the script", "another client"])
+async def test_the_docs_script_publishes_again_and_again_and_meets_no_conflict(
+    make, transport, raw, kind, made_by
+):
+    async def send(request):
+        response = await transport.send(request)
+        assert response.status != 409, "that is when SQLite rolls back"
+        return response
+
+    async def publish(text):
+        await names["publish"](editor, kind, "thing", content(kind, text))
+        found = await editor.get(kind, "thing")
+        assert (found.deleted, found.content["enabled"]) == (False, True)
+        assert text in found.content.values()
+        return f"{KINDS[kind].route}/{found.resource_id}", {"if-match": found.etag}
+
+    page, names = (Path(__file__).parents[2] / "docs" / "refinements.md").read_text(), {}
+    exec(re.search(r"## Publishing.*?```python\n(.*?)\n\n\nawait", page, re.S)[1], names)
+    editor = make(RefinementResourceEditor, Via(send))
+    if made_by == "another client":
+        body = content(kind) | {KINDS[kind].key_field: "thing"}
+        headers = {"idempotency-key": "theirs", "if-none-match": "*"}
+        raw.post(KINDS[kind].route, json=body, headers=headers).raise_for_status()
+    for text in ("one", "one", "two", "one"):
+        path, headers = await publish(text)
+    disabled = content(kind) | {"enabled": False}
+    raw.put(path, json=disabled, headers=headers | {"idempotency-key": "off"}).raise_for_status()
+    for number in "12":
+        path, headers = await publish("one")
+        raw.delete(path, headers=headers | {"idempotency-key": number}).raise_for_status()
+    assert (await publish("three"))[0] == path

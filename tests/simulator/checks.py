@@ -7,6 +7,8 @@ from collections import Counter
 from datetime import datetime
 from itertools import chain, combinations, pairwise
 
+from tests.support import text_of
+
 SAVES = ("save", "append", "save_update", "exclusive", "replace")
 UPDATES = ("update", "save_update", "replace")
 DELIBERATE = ("append", "replace")  # They store a removed message anew.
@@ -51,7 +53,7 @@ def lacks_a_hidden_row(schedule, user, window, expected):
     rows = [row.json for row in schedule.network.model.rows_of((user, "t"))]
     lacking = {message.text for message in expected if message not in window}
     return any(
-        row["content"][0]["text"] in lacking
+        text_of(row) in lacking
         and uses[row["message_index"]] > 1
         and lower["message_index"] < row["message_index"]
         and lower["created_at"] > row["created_at"]
@@ -100,19 +102,27 @@ async def one_row_each(schedule, user, final):
     ):
         await tidy(schedule, user)
     rows = [row.json for row in schedule.network.model.rows_of((user, "t"))]
-    stored = Counter(row["content"][0]["text"] for row in rows)
+    stored = Counter(text_of(row) for row in rows)
     marks = [row["metadata"]["scitrera"]["memorylayer_client_mark"] for row in rows]
     is_the_only_clear = sum("cleared" in mark for mark in marks) == 1
+    tombstones = [row for row, mark in zip(rows, marks, strict=True) if "tombstone" in mark]
     has_raced = any(
-        sum(row["metadata"]["scitrera"]["memorylayer_client_mark"]["seen"][1:])
-        != row["message_index"]
-        for row in rows
+        sum(mark["seen"][1:]) != row["message_index"] or not has_seen(mark, tombstones)
+        for row, mark in zip(rows, marks, strict=True)
         if final and row["metadata"]["scitrera"]["message_id"] == final[-1].id
     )
     if not final or has_raced or is_the_only_clear:
         del stored[None]  # Tombstones, which no message can take over yet.
     is_wrong = stored != Counter(message.text for message in final)
     return [f"the rows of {user} are {stored}, for {ids(final)}"] if is_wrong else []
+
+
+def has_seen(mark, rows):
+    time, count = datetime.fromisoformat(mark["seen"][0]), mark["seen"][1]
+    return all(
+        datetime.fromisoformat(row["created_at"]) <= time and row["message_index"] < count
+        for row in rows
+    )
 
 
 class History:
@@ -197,7 +207,24 @@ class History:
                 call.ended if is_over else self.last_effect(call)
             ):
                 return True
-        return False
+        return self.met_a_late_delete(name, since)
+
+    def met_a_late_delete(self, name, since):
+        """A row's DELETE that was given up on hit the same id in a thread that was begun again.
+
+        Nothing of the old thread is left to tell another Store that the id is spent.
+        """
+        late = [e for e in chain(*self.writes.values()) if e.doubtful and e.ended > since]
+        late = [e for e in late if (e.request.method, e.reply.status) == ("DELETE", 204)]
+        deletes = [call.started for call in self.calls if call.kind == "delete"]
+        return any(
+            one.request.path.endswith(row["id"]) and min(deletes) < append.began < one.ended
+            for one in (late if deletes else ())
+            for append in chain(*self.writes.values())
+            if append.sender != one.sender
+            for row in json.loads(append.request.body or "{}").get("messages", ())
+            if row["metadata"]["scitrera"]["message_id"] == name
+        )
 
     def undisturbed(self, name):
         return not self.may_be_gone(name, -1)

@@ -42,7 +42,9 @@ class Tab:
                 self.apply(await anext(events))
             if self.habit == "slow" and not self.followers.ending:
                 await trio.sleep(self.chance.uniform(0, 0.03))
-            if self.habit == "resuming" and self.chance.random() < 0.4:
+            # Each resume repeats the updates that raced, so it needs some longer lives to finish.
+            odds = 0.1 if self.followers.ending else 0.4
+            if self.habit == "resuming" and self.chance.random() < odds:
                 return
 
     def apply(self, event):

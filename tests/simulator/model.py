@@ -76,6 +76,10 @@ class Model:
         """Return the handler's name, the thread's key, and the row's id if there is one."""
         _, _, _, *rest = map(unquote, request.path.split("/"))
         key = request.authority and request.authority.subject_id, rest[0] if rest else None
+        if request.path.startswith("/v1/threads/user/"):
+            return "own_threads", key, None
+        if request.path.startswith("/v1/memories"):
+            return "memories", key, request.method
         name = {
             ("GET", 0): "list_threads",
             ("GET", 1): "get_thread",
@@ -128,6 +132,17 @@ class Model:
         yield
         return (200, {"thread": self.threads[key]}) if key in self.threads else _missing(key)
 
+    def own_threads(self, key, *_):
+        yield
+        if key[0] is None:
+            return 401, {"detail": "user-owned chat threads require an authenticated user identity"}
+        return 200, {"threads": [], "total_count": 0}
+
+    def memories(self, *_):
+        """The model has no memories and no LLM, so its callers may use neither."""
+        yield
+        return 403, {"detail": "Forbidden"}
+
     def list_threads(self, key, _row_id, query, _body):
         yield
         threads = [one for (user, _), one in self.threads.items() if key[0] in (None, user)]
@@ -154,6 +169,7 @@ class Model:
             "workspace_id": workspace,
             "metadata": {},
             "message_count": 0,
+            "last_decomposed_index": 0,
             "created_at": now,
             "updated_at": now,
             "row_id": next(self.numbers),

@@ -43,6 +43,8 @@ class Network:
 
     async def send(self, request, sender):
         await trio.lowlevel.checkpoint_if_cancelled()
+        if self.model.route(request)[0] == "own_threads":  # It is asked once, and changes nothing.
+            return finish(self.model.serve(request))
         faults = [name for name in ("drop", "unanswered", "late", "500") if self._happens(name)]
         fault = faults[0] if faults else ""
         exchange = Exchange(request, sender, self.calls.get(trio.lowlevel.current_task()))

@@ -17,6 +17,7 @@ from tests.simulator import checks
 from tests.simulator.followers import Followers
 from tests.simulator.model import EPOCH
 from tests.simulator.network import Network
+from tests.support import text_of
 
 GROWING = {"save": 10, "append": 3, "load": 3, "restart": 1, "json": 1.5}
 REMOVING = {"remove": 2, "clear": 0.6, "delete": 0.6, "append_again": 0.4}
@@ -306,7 +307,7 @@ def _short(word):
     data = json.loads(word or "{}")
     rows = [
         f"{row.get('message_index', '')}:{row.get('created_at', '')[17:-1]}:{row['id'][:9]}:"
-        + (row["content"][0].get("text") or "tombstone")
+        + (text_of(row) or "tombstone")
         + _short_mark(row["metadata"]["scitrera"].get("memorylayer_client_mark", {}))
         for row in data.get("messages", ())
     ]

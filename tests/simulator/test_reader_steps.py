@@ -226,3 +226,13 @@ async def test_a_copy_that_is_a_page_behind_is_kept(thread):
     thread.add(90, batch=3)
     assert names(await thread.reader.catch_up(copy))[:30] == ids(numbered(30, "n"))
     assert thread.requests <= 3
+
+
+async def test_an_update_in_a_batch_of_large_rows_reads_one_of_them(thread):
+    thread.add(20)
+    thread.add(5, batch=5, text="large" * 4000)
+    thread.add(40)
+    copy = await thread.read(60)
+    await thread.other.update_message("t", ChatMessage.user("new", id="m21"))
+    assert names(await thread.reader.catch_up(copy)) == names(copy)
+    assert thread.meter.bytes < 30_000

@@ -9,10 +9,15 @@ import trio.testing
 
 from memorylayer_client import ChatMessage, Request, Retry, StaleHistoryError, Store, TransportError
 from memorylayer_client._transcript.rows.row import row_id
+from memorylayer_client._transcript.write import loop
+from memorylayer_client._transcript.write.plan import next_step
 from tests.simulator.network import DirectTransport, finish
 from tests.support import Killed, foreign_row, ids, is_append, numbered, reply
 
 pytestmark = pytest.mark.anyio
+
+# With no text open to the server's LLM, every request is about the thread's rows.
+ONLY_ROWS = {"workspace": "w", "extract_memories": False}
 
 
 @pytest.fixture
@@ -25,14 +30,14 @@ class Wire:
 
     def __init__(self):
         self.server = DirectTransport(pace=5)
-        self.model, self.other = self.server.model, Store(self.server, workspace="w")
+        self.model, self.other = self.server.model, Store(self.server, **ONLY_ROWS)
         self.start()
 
     def start(self, **before):
         self.requests, self.before = [], before
 
     def store(self, **options):
-        return Store(self, workspace="w", **options)
+        return Store(self, **ONLY_ROWS, **options)
 
     async def send(self, request):
         self.requests.append(request)
@@ -228,9 +233,14 @@ async def test_a_remover_that_lost_its_reply_to_a_rival_reports_nothing(wire):
     assert await wire.store().remove_messages("t", ["m2"]) == []
 
 
-async def test_the_rows_that_a_refused_batch_left_are_reported_as_added(wire):
-    async def take_the_last(_):
+@pytest.mark.parametrize("overtakers", [[], ["x2", "x3", "x4"]])
+async def test_the_rows_that_a_refused_batch_left_are_reported_as_added(wire, overtakers):
+    async def take_the_last(request):
         finish(wire.appending(["m3"]))
+        refusal = wire.server.answer(request)
+        for name in overtakers:
+            finish(wire.appending([name]))
+        return refusal
 
     store = wire.store()
     await store.save_history("t", numbered(1, "x"))
@@ -270,16 +280,23 @@ async def test_a_row_that_is_listed_far_from_the_end_is_not_sent_again(wire):
     assert sum(map(is_append, wire.requests)) == 1
 
 
-async def test_a_clear_of_a_very_long_thread_reads_each_row_about_once(wire):
+async def test_a_clear_of_a_very_long_thread_goes_over_each_row_about_once(wire, monkeypatch):
     async def die(_):
         raise Killed
 
-    for start in range(0, 4500, 100):
+    def counted(now):
+        planned_on.append(len(now.copy.rows))
+        return next_step(now)
+
+    planned_on = []
+    monkeypatch.setattr(loop, "next_step", counted)
+    for start in range(0, 9000, 100):
         finish(wire.appending([f"m{start + n}" for n in range(100)]))
     wire.start(DELETE_1=die)
     with pytest.raises(Killed):
         await wire.store().delete_history("t")
-    assert len(wire.requests) < 16 and ids(await wire.other.load_history("t")) == []
+    assert len(wire.requests) < 22 and ids(await wire.other.load_history("t")) == []
+    assert sum(planned_on) < 4 * 9000, planned_on
 
 
 def undoing(wire):
@@ -458,3 +475,85 @@ async def test_a_thread_that_a_stale_append_made_is_deleted_once(wire):
     wire.start()
     await store.append_messages("t", numbered(1, "x"))
     assert sum(request.method == "DELETE" for request in wire.requests) == 1
+
+
+async def test_a_remover_whose_rival_is_rolled_back_reports_the_message(wire):
+    async def overtake(request):
+        body = json.loads(request.body)
+        body["messages"][0]["id"] = "mlr2_" + "0" * 32
+        rival = wire.model.serve(attrs.evolve(request, body=json.dumps(body).encode()))
+        while len(wire.rows) == 2:
+            next(rival)
+        raise TransportError("lost")
+
+    async def roll_back(_):
+        wire.model.roll_back()
+
+    await wire.other.save_history("t", numbered(2))
+    wire.start(POST_1=overtake, DELETE_1=roll_back)
+    assert await wire.store().remove_messages("t", ["m2"]) == ["m2"]
+    assert wire.stored == ["m1"]
+
+
+async def test_a_message_that_was_dead_on_arrival_and_stored_by_another_is_not_reported(wire):
+    async def begin_again(request):
+        answer = wire.server.answer(request)
+        await wire.other.append_messages("t", numbered(1, "x"))
+        return answer
+
+    store = wire.store()
+    await store.append_messages("t", numbered(1))
+    await wire.other.delete_thread("t")
+    wire.start(DELETE_1=begin_again)
+    assert (await store.append_messages("t", numbered(1, "x"))).appended == ()
+    assert wire.stored == ["x1"]
+
+
+async def test_a_list_as_it_was_loaded_is_not_compared_again(wire, monkeypatch):
+    def counted(now):
+        compared.extend(now.messages)
+        return next_step(now)
+
+    await wire.other.save_history("t", numbered(50))
+    store, compared = wire.store(), []
+    history = await store.load_history("t", window=40)
+    monkeypatch.setattr(loop, "next_step", counted)
+    await store.save_history("t", history + numbered(1, "n"))
+    assert set(ids(compared)) == {"n1"}
+
+
+async def test_a_loaded_message_that_was_changed_in_place_is_noticed(wire):
+    await wire.other.save_history("t", numbered(3))
+    store = wire.store()
+    history = await store.load_history("t")
+    history[1].meta["rating"] = 5
+    with pytest.raises(ValueError, match="you have changed message 'm2'"):
+        await store.save_history("t", history + numbered(1, "n"))
+
+
+async def test_a_torn_winner_is_mended_though_others_have_gone_on(wire):
+    history = numbered(3)
+    await wire.other.save_history("t", history[:1])
+    await wire.other.save_history("t", history, exclusive=True)
+    await wire.other.append_messages("t", numbered(1, "x"))
+    wire.model._delete(next(r for r in wire.model.rows.values() if r.json["message_index"] == 1))
+    await wire.store().save_history("t", history, exclusive=True)
+    assert ids(await wire.other.load_history("t")) == ["m1", "m2", "m3", "x1"]
+
+
+async def test_a_clear_is_done_once_its_first_attempt_has_landed(wire):
+    async def delay(request):
+        late.append(request)
+        await wire.other.append_messages("t", numbered(1, "x"))
+        raise TransportError("timed out")
+
+    async def lose(_):
+        wire.server.answer(*late)
+        await wire.other.append_messages("t", numbered(1, "y"))
+        raise TransportError("lost")
+
+    late = []
+    await wire.other.save_history("t", numbered(1))
+    wire.start(POST_1=delay, POST_2=lose)
+    await wire.store().delete_history("t")
+    assert ids(await wire.other.load_history("t")) == ["y1"]

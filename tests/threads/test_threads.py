@@ -256,11 +256,12 @@ async def test_a_store_forgets_what_a_deleted_workspace_held(store):
 async def test_a_record_of_another_user_than_the_authoritys_is_an_error(transport, new_store):
     async def send(request):
         response = await transport.send(request)
-        body = response.body.replace(b'"user_id":null', b'"user_id":"worker"')
+        body = response.body.replace(b'"user_id":"alice"', b'"user_id":"worker"')
         return attrs.evolve(response, body=body)
 
-    await new_store().save_history("t", numbered(1))
-    store = new_store(Via(send), authority=Authority(grant_id="g", subject_id="alice"))
+    alice = Authority(grant_id="g", subject_id="alice")
+    await new_store(authority=alice).save_history("t", numbered(1))
+    store = new_store(Via(send), authority=alice)
     for call in (store.get_thread("t"), store.refresh(), store.touch_thread("t"), store.ping()):
         with pytest.raises(TransportError, match="another user than the authority's"):
             await call

@@ -22,6 +22,7 @@ from tests.support import (
     foreign_row,
     gather,
     ids,
+    is_about_rows,
     is_append,
     is_write,
     numbered,
@@ -192,7 +193,9 @@ async def test_a_killed_replacement_shows_the_old_or_the_new_to_every_reader(
         thread = f"t{after}"
         await new_store().save_history(thread, old)
         with pytest.raises(Killed):
-            await new_store(dying(transport, after)).replace_messages(thread, ["m2", "m3"], new)
+            await new_store(dying(transport, after, is_about_rows)).replace_messages(
+                thread, ["m2", "m3"], new
+            )
         assert await seen(thread) == (old if after == 1 else old[:1] + new)
         if finished_by == "a repeat" or after == 1:
             await new_store().replace_messages(thread, ["m2", "m3"], new)
@@ -208,7 +211,7 @@ async def test_old_messages_stay_until_the_last_batch_of_new_ones(
     await store.save_history("t", numbered(2))
     new = numbered(3, "n", text="x" * 100_000)
     with pytest.raises(Killed):
-        await new_store(dying(transport, 3)).replace_messages("t", ["m2"], new)
+        await new_store(dying(transport, 3, is_about_rows)).replace_messages("t", ["m2"], new)
     assert ids(await store.load_history("t")) == ["m1", "m2", "n1", "n2"]
     new = new if finished_by == "a repeat" else numbered(1, "o")
     await new_store().replace_messages("t", ["m2"], new)

@@ -23,6 +23,7 @@ from tests.support import (
     append_raw,
     foreign_row,
     ids,
+    is_about_rows,
     is_append,
     numbered,
     reply,
@@ -35,7 +36,7 @@ pytestmark = pytest.mark.anyio
 
 
 class Wire:
-    """Records requests. `faults` says what happens to some, such as "append 2"."""
+    """Records the requests about rows. `faults` says what happens to some, such as "append 2"."""
 
     def __init__(self, transport):
         self.transport = transport
@@ -45,6 +46,8 @@ class Wire:
         self.seen, self.numbers, self.faults = [], Counter(), faults
 
     async def send(self, request):
+        if not is_about_rows(request):
+            return await self.transport.send(request)
         self.seen.append(request)
         kind = "read" if request.method == "GET" else "append" if is_append(request) else "delete"
         self.numbers[kind] += 1

@@ -30,6 +30,7 @@ from tests.support import (
     foreign_row,
     gather,
     ids,
+    is_about_rows,
     is_append,
     numbered,
     stored_ids,
@@ -479,7 +480,7 @@ async def test_a_killed_update_leaves_no_summary_of_the_old_text(transport, new_
     await store.compact("t", "secret", through="m1")
     large = [ChatMessage.user("x" * 200_000, id=name) for name in ("m1", "m2")]
     with pytest.raises(Killed):
-        await new_store(dying(transport, 2)).save_history("t", large, update=True)
+        await new_store(dying(transport, 2, is_about_rows)).save_history("t", large, update=True)
     assert ids(await store.load_history("t")) == ["m1", "m2"]
 
 

@@ -19,6 +19,7 @@ from tests.support import (
     foreign_row,
     gather,
     ids,
+    is_about_rows,
     is_append,
     is_write,
     numbered,
@@ -52,7 +53,7 @@ async def test_a_warm_turn_is_an_append_and_a_read(new_store, recorder, warmed_b
         assert await store.save_history("t", prepare(history)) == SaveResult(
             (f"{turn}1", f"{turn}2")
         )
-        request, _ = recorder.requests
+        request, _ = filter(is_about_rows, recorder.requests)
         assert len(json.loads(request.body)["messages"]) == 2
 
 
@@ -63,7 +64,7 @@ async def test_a_turn_stays_warm_while_many_other_threads_are_used(new_store, re
     await gather(*[store.load_history(f"other{n}") for n in range(100)])
     recorder.requests.clear()
     await store.save_history("t", history + numbered(1, "n"))
-    assert len(recorder.requests) == 2
+    assert sum(map(is_about_rows, recorder.requests)) == 2
 
 
 async def test_a_transcript_that_is_built_anew_each_turn_stays_warm_too(new_store, recorder):
@@ -171,7 +172,7 @@ async def test_a_thread_deleted_behind_a_warm_store_is_saved_again_in_order(new_
 async def test_append_is_safe_to_repeat(new_store, recorder, raw):
     store = new_store(recorder)
     assert await store.append_messages("t", numbered(2)) == SaveResult(("m1", "m2"))
-    assert len(recorder.requests) == 3
+    assert sum(map(is_about_rows, recorder.requests)) == 3
     await store.append_messages("t", numbered(300, "filler"))
     assert await new_store().append_messages("t", numbered(3)) == SaveResult(("m3",))
     assert stored_ids(raw, "t") == ["m1", "m2", *ids(numbered(300, "filler")), "m3"]
@@ -242,7 +243,7 @@ async def test_memory_levels_off_across_ten_thousand_threads(transport, new_stor
         return replies[request.method]
 
     replies, sizes = {}, []
-    store = new_store(Via(send), verify=False)
+    store = new_store(Via(send), verify=False, extract_memories=True)
     for n in range(10_001):
         await store.save_history(f"t{n}", numbered(1))
         if n in (0, 2500, 10_000):

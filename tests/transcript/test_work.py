@@ -8,7 +8,7 @@ import pytest
 
 from memorylayer_client import ChatMessage, HttpTransport, Store
 from memorylayer_client.testing import FaultyTransport
-from tests.support import Killed, Meter, Via, ids, is_append, is_write, numbered
+from tests.support import Killed, Meter, Via, ids, is_about_rows, is_append, is_write, numbered
 
 pytestmark = [pytest.mark.anyio, pytest.mark.both_editions]
 
@@ -70,7 +70,8 @@ async def test_a_save_follows_a_cancelled_one(meter, long_thread, arrived):
 
 @pytest.mark.parametrize("change", ["remove", "update", "regenerate"])
 async def test_a_new_store_changes_the_newest_message(fresh, meter, change):
-    await fresh().append_messages("t", last := turn())
+    for _ in range(8):  # Otherwise the first read may end inside a batch of 100.
+        await fresh().append_messages("t", last := turn())
     meter.reset()
     if change == "remove":
         assert await fresh().remove_messages("t", [last[1].id]) == [last[1].id]
@@ -78,7 +79,11 @@ async def test_a_new_store_changes_the_newest_message(fresh, meter, change):
         await fresh().update_message("t", ChatMessage.assistant("Again", id=last[1].id))
     else:
         await fresh().replace_messages("t", [last[1].id], turn()[1:])
-    assert len(meter.requests) <= (6 if change == "remove" else 5) and meter.bytes < 20_000
+    rows = sum(map(is_about_rows, meter.requests))
+    assert rows <= (6 if change == "remove" else 5)
+    # Five are for text that the server's LLM could read, and four create the notices' workspace.
+    assert len(meter.requests) - rows <= (0 if change == "regenerate" else 9)
+    assert meter.bytes < 30_000
 
 
 async def test_a_store_that_knows_an_old_message_updates_it_without_reading_to_it(fresh, meter):
@@ -86,7 +91,7 @@ async def test_a_store_that_knows_an_old_message_updates_it_without_reading_to_i
     await store.load_history("t", window=None)
     meter.reset()
     await store.update_message("t", ChatMessage.user("Changed", id="m100"))
-    assert meter.bytes < 8000
+    assert meter.bytes < 20_000
 
 
 async def test_a_context_is_read_from_the_two_ends(fresh, meter):

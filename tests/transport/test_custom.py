@@ -14,7 +14,7 @@ from memorylayer_client import ProxyTransport, Request, Response, TransportError
 from memorylayer_client.keyvalue import RemoteMemory
 from memorylayer_client.otel import TracingTransport
 from memorylayer_client.testing import FaultyTransport, TransportCheckError, check_transport
-from tests.support import Scripted, Via, is_append, numbered, reply
+from tests.support import Scripted, Via, is_about_the_caller, is_append, numbered, reply
 
 pytestmark = pytest.mark.anyio
 
@@ -44,6 +44,8 @@ def test_building_and_copying_a_client_sends_nothing(kind):
 
 async def test_a_proxy_gets_authority_as_fields_and_the_query_in_the_path():
     async def call(envelope):
+        if is_about_the_caller(envelope):
+            return Response(200, {}, b'{"threads": []}')
         envelopes.append(envelope)
         return Response(404, {}, b'{"detail": "Thread t not found"}')
 
@@ -143,7 +145,7 @@ def tracing():
 async def test_each_request_is_one_client_span_with_no_content(transport, new_store, tracing):
     exporter, provider = tracing
     faulty = FaultyTransport(transport, script=["drop"], when=is_append)
-    store = new_store(TracingTransport(faulty, tracer_provider=provider))
+    store = new_store(TracingTransport(faulty, tracer_provider=provider), extract_memories=True)
     with provider.get_tracer("test").start_as_current_span("turn") as parent:
         await store.append_messages("secret-thread", numbered(1, text="secret"))
     *spans, _ = exporter.get_finished_spans()

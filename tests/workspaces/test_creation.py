@@ -103,10 +103,8 @@ async def test_a_scoped_grant_works_on_the_routes_under_workspaces(users_server,
             await make(ml.Recaller, transport, authority=ALICE, workspace="other").recall("tea")
 
 
-async def test_a_scoped_grant_creates_a_workspace_where_writes_do(
-    _sqlite_users_server, make, workspace
-):
-    async with scoped(_sqlite_users_server, workspace) as transport:
+async def test_a_scoped_grant_creates_a_workspace_where_writes_do(_sqlite_server, make, workspace):
+    async with scoped(_sqlite_server, workspace) as transport:
         meter = Meter(transport)
         await make(ml.Store, meter, authority=ALICE).ensure_workspace()
         assert (await transport.send(meter.requests[0])).status == 200

@@ -88,7 +88,7 @@ async def test_what_the_server_keeps_is_hidden_and_named_for_as_long_as_it_is_th
 
 
 async def test_threads_that_only_their_owner_can_delete_are_named(postgresql, make):
-    async with ml.HttpTransport(postgresql.users_url) as transport:
+    async with ml.HttpTransport(postgresql.url) as transport:
         nobody, alice = make(ml.Store, transport), make(ml.Store, transport, authority=ALICE)
         for store in (nobody, alice):
             await store.save_history("t", numbered(1))

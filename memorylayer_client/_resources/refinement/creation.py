@@ -10,17 +10,15 @@ import contextlib
 import attrs
 
 from ..._core.create_mark import CREATE_MARK
-from ..._core.identity import calling_user
 from ..._core.ids import digest
 from ..._core.journaled import stands_for
-from ..._core.offsets import json_pager
 from ..._core.quirks import is_spent_idempotency_key
 from ..._core.retry import is_transient
 from ..._core.revisions import MAX_PAGE, Collection, Json, Written, contend
 from ..._errors import APIError, ConflictError, InvalidRequestError, ServerError
-from ..._memory.listing import list_all
-from ..._memory.requests import require_keyed_writes, stored_user
+from ..._memory.requests import require_keyed_writes
 from ..views.claims import Claim, note_holder
+from .finding import live_with_key
 
 # Version 0.1 made the idempotency key from the resource's key, and put the operation in metadata.
 _OLD_KEY_PREFIX = "create-once-"
@@ -36,22 +34,27 @@ class Creation:
     name: str
     body: Json
     operation: str
+    owner: str | None  # Each user has their own keys.
 
     @property
     def _request(self) -> Json:
         # Go names the workspace in the body too, and a replay must be the very same request.
-        return self.body | {"workspace_id": self.collection.api.workspace}
+        request = self.body | {"workspace_id": self.collection.api.workspace}
+        # The server gives a memory to its caller, but a skill only to a user that the body names.
+        is_own_skill = self.collection.envelope == "skill" and self.owner is not None
+        return request | {"user_id": self.owner} if is_own_skill else request
 
     async def carry_out(self) -> Written:
         api, kind = self.collection.api, self.collection.envelope
         await require_keyed_writes(api)
-        # Each user has their own memory keys.
-        owner = stored_user(await calling_user(api)) if kind == "memory" else None
+        owner = self.owner
+        if kind == "skill" and owner is not None and (before := await self._as_shared_skill()):
+            return before
 
         async def settle() -> Claim | str:
             """Return the claim on a free key, or else the idempotency key that took it."""
             claim = await Claim.read(api, kind, self.name, owner)
-            if (taken_by := await self._creator(claim, owner)) is not None:
+            if (taken_by := await self._creator(claim)) is not None:
                 return taken_by
             if claim.is_held_against(self.operation):
                 return str(claim.state["operation"])
@@ -60,9 +63,9 @@ class Creation:
 
         claim = await contend(api, f"claiming {kind} {self.name!r}", settle)
         if isinstance(claim, str):
-            return await self._replay(claim, owner)
+            return await self._replay(claim)
         try:
-            written = await self._send(owner)
+            written = await self._send()
         except APIError as error:
             if not is_transient(error):
                 with contextlib.suppress(ConflictError):
@@ -71,36 +74,38 @@ class Creation:
         await note_holder(api, kind, self.name, written.resource)
         return written
 
-    async def _send(self, owner: str | None) -> Written:
+    async def _send(self) -> Written:
         try:
             return await self.collection.create(self._request, key=self.operation)
         except ConflictError as error:
             if not is_spent_idempotency_key(error):
                 raise
-        return await self.collection.create(self._request, key=self._second_key(owner))
+        return await self.collection.create(self._request, key=self._second_key)
 
-    def _second_key(self, owner: str | None) -> str:
+    @property
+    def _second_key(self) -> str:
         """The idempotency key to use when another user, or another key, has had this operation."""
-        return f"digest-{digest(self.operation, self.name, owner)}"
+        return f"digest-{digest(self.operation, self.name, self.owner)}"
 
-    async def _creator(self, claim: Claim, owner: str | None) -> str | None:
+    async def _creator(self, claim: Claim) -> str | None:
         """Return the idempotency key of the create that holds the key, or None if it is free."""
-        holder_id = claim.state.get("holder")
+        owner, holder_id = self.owner, claim.state.get("holder")
         if holder_id and await self.collection.find(holder_id):
             return await self._first_operation(holder_id)
-        alike = await self._alike(owner)
+        alike = await live_with_key(self.collection, self.name, owner)
         if holder := next((raw for raw in alike if raw["user_id"] == owner), None):
             return await self._first_operation(holder["id"])
-        return await self._old_key_in_use(alike)
+        is_own_skill = self.collection.envelope == "skill" and owner is not None  # 0.1 made none.
+        return None if is_own_skill else await self._old_key_in_use(alike)
 
-    async def _alike(self, owner: str | None) -> list[Json]:
-        """Return everyone's live resources with this key."""
-        api, route = self.collection.api, self.collection.route
-        if self.collection.envelope == "memory":
-            # The server has no filter by key.
-            return [raw async for raw in list_all(api, [owner]) if raw["logical_key"] == self.name]
-        query = {"name": self.name, "include_shadowed": True, "include_global": False}
-        return await json_pager(api, route, "skills", query, MAX_PAGE, MAX_PAGE).collect()
+    async def _as_shared_skill(self) -> Written | None:
+        """Return what this operation did through Go or 0.2, which share the skills of a user."""
+        for raw in await live_with_key(self.collection, self.name, None):
+            if raw["user_id"] is None and raw["metadata"].get("created_by") == self.owner:
+                with contextlib.suppress(ConflictError):
+                    taken_by = await self._first_operation(raw["id"])
+                    return await attrs.evolve(self, owner=None)._replay(taken_by)
+        return None
 
     async def _first_operation(self, resource_id: str) -> str:
         history = await self.collection.revisions(resource_id, page_size=MAX_PAGE).collect()
@@ -120,9 +125,9 @@ class Creation:
                 return key
         return None
 
-    async def _replay(self, taken_by: str, owner: str | None) -> Written:
+    async def _replay(self, taken_by: str) -> Written:
         """Return what this operation did before, or raise if another took the key."""
-        if any(stands_for(taken_by, key) for key in (self.operation, self._second_key(owner))):
+        if any(stands_for(taken_by, key) for key in (self.operation, self._second_key)):
             bodies = [self._request]
             if "refinement_metadata" in self.body and "metadata" not in self.body:
                 # Go takes a lone `metadata` in an edit for the memory's own.

@@ -24,6 +24,7 @@ class Kind:
     metadata_field: str = "metadata"
     replace_suffix: str = ""
     delete: tuple[str, str] = ("DELETE", "")
+    has_owner: bool = False  # Whether one can be a user's. Those kinds have claims on their keys.
 
     def body(self, edit: Edit) -> Json:
         """Return an edit's content as a request body. The server would ignore a misspelt field."""
@@ -96,6 +97,7 @@ KINDS = {
         key_field="logical_key",
         metadata_field="refinement_metadata",
         replace_suffix="/semantic",
+        has_owner=True,
         delete=("POST", "/delete"),
     ),
     "skill": Kind(
@@ -113,6 +115,7 @@ KINDS = {
         },
         key_field="name",
         replace_suffix="/manifest",
+        has_owner=True,
         delete=("POST", "/delete"),
     ),
 }

@@ -1,18 +1,29 @@
-"""The append-only log of refinements."""
+"""The append-only log of refinements.
+
+The server shows every record to every caller. One that quotes a user's own memory or skill is
+marked with that user, and this client shows it to them alone.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterable
 
+import attrs
+
 from ..._core.api import Api, Client
 from ..._core.converter import decode
+from ..._core.identity import calling_user
 from ..._core.ids import text_list
-from ..._core.paging import DEFAULT_MAX_ITEMS, Pager
+from ..._core.paging import DEFAULT_MAX_ITEMS, Page, Pager
 from ..._core.revisions import Collection, Json, idempotency_key
 from ..._errors import ConflictError
+from ..._memory.requests import stored_user
+from ..readers import reading_user
+from .kinds import KINDS
 from .models import AppendResult, Outcome, Phase, Refinement, RefinementRecord, ResourceKind, Scope
 from .rules import check_choice, portable_content, record_body
 
 _MAX_FILTER_TEXT = 200
+_OWNER = "memorylayer_client_user"
 
 
 def _records(api: Api) -> Collection:
@@ -20,7 +31,43 @@ def _records(api: Api) -> Collection:
 
 
 def _record(raw: Json) -> RefinementRecord:
-    return decode(raw, RefinementRecord, f"refinement record {raw.get('id')}")
+    record = decode(raw, RefinementRecord, f"refinement record {raw.get('id')}")
+    metadata = {name: value for name, value in record.metadata.items() if name != _OWNER}
+    return attrs.evolve(record, metadata=metadata)
+
+
+def _owner(raw: Json) -> object:
+    return (raw.get("metadata") or {}).get(_OWNER)
+
+
+async def _is_visible(api: Api, raw: Json) -> bool:
+    return _owner(raw) is None or _owner(raw) == await reading_user(api)
+
+
+async def _with_owner(api: Api, body: Json) -> Json:
+    """Return a record's body, marked with the calling user if it is about what is theirs."""
+    owned = [edit for edit in body["edits"] if KINDS[edit["resource_kind"]].has_owner]
+    if body["scope"] != "user" and not owned:
+        return body
+    if (user_id := stored_user(await calling_user(api))) is None:
+        return body
+    if body["scope"] != "user" and all([await _is_shared(api, edit) for edit in owned]):
+        return body
+    return body | {"metadata": body["metadata"] | {_OWNER: user_id}}
+
+
+async def _is_shared(api: Api, edit: Json) -> bool:
+    kind, resource_id = KINDS[edit["resource_kind"]], edit["resource_id"]
+    head = (
+        await Collection(api, kind.route, kind.envelope).find(resource_id) if resource_id else None
+    )
+    return head is not None and head["user_id"] is None
+
+
+async def private_records(api: Api, user_id: str) -> list[str]:
+    """Return the ids of the records that are marked as this user's."""
+    records = _records(api).listing(dict, lambda raw: raw["id"], {})
+    return [raw["id"] async for raw in records if _owner(raw) == user_id]
 
 
 def _any_of(name: str, values: Iterable[str], choices: object) -> str | None:
@@ -63,10 +110,10 @@ def _old_reversal(edit: Json) -> Json:
     return {"content": content or edit["content"]}
 
 
-def _earlier_forms(body: Json) -> list[Json]:
-    forms = [_each_edit(body, _portable)]
+def _earlier_forms(body: Json, sent: Json) -> list[Json]:
+    forms = [sent]
     old = _each_edit(body, _old_snapshots)
-    for form in (body, old, _each_edit(old, _old_reversal)):
+    for form in (_each_edit(body, _portable), body, old, _each_edit(old, _old_reversal)):
         if form not in forms:
             forms.append(form)
     return forms[1:]
@@ -82,11 +129,12 @@ class RefinementRecordStore(Client):
         """
         records, key = _records(self._api), idempotency_key(operation_id)
         body = record_body(refinement)
+        sent = await _with_owner(self._api, _each_edit(body, _portable))
         try:
-            written = await records.create(_each_edit(body, _portable), key=key)
+            written = await records.create(sent, key=key)
         except ConflictError as conflict:
-            # Only the very same request is replayed, and 0.1 or Go may have sent it otherwise.
-            for earlier in _earlier_forms(body):
+            # Only the very same request is replayed, and 0.1, 0.2 or Go may have sent it otherwise.
+            for earlier in _earlier_forms(body, sent):
                 with contextlib.suppress(ConflictError):
                     written = await records.create(earlier, key=key)
                     break
@@ -95,9 +143,9 @@ class RefinementRecordStore(Client):
         return AppendResult(_record(written.resource), written.replayed)
 
     async def get(self, record_id: str) -> RefinementRecord | None:
-        """Return a record, or None if this workspace has none with that id."""
+        """Return a record, or None if this workspace has none with that id for the caller."""
         raw = await _records(self._api).find(record_id)
-        return None if raw is None else _record(raw)
+        return _record(raw) if raw and await _is_visible(self._api, raw) else None
 
     def query(
         self,
@@ -124,6 +172,13 @@ class RefinementRecordStore(Client):
             "refinement_id": _text("refinement_id", refinement_id),
             "search": _text("search", search),
         }
-        return _records(self._api).listing(
-            _record, lambda record: record.id, query, page_size=page_size, max_items=max_items
-        )
+        api = self._api
+        everyones = _records(api).listing(dict, lambda raw: raw["id"], query, page_size=page_size)
+
+        async def fetch(token: str | None) -> Page[RefinementRecord]:
+            page = await everyones.page(token)
+            visible = [_record(raw) for raw in page.items if await _is_visible(api, raw)]
+            return Page(tuple(visible), page.next_token)
+
+        label = f"records of workspace {api.workspace}"
+        return Pager(fetch, key=lambda record: record.id, label=label, max_items=max_items)

@@ -3,6 +3,8 @@
 The server cannot say whether a deleted resource holds a key, and a create that finds out the hard
 way rolls back other clients' writes. An observation has an ETag and is read by its name, so it can
 serve as a lock while a key is being created, and afterwards as a pointer to the key's holder.
+
+A *lead* is such a pointer for one user's erasure: the id of something that no list will show.
 """
 
 import contextlib
@@ -74,8 +76,31 @@ async def note_holder(api: Api, kind: str, key: str, resource: Json) -> None:
 
 async def holders(api: Api) -> list[str]:
     """Return the ids of the memories and skills that hold a key, which may be deleted or erased."""
+    return [raw["metadata"]["holder"] for raw in await _all(api) if "holder" in raw["metadata"]]
+
+
+async def note_lead(api: Api, kind: str, item_id: str, user_id: str) -> bool:
+    """Record an id that the server chose, and return False if the caller may not."""
+
+    async def attempt() -> bool:
+        claim = await Claim.read(api, f"lead to {kind}", item_id, user_id)
+        if claim.record is None:
+            await claim.write(lead=item_id)
+        return claim.record is not None
+
+    return await contend(api, f"noting {kind} {item_id}", attempt)
+
+
+async def leads(api: Api, kind: str, user_id: str) -> list[str]:
+    """Return the ids of one kind that were noted for a user. Only a claim's name says whose."""
+    noted = {raw["observer_id"]: raw["metadata"].get("lead") for raw in await _all(api)}
+    return [
+        lead for name, lead in noted.items() if name == digest(f"lead to {kind}", lead, user_id)
+    ]
+
+
+async def _all(api: Api) -> list[Json]:
     try:
-        records = await observations(api, VIEW_ID).heads(None)
+        return await observations(api, VIEW_ID).heads(None)
     except NotFoundError:
         return []
-    return [raw["metadata"]["holder"] for raw in records if "holder" in raw["metadata"]]

@@ -25,7 +25,7 @@ _MAX_SPENT_IDS = 1000
 
 
 class Saved(NamedTuple):
-    """The list that was saved last, and the live rows from its first message to its last.
+    """The list that was saved or loaded last, and the live rows from its first message to its last.
 
     While those rows stay, a list that begins with the same messages needs no comparing.
     """

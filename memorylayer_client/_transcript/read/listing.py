@@ -45,6 +45,21 @@ class Listed:
     exists: bool = True
 
 
+@attrs.define
+class _Pass:
+    """Places that were read in pieces, with the counts given and where the later pieces begin."""
+
+    places: _Places = attrs.Factory(list)
+    counts: set[int] = attrs.Factory(set)
+    seams: list[int] = attrs.Factory(list)
+
+    def add(self, piece: "_Pass") -> None:
+        start = len(self.places)
+        self.seams += [start + seam for seam in (0, *piece.seams) if start + seam]
+        self.places += piece.places
+        self.counts |= piece.counts
+
+
 def parse_rows(raw_rows: Any) -> list[Row]:
     if type(raw_rows) is not list:
         raise ValueError("its messages are not a list")
@@ -120,14 +135,15 @@ class Listing:
         """Read a page in pieces, until as many distinct rows were seen as places were covered.
 
         A write between two pieces, or a batch that lies in both, makes them skip and repeat rows.
-        Unless the indexes show that none is missing, two passes must agree on each place's time.
+        Unless indexes and seams show that none is missing, two passes must agree on each time.
         """
         seen: dict[RowKey, Row] = {}
         layout: object = None
         passes = fruitless = 0
         while fruitless < _MAX_FRUITLESS_PASSES:
-            places, counts = await self._pass(offset, limit, passes)
-            if len(counts) == 1 and _is_gapless(places):
+            read = await self._pass(offset, limit, passes)
+            places, counts = read.places, read.counts
+            if len(counts) == 1 and _is_gapless(places) and await self._seams_hold(offset, read):
                 return Listed(self._with_stand_ins(places), min(counts))
             previous, layout = layout, (counts, [row and row.time for row in places])
             is_steady, known = len(counts) == 1 and layout == previous, len(seen)
@@ -143,37 +159,43 @@ class Listing:
             f"thread {self._thread_id!r} keeps changing under this read, or its pages repeat"
         )
 
+    async def _seams_hold(self, offset: int, read: _Pass) -> bool:
+        """Whether no delete made a piece skip a row. Its index leaves no gap if another has it."""
+        for seam in read.seams:
+            if row := read.places[seam - 1]:
+                page = await self._try(offset + seam - 1, 1)
+                if page is None or [one.key for one in page[0]] != [row.key]:
+                    return False
+        return True
+
     async def _mirrored(self, offset: int, limit: int, number: int) -> _Places:
         """Read the same places from the other end. PostgreSQL keeps some ties from either alone."""
         other = Listing(self._api, self._thread_id, newest_first=self._order != "desc")
         total, too_many = offset + limit, PAST_THE_END
         while too_many - total > 1:  # The server does not say how many rows there are.
             guess = min(2 * total, (total + too_many) // 2)
-            total, too_many = (
-                (guess, too_many) if (await self._piece(guess - 1, 1, 0))[0] else (total, guess)
-            )
-        return (await other._pass(total - offset - limit, limit, number))[0]
+            is_there = (await self._piece(guess - 1, 1, 0)).places
+            total, too_many = (guess, too_many) if is_there else (total, guess)
+        return (await other._pass(total - offset - limit, limit, number)).places
 
-    async def _pass(self, offset: int, limit: int, number: int) -> tuple[_Places, set[int]]:
+    async def _pass(self, offset: int, limit: int, number: int) -> _Pass:
         size = min(MAX_PAGE, (limit + 1) // 2)
         # Ties come in the same order for the same request, so each pass is cut in other places.
         wanted = size - int(number * _GOLDEN_RATIO % 1 * size)
-        places: _Places = []
-        counts = set()
+        read = _Pass()
         while wanted:
-            piece, count = await self._piece(offset + len(places), wanted, number)
-            places += piece
-            counts |= count
-            wanted = min(size, limit - len(places)) if len(piece) == wanted else 0
-        return places, counts
+            piece = await self._piece(offset + len(read.places), wanted, number)
+            read.add(piece)
+            wanted = min(size, limit - len(read.places)) if len(piece.places) == wanted else 0
+        return read
 
-    async def _piece(self, offset: int, limit: int, number: int) -> tuple[_Places, set[int]]:
+    async def _piece(self, offset: int, limit: int, number: int) -> _Pass:
         for _ in range(_FAILURES_TO_BLAME_A_ROW if limit == 1 else 1):
             if page := await self._try(offset, limit):
-                return list(page[0]), {page[1]}
+                return _Pass(list(page[0]), {page[1]})
             if limit == 1:
                 _, count = await self._api.call(self._request(PAST_THE_END, 1), _parse_page)
-        return ([None], {count}) if limit == 1 else await self._pass(offset, limit, number)
+        return _Pass([None], {count}) if limit == 1 else await self._pass(offset, limit, number)
 
     def _with_stand_ins(self, places: _Places) -> list[Row]:
         """All that is known of a row that the server fails to return is which row it follows."""

@@ -84,7 +84,7 @@ class _PageRead:
         )
         count = min(end.count, at.count) if at else end.count
         while not end.is_whole:
-            self._note(end.marked)
+            self._note(end, end.marked)
             stretch = await self.source.reader.satisfy(stretch, self._need)
             if not stretch.count == end.count == count:
                 end = await self._read_new_marks(count)
@@ -127,7 +127,7 @@ class _PageRead:
             return 0 if copy.floor <= count else copy.floor - count + SPARE_ROWS
 
         end = await self.source.read(need, expects_no_change=True)
-        self._note(end.marked)
+        self._note(end, end.marked)
         return end
 
     async def _search(self, end: Copy, need: Need) -> None:
@@ -138,13 +138,15 @@ class _PageRead:
             if len(copy.rows) > _MOST_ROWS_KEPT or copy.skipped:
                 copy = copy.without_first(max(len(copy.rows) - OVERLAP_ROWS, 0))
             copy = await self.source.reader.extend(copy, MAX_PAGE)
-            self._note(copy.marked)
+            self._note(copy, copy.marked)
             if is_current and not copy.skipped:
                 self.source.offer(copy, writes, len(copy.rows))
         self.searched = copy
 
-    def _note(self, marked: list[Row]) -> None:
-        self.marks.update((row.key, row) for row in marked)
+    def _note(self, copy: Copy, marked: list[Row]) -> None:
+        """A second copy that has a place would seem live without the row that outranks it."""
+        successors = [by for row, by in copy.transcript.dead if row.mark.place]
+        self.marks.update((row.key, row) for row in marked + successors)
 
     def _ahead(self, stretch: Copy) -> list[Row]:
         """Return the live rows that no page has given, in the walk's order."""
@@ -216,7 +218,7 @@ class _PageRead:
             cut = stretch.up_to(listed[:done], []).cut
         else:
             cut = at.cut if at and stretch.skipped else None
-        self._note([row for row in listed[:done] if not row.mark.changes_nothing])
+        self._note(stretch, [row for row in listed[:done] if not row.mark.changes_nothing])
         # A slow replica's rows lie past the cut with high indexes, and some may be dead already.
         past = [*(row.position for row in left), *(row.index for row in listed[done:])]
         to_come = max([cut.position - 1 if cut else -1, *past])

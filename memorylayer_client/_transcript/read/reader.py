@@ -178,8 +178,6 @@ class Reader:
             end = joining.continued(UNREAD, page, 0, 0, is_last=len(page.rows) < limit)
             end = end or Copy(count=page.count, fringe=page.rows)
             joined = joining.joined(end, copy)
-            if joined and len(joined.rows) == len(end.rows):
-                return end, joined
             if not (more := joining.margin_wanted(end, copy) if joined else limit):
                 return end, joined
             least = page.count - copy.count + overlap

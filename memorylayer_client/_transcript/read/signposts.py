@@ -49,6 +49,9 @@ def new_signpost(copy: Copy) -> Signpost | None:
             changes.append(target.position if target else 0)
         has_summary |= is_summary(row.message)
         is_plain &= row.is_plain
+    # Where appends have overlapped, a place comes before rows that have lower indexes than its own.
+    if first := min((row.mark.place for row in copy.rows if row.mark.place), default=None):
+        changes += [row.position for row in copy.rows if row.id and row.place > first]
     # An append that is still under way can be listed among the last rows, so a reader needs those.
     through = [row for row in copy.rows[: SPARE_ROWS + 1] if row.id][-1:]
     if not through:

@@ -35,12 +35,14 @@ def encode_row(
     *,
     origin: str | None = None,
     strict: bool = True,
+    exposed: bool = True,
 ) -> bytes:
     """Return the row for a message, or raise `ValueError` if any reader could choke on it.
 
     `origin` is the caller's workspace, for a thread that is kept outside it. Without `strict`, it
     takes the roles and choices that the spec does not list, to copy what another client stored.
-    A row with no id and no mark is for `filled_in`.
+    Unless it is `exposed`, its text goes where the spec's codecs read it, and the server's LLM does
+    not. A row with no id and no mark is for `filled_in`.
     """
     try:
         data = encode(message, strict=strict)
@@ -49,7 +51,9 @@ def encode_row(
         if strict and data["role"] not in _ROLES:
             raise ValueError(f"its role must be one of {_ROLES}")
         metadata = _metadata(data, origin, _BLANK if mark is None else _mark_json(mark, row_id))
-        blocks = list(map(_block, message.content, data["content"]))
+        blocks = [
+            _block(*pair, exposed) for pair in zip(message.content, data["content"], strict=True)
+        ]
         row = {"id": row_id, "role": data["role"], "content": blocks, "metadata": metadata}
         if hints := protect(row):
             row["metadata"][_NAMESPACE][_HINTS] = hints
@@ -83,10 +87,10 @@ def as_stored(message: ChatMessage) -> ChatMessage:
     return decode_row(raw | {"message_index": 0, "created_at": "2000-01-01"}).message or message
 
 
-def _block(part: Part, data: dict[str, Any]) -> dict[str, Any]:
+def _block(part: Part, data: dict[str, Any], exposed: bool) -> dict[str, Any]:
     block = {"type": data.pop("type")}
     if block["type"] == "text":
-        block["text"] = data.pop("text", "")
+        (block if exposed else data)["text"] = data.pop("text", "")
     if data or block["type"] != "text":
         block["data"] = data if len(part.extra) > 1 else unordered(data)
     return block
@@ -135,12 +139,17 @@ def decode_row(raw: dict[str, Any]) -> Row:
         own.setdefault("created_at", created_at)
     row = Row(own_id, index, parse_time(created_at), message_id, None)
     try:
+        row.is_exposed = raw["role"] != "system" and _has_plain_text(raw["content"])
         if _MARK in own:
             row.mark = decode_mark(own.pop(_MARK), own_id)
         row.message = _message(message_id, raw, own)
     except (ValueError, TypeError, AttributeError, LookupError) as error:
         row.problem = str(error)
     return row
+
+
+def _has_plain_text(content: Any) -> bool:
+    return type(content) is str or any(block.get("text") for block in content)
 
 
 def _namespace(raw: dict[str, Any]) -> dict[str, Any]:

@@ -53,6 +53,7 @@ class Row:
     problem: str = ""
     mark: Mark = UNMARKED
     size: int = 0  # About how many bytes it takes in a reply.
+    is_exposed: bool = False  # It has text where the server's LLM reads it.
     revision: str | None = None  # Its message's, once that has been worked out.
     # Its identity. A message that is removed and saved again has its id, but a new time.
     key: RowKey = attrs.field(init=False)

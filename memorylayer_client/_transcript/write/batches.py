@@ -7,7 +7,7 @@ import attrs
 
 from ..read.copy import BATCH_ROWS, Copy
 from ..rows.codec import encode_row, filled_in
-from ..rows.marks import Seen
+from ..rows.marks import Mark, Seen
 from .drafts import id_for
 from .situation import Situation
 from .steps import Draft
@@ -33,6 +33,7 @@ class Batcher:
 
     origin: str | None
     strict: bool
+    exposed: bool
     _row_limit: int = _MOST_ROWS_IN_ONE_PIECE
     _bodies: dict[str, bytes] = attrs.Factory(dict)
 
@@ -40,8 +41,7 @@ class Batcher:
         """Raise `ValueError` for any of the caller's messages that cannot be stored."""
         for draft in drafts:
             if not draft.is_copy and draft.message.id not in self._bodies:
-                body = encode_row(draft.message, "", None, origin=self.origin, strict=self.strict)
-                self._bodies[draft.message.id] = body
+                self._bodies[draft.message.id] = self._encoded(draft, "", None)
 
     def halve(self, rows: int) -> bool:
         """Send half that many rows at a time from now on. False says that it was one already."""
@@ -76,6 +76,13 @@ class Batcher:
         if mark.changes_nothing and not (draft.is_copy or mark.signpost):
             body = filled_in(self._bodies[draft.message.id], row_id, mark)
         else:
-            strict = self.strict and not draft.is_copy
-            body = encode_row(draft.message, row_id, mark, origin=self.origin, strict=strict)
+            body = self._encoded(draft, row_id, mark)
         return Outgoing(draft._replace(mark=mark), row_id, body)
+
+    def _encoded(self, draft: Draft, row_id: str, mark: Mark | None) -> bytes:
+        strict, exposed = self.strict and not draft.is_copy, self.exposed
+        if draft.is_copy and draft.over and draft.message.role != "system":
+            exposed &= draft.over.is_exposed  # Its writer may have kept it from the LLM.
+        return encode_row(
+            draft.message, row_id, mark, origin=self.origin, strict=strict, exposed=exposed
+        )

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from ..._core.retry import logger
+from ..._distilled.deletion import Deletion
 from ..._errors import DecodeError
 from ..._messages.copying import detached
 from ..._messages.message import ChatMessage
@@ -16,6 +17,7 @@ from ..rows.revisions import Revision, read_revision
 from ..rows.roles import keeps_its_place
 from ..rows.row import Row
 from .batches import Batcher
+from .exposure import exposes_text
 from .loop import Loop
 from .requests import Receipt
 from .result import SaveResult
@@ -42,9 +44,11 @@ def distinct(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
 class Changes:
     """One call's writes to a thread. `receipt` is that of its last append."""
 
-    def __init__(self, source: Source, origin: str | None, verify: bool) -> None:
+    def __init__(
+        self, source: Source, origin: str | None, verify: bool, extract_memories: bool | None
+    ) -> None:
         self.source, self._cached, self._home = source, source.cached, source.home
-        self._origin, self._verify = origin, verify
+        self._origin, self._verify, self._extract_memories = origin, verify, extract_memories
         self.receipt: Receipt | None = None
 
     async def save(
@@ -124,10 +128,12 @@ class Changes:
     async def _run(
         self, wanted: Wanted, first: CatchUp | None, strict: bool = True
     ) -> tuple[Done, Progress]:
-        cached = self._cached
+        cached, api = self._cached, self.source.api
+        batcher = Batcher(self._origin, strict, await exposes_text(api, self._extract_memories))
+        deletion = Deletion(api, self.source.thread_id)
         call = Progress(self._verify, CatchUp.IN_FULL if cached.is_doubtful else first)
         call.has_start = cached.start_is_as_new
-        loop = Loop(self.source, wanted, cached.end, call, Batcher(self._origin, strict))
+        loop = Loop(self.source, wanted, cached.end, call, batcher, deletion)
         try:
             done = await loop.run()
         finally:
@@ -143,6 +149,7 @@ class Changes:
                 self._note_stored(message, row)
             elif message.id in call.appended:  # Another has changed it since.
                 cached.origins.note(message, Revision.of(as_stored(message), row.place))
+        await deletion.finish(loop.copy.count)
         self._warn(done.result)
         return done, call
 
@@ -172,8 +179,23 @@ def _any_held(copy: Copy, messages: list[ChatMessage]) -> bool:
     return any(map(copy.transcript.knows, [message.id for message in messages]))
 
 
+def _as_loaded(copy: Copy, transcript: list[ChatMessage]) -> Saved | None:
+    """Return the thread's end, if the list begins with its revisions. That is as good as saved."""
+    first, thread = transcript[0], copy.transcript
+    if not (isinstance(first, ChatMessage) and first.revision and first.id in thread.live):
+        return None
+    rows = thread.rows[thread.rows.index(thread.live[first.id]) :]
+    revisions = [getattr(message, "revision", "") or "" for message in transcript[: len(rows)]]
+    if revisions != [row.revision for row in rows]:
+        return None
+    if not (keeps_its_place(first) and keeps_its_place(transcript[len(rows) - 1])):
+        return None
+    return Saved([all_that_it_says(row.message) for row in rows], rows)
+
+
 def _repeated_part(cached: CachedThread, transcript: list[ChatMessage]) -> list[object]:
-    """Return what the list that was saved last said, if this one begins with the same."""
+    """Return what the list that was saved or loaded last said, if this one begins with it."""
+    cached.saved = _as_loaded(cached.end, transcript) or cached.saved
     if not (cached.saved and is_still_saved(cached, cached.end)):
         return []
     said = cached.saved.said

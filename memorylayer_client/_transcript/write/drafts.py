@@ -77,7 +77,8 @@ def _was_damaged(now: Situation, row: Row) -> bool:
     """Whether a row that differs is this call's own. Aether can lose a piece of a large request."""
     own = now.call.acknowledged.get(row.message_id)
     is_ours = own is not None and own.key == row.key and row.message_id in now.call.appended
-    return is_ours and row.mark.version < _MAX_RESENDS
+    is_a_true_copy = now.call.copied.get(row.id) == row.message  # Of another's update.
+    return is_ours and not is_a_true_copy and row.mark.version < _MAX_RESENDS
 
 
 def _can_collide(draft: Draft) -> bool:

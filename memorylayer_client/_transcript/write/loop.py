@@ -9,6 +9,7 @@ import attrs
 
 from ..._core.quirks import APPEND_REFUSAL, is_missing_thread, is_refused_append
 from ..._core.retry import is_transient, never_ran, retrying
+from ..._distilled.deletion import Deletion
 from ..._errors import (
     MemoryLayerError,
     PayloadTooLargeError,
@@ -24,6 +25,7 @@ from ..read.source import Source
 from ..rows.row import Row
 from ..rows.sweeping import is_cleared
 from .batches import Batch, Batcher
+from .exposure import spans_of_deleted_text
 from .plan import next_step
 from .requests import Receipt, append_rows, delete_row, drop_thread
 from .situation import Situation
@@ -59,6 +61,7 @@ class Loop:
     copy: Copy
     call: Progress
     batcher: Batcher
+    deletion: Deletion
     receipt: Receipt | None = None
     _refused: Batch = attrs.Factory(list)
     _gains: set[tuple[str, object]] = attrs.Factory(set)
@@ -139,7 +142,6 @@ class Loop:
                         self.copy = await reader.satisfy(
                             self.copy, lambda copy: length - len(copy.rows)
                         )
-                    self._gains.add(("read down to", self.copy.floor))
                     if not before.is_unread:
                         return
                 case CatchUp.IF_CHANGED:
@@ -173,9 +175,7 @@ class Loop:
             sorted(self.copy.marked, key=attrgetter("time", "index")) if call.first_marks else []
         )
         for name, first in call.first_marks.items():
-            if name not in thread.retired:
-                call.first_marks[name] = None
-            elif first is None:
+            if first is None and name in thread.retired:
                 call.first_marks[name] = next((r for r in marks if name in r.mark.retires), None)
 
     def _doubt_a_copy_without_our_rows(self) -> None:
@@ -218,7 +218,7 @@ class Loop:
 
     async def _delete(self, step: Delete) -> None:
         source, call = self.source, self.call
-        call.error = step.error
+        call.error = call.error or step.error
         if undone := call.deleted.keys() & {row.key for row in step.rows}:
             call.deleted = {key: row for key, row in call.deleted.items() if key not in undone}
             raise TransportError(f"thread {source.thread_id!r}: the server undid a delete")
@@ -261,13 +261,13 @@ class Loop:
             call.mends = self.wanted.exclusive and now.only_mends
             call.preceding = self.copy.rows[:OVERLAP_ROWS]
         self.batcher.check(drafts)  # All input is checked before the first write.
+        await self.deletion.prepare(spans_of_deleted_text(now))
         for draft in drafts:
             call.confirms |= not draft.mark.changes_nothing
             call.cleared = call.cleared or draft.mark.cleared
             if draft.over and draft.is_moved:
                 call.moving.add(draft.over.key)
-        if call.refusals or call.acknowledged:
-            await self._pause_before_repeating(drafts)
+        await self._pause_before_repeating(drafts)
         drafts = drafts[: len(drafts) - step.held_back]
         for batch in self.batcher.batches(drafts, now, lambda: self.copy):
             if not await self._send(batch) or (call.owed and not await self._confirm(batch)):
@@ -276,10 +276,7 @@ class Loop:
     async def _confirm(self, batch: Batch) -> bool:
         """Read a batch back, and say whether it is all that has changed, so that the plan holds."""
         before = self.copy
-        if self.call.owed is not CatchUp.THE_END:
-            return False
         await self._read(CatchUp.THE_END)
-        self._note_what_marks_did()
         rows = (self.call.acknowledged.get(row.draft.message.id) for row in batch)
         stored = {row and row.key for row in rows}
         has_only_grown = len(self.copy.rows) == len(before.rows) + len(batch)
@@ -346,7 +343,9 @@ class Loop:
         for draft, row_id, _ in batch:
             self.call.row_ids.add(row_id)
             self.call.unanswered.setdefault(draft.message.id, draft.mark)
-            if not draft.is_copy:
+            if draft.is_copy:
+                self.call.copied[row_id] = draft.message
+            else:
                 (self.call.updated if draft.over else self.call.appended).add(draft.message.id)
 
     def _took_receipt(self, batch: Batch, receipt: Receipt) -> None:

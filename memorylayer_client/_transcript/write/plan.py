@@ -105,9 +105,8 @@ def _append(now: Situation) -> Step | None:
 def _with_a_signpost_if_due(now: Situation, planned: list[Draft]) -> Step:
     """One takes reads only if the thread passes a round count, and only of the last few rows."""
     copy, count = now.copy, now.copy.count + len(planned)
-    if count < SIGNPOST_SPACING or planned[0].is_trial:
-        return Append(planned)
-    if any(row.mark.signpost for row in copy.rows[: SIGNPOST_SPACING - len(planned)]):
+    recent = copy.rows[: SIGNPOST_SPACING - len(planned)]
+    if count < SIGNPOST_SPACING or any(row.mark.signpost for row in recent):
         return Append(planned)
     if signpost := new_signpost(copy):
         last = planned[-1]

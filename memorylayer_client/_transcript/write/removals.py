@@ -5,6 +5,7 @@ other clients see only messages, and otherwise on a tombstone.
 """
 
 from collections.abc import Collection, Iterator, Mapping
+from operator import attrgetter
 
 from ..._core.ids import digest
 from ..._messages.message import ChatMessage
@@ -92,6 +93,8 @@ def keeping_marks(now: Situation, going: Collection[Row] = ()) -> list[Draft]:
         return []
     kept = keepers(now.thread)
     for tombstone in now.thread.tombstones:
+        if survivor.over and not _stays_in_spite_of(now, survivor.over, tombstone):
+            continue
         retires = {name: one for name, one in tombstone.mark.retires.items() if name in kept}
         retires = {name: one for name, one in retires.items() if kept[name] is tombstone}
         if retires and _size(retires) + _size(survivor.mark.retires) <= MARK_BYTES:
@@ -100,12 +103,20 @@ def keeping_marks(now: Situation, going: Collection[Row] = ()) -> list[Draft]:
 
 
 def keepers(thread: Transcript, going: Collection[Row] = ()) -> dict[str, Row]:
-    """Return for each retired message the row that will keep its mark. A live one comes first."""
-    kept, leaving = {}, set(going)
-    for row in thread.tombstones + thread.rows if thread.retired else ():
-        for name, said in row.mark.retires.items() if row not in leaving else ():
+    """Return for each retired message the last row with its mark, other than those going.
+
+    A tombstone before a going row will not do: another writer may be deleting it for that row.
+    """
+    rows = thread.tombstones + thread.rows if thread.retired else []
+    kept: dict[str, Row] = {}
+    leaving = set(going)
+    for row in sorted((row for row in rows if row.mark.retires), key=attrgetter("index", "time")):
+        for name, said in row.mark.retires.items():
             if name in thread.retired and said == thread.retired[name][:2]:
-                kept[name] = row
+                if row not in leaving:
+                    kept[name] = row
+                elif name in kept and kept[name].mark.is_tombstone:
+                    del kept[name]
     return kept
 
 
@@ -133,6 +144,13 @@ def _may_be_taken_back(now: Situation, row: Row) -> bool:
         return False
     batch = (one for one in now.copy.rows[:OVERLAP_ROWS] if one.time == row.time)
     return any(one.id.startswith(("mlr2_", "mlo2_")) for one in batch)
+
+
+def _stays_in_spite_of(now: Situation, row: Row, tombstone: Row) -> bool:
+    """Whether the row's writer knows of the tombstone. If not, it may yet find its list stale."""
+    seen = row.mark.seen
+    is_ours = row.id in now.call.row_ids and row.message_id in now.call.appended
+    return is_ours or seen is None or seen.includes(tombstone.time, tombstone.index + 1)
 
 
 def _carrying(

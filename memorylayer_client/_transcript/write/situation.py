@@ -22,9 +22,11 @@ def is_still_saved(cached: CachedThread, copy: Copy) -> bool:
     """Whether nothing has happened to the rows of the list that was saved last."""
     if not cached.saved:
         return False
-    live, rows = copy.transcript.rows, cached.saved.rows
-    first = next((n for n, row in enumerate(live) if row is rows[0]), 0)
-    return live[first : first + len(rows)] == rows
+    thread, rows = copy.transcript, cached.saved.rows
+    if thread.live.get(rows[0].message_id) is not rows[0]:
+        return False
+    first = thread.rows.index(rows[0])
+    return thread.rows[first : first + len(rows)] == rows
 
 
 @attrs.define(slots=False, eq=False, repr=False)

@@ -87,6 +87,7 @@ class Progress:
     appended: set[str] = attrs.Factory(set)  # Message ids that it stored, or may have.
     updated: set[str] = attrs.Factory(set)
     row_ids: set[str] = attrs.Factory(set)
+    copied: dict[str, ChatMessage] = attrs.Factory(dict)  # What it wrote again, by row id.
     moving: set[RowKey] = attrs.Factory(set)  # Rows that a repair of the order is to rewrite.
     # By the first message of the refused batch.
     refusals: defaultdict[str, int] = attrs.Factory(lambda: defaultdict(int))

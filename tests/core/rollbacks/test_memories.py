@@ -6,6 +6,7 @@ import pytest
 import memorylayer_client as ml
 from tests.conflicts import rival
 from tests.core.rollbacks.steps import HEAD_LOST, TEARS, tears, uncommitted, undone
+from tests.memory.helpers import tables_holding
 from tests.samples import change, creation
 from tests.support import ONCE, Meter, Via, ids
 
@@ -28,6 +29,12 @@ def editor(make):
 def live(committed, workspace):
     query = "SELECT id, content FROM memories WHERE workspace_id = ? AND deleted_at IS NULL"
     return lambda: committed(query, workspace)
+
+
+@pytest.fixture
+def holding(committed):
+    """Gives the tables that hold a word, apart from the stems in the search index."""
+    return lambda word: tables_holding(committed, word) - {"memories_fts_data", "memories_fts_idx"}
 
 
 @pytest.fixture
@@ -72,10 +79,11 @@ async def test_a_torn_update_changes_the_memory_once(
     else:
         plain = raw.post("/v1/memories", json={"content": "tea", "type": "semantic"})
         stored = await recaller.get(plain.json()["memory"]["id"])
+    [(before,)] = committed(revision := "SELECT revision FROM memories WHERE id = ?", stored.id)
     with interfering(tears("memory")[tear]):
         updated = await recaller.update(stored.id, "coffee", expected_etag=stored.etag)
     assert live() == [(stored.id, "coffee")]
-    assert committed("SELECT revision FROM memories WHERE id = ?", stored.id) == [(2,)]
+    assert committed(revision, stored.id) == [(before + 1,)]
     await recaller.update(stored.id, "water", expected_etag=updated.etag)
     assert live() == [(stored.id, "water")]
 
@@ -84,32 +92,49 @@ async def test_a_torn_update_changes_the_memory_once(
 async def test_a_torn_forget_and_a_torn_restore_take_effect(recaller, interfering, live, tear):
     stored = await recaller.remember("tea")
     with interfering(tears("memory")[tear]):
-        assert await recaller.forget(stored.id)
+        assert await recaller.forget(stored.id, erase=False)
     assert live() == []
     with interfering(tears("memory")[tear]):
         await recaller.remember("tea")
     assert live() == [(stored.id, "tea")]
 
 
+# The first delete of the row is the one that a link makes fail.
+ROW, ENTRY = "DELETE FROM memories WHERE", "DELETE FROM memories_fts"
+
+
 @pytest.mark.parametrize(
-    "steps", [undone("DELETE FROM memories WHERE"), [("DELETE FROM memories_fts", "roll back")]]
+    "steps",
+    [
+        [(ROW, "roll back")],
+        [(ROW, "wait"), ("COMMIT", "roll back")],
+        [(ROW, "wait"), (ROW, "roll back")],
+        [(ROW, "wait"), *undone(ROW)],
+        [(ROW, "wait"), (ROW, "wait"), (ENTRY, "roll back")],
+        [(ROW, "wait"), (ROW, "wait"), (ENTRY, "commit"), ("COMMIT", "roll back")],
+        undone("INSERT INTO memory_associations"),
+    ],
 )
-async def test_an_erasure_that_is_rolled_back_is_repeated(recaller, interfering, committed, steps):
-    stored = await recaller.remember("tea")
-    with interfering([("DELETE FROM memory_revisions", "wait"), *steps]):
-        assert await recaller.forget(stored.id, erase=True)
-    assert not committed("SELECT 1 FROM memories WHERE id = ?", stored.id)
-    assert not committed("SELECT 1 FROM memory_revisions WHERE memory_id = ?", stored.id)
+async def test_no_rollback_keeps_the_text_of_a_forgotten_memory(
+    recaller, interfering, holding, live, workspace, steps
+):
+    stored = await recaller.remember(text := f"tea{workspace}")
+    with interfering(steps):
+        assert await recaller.forget(stored.id)
+    assert (holding(text), live()) == (set(), [])
 
 
-async def test_an_erasure_says_when_a_rollback_has_kept_the_revisions(recaller, interfering, live):
-    stored = await recaller.remember("tea")
-    with (
-        interfering([("DELETE FROM memories WHERE", "roll back")]),
-        pytest.raises(ml.MemoryLayerError, match=f"incomplete: {stored.id} .* its revisions"),
-    ):
-        await recaller.forget(stored.id, erase=True)
-    assert live() == []
+@each_tear
+@pytest.mark.parametrize("write", [1, 2])
+async def test_a_torn_remember_leaves_no_text_where_forget_cannot_reach(
+    recaller, interfering, holding, live, workspace, tear, write
+):
+    earlier = [("INSERT INTO memory_operations", "wait")] * (write - 1)
+    with interfering([*earlier, *tears("memory")[tear]]):
+        stored = await recaller.remember(text := f"tea{workspace}")
+    assert live() == [(stored.id, text)]
+    assert await recaller.forget(stored.id)
+    assert holding(text) == set()
 
 
 async def test_a_half_updated_memory_is_mended_by_the_next_update(recaller, half_updated, live):
@@ -139,7 +164,7 @@ async def test_a_memory_that_cannot_be_mended_in_place_is_stored_anew(
 async def test_a_memory_that_cannot_be_mended_in_place_can_be_forgotten(
     make, one_at_a_time, half_updated, live
 ):
-    assert await make(ml.Recaller, one_at_a_time, retry=ONCE).forget(half_updated.id)
+    assert await make(ml.Recaller, one_at_a_time, retry=ONCE).forget(half_updated.id, erase=False)
     assert live() == []
 
 
@@ -227,12 +252,12 @@ async def test_what_another_call_has_not_committed_is_no_proof(
         await check(lambda client: client.remember("tea"), ["tea"])
         [memory_id] = ids(await recaller.memories().collect())
         await check(lambda client: client.update(memory_id, "coffee"), ["coffee"])
-        await check(lambda client: client.forget(memory_id), [])
+        await check(lambda client: client.forget(memory_id, erase=False), [])
 
 
-async def test_a_new_memory_costs_one_read_more(make, transport):
+async def test_a_new_memory_costs_a_few_requests(make, transport):
     recaller = make(ml.Recaller, meter := Meter(transport))
     await recaller.remember("tea")
     meter.reset()
     await recaller.remember("coffee")
-    assert len(meter.requests) <= 2
+    assert len(meter.requests) <= 5

@@ -126,17 +126,18 @@ async def test_a_torn_erasure_leaves_no_row(
     if holds == "a named value":
         await make(RemoteMemory).set("colour", "red")
     else:
-        await (recaller := make(ml.Recaller)).forget((await recaller.remember("tea")).id)
+        recaller = make(ml.Recaller)
+        await recaller.forget((await recaller.remember("tea")).id, erase=False)
     with interfering(steps):
         await store.delete_workspace()
     assert tables_with_rows() == []
 
 
 async def test_what_outlived_the_creation_of_its_workspace_is_erased(
-    make, store, interfering, tables_with_rows
+    raw, store, interfering, tables_with_rows
 ):
     with interfering(undone("INSERT INTO workspaces")):
-        await make(ml.Recaller).remember("tea")
+        raw.post("/v1/memories", json={"content": "tea"}).raise_for_status()
     assert "workspaces" not in tables_with_rows()
     await store.delete_workspace()
     assert tables_with_rows() == []

@@ -5,6 +5,7 @@ import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
 
@@ -23,8 +24,15 @@ def answer(instructions, prompt):
 
 
 class ScriptedModel(BaseHTTPRequestHandler):
+    """`prompts` has all that it was asked. It answers only while `running` is set."""
+
+    prompts: ClassVar = []
+    running = threading.Event()
+
     def do_POST(self):
         messages = json.loads(self.rfile.read(int(self.headers["content-length"])))["messages"]
+        self.prompts.append(messages[-1]["content"])
+        self.running.wait(60)
         text = answer(messages[0]["content"], messages[-1]["content"])
         choice = {"message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
         usage = {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2}
@@ -39,8 +47,16 @@ class ScriptedModel(BaseHTTPRequestHandler):
         pass
 
 
+@pytest.fixture
+def llm():
+    ScriptedModel.prompts.clear()
+    yield ScriptedModel
+    ScriptedModel.running.set()
+
+
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
+    ScriptedModel.running.set()
     folder = tmp_path_factory.mktemp("llm-server")
     with ThreadingHTTPServer(("127.0.0.1", 0), ScriptedModel) as model:
         threading.Thread(target=model.serve_forever, daemon=True).start()
@@ -53,7 +69,7 @@ def server(tmp_path_factory):
             "PYTHONPATH": str(Path(__file__).with_name("watch")),
             "ROLLBACK_LOG": str(folder / "rollbacks"),
         }
-        with local_server(folder, users=True, env=env) as started:
+        with local_server(folder, env=env) as started:
             started.database, started.rollbacks = folder / "memorylayer.db", folder / "rollbacks"
             yield started
         model.shutdown()

@@ -1,17 +1,16 @@
 """Erasure, checked by searching every table of the server's database."""
 
-import re
-import sqlite3
 import uuid
-from pathlib import Path
 
 import pytest
 
 import memorylayer_client as ml
 from memorylayer_client._core.workspaces import companion
+from memorylayer_client._memory.erasing_all import erase_memories_of
 from memorylayer_client.keyvalue import RemoteMemory
 from tests.memory.helpers import tables_holding, texts, until
 from tests.samples import creation, refinement
+from tests.support import Via, ids, reply
 
 pytestmark = pytest.mark.anyio
 
@@ -49,17 +48,17 @@ def chat(text):
 
 @pytest.mark.parametrize("forgotten_first", [False, True])
 async def test_erasing_removes_a_memory_with_its_revisions_and_links(
-    make, forgetful, holding, count, secret, forgotten_first
+    make, forgetful, holding, count, secret, forgotten_first, stored_by_0_2
 ):
     recaller = make(ml.Recaller, forgetful)
-    await recaller.remember("The code of the front door is short")
-    stored = await recaller.remember(f"The code of the front door is {secret}")
+    stored_by_0_2("The code of the front door is short")
+    stored = await recaller.get(stored_by_0_2(f"The code of the front door is {secret}"))
     await until(lambda: count("memory_associations"))
     await recaller.update(stored.id, f"It was {secret}")
     if forgotten_first:
-        await recaller.forget(stored.id)
+        await recaller.forget(stored.id, erase=False)
     assert {"memories", "memory_revisions"} <= holding(secret)
-    assert [await recaller.forget(stored.id, erase=True) for _ in range(2)] == [True, False]
+    assert [await recaller.forget(stored.id) for _ in range(2)] == [True, False]
     assert holding(secret) == set()
     assert await texts(recaller, "") == ["The code of the front door is short"]
 
@@ -73,7 +72,7 @@ async def test_erasing_removes_the_facts_that_an_llm_split_off(
     sql(
         "UPDATE memories SET status = 'archived' WHERE content LIKE ?", f"Fact: The spare {secret}%"
     )
-    await recaller.forget(source_id)
+    await recaller.forget(source_id, erase=False)
     assert await recaller.forget(source_id, erase=True)
     assert holding(secret) == set()
 
@@ -93,66 +92,88 @@ async def test_a_memory_with_no_key_can_be_erased_unless_another_client_deleted_
         await recaller.forget(theirs, erase=True)
 
 
-async def test_a_contradicted_memory_is_blanked_and_named(recaller, holding, count, secret, sql):
-    await recaller.remember("I always drink a large cup of tea in the morning")
-    text = f"I never drink a large cup of tea in the morning {secret}"
-    stored = await recaller.remember(text, tags=[secret])
-    await until(lambda: count("memories", "abstract IS NOT NULL") == 2)
-    for _ in range(2):
-        with pytest.raises(ml.MemoryLayerError, match=f"{stored.id}.*summary remains"):
-            await recaller.forget(stored.id, erase=True)
-    assert await recaller.get(stored.id) is None
-    rest = sql("SELECT content, tags, metadata FROM memories WHERE id = ?", stored.id)
-    assert secret not in repr(rest)
-    assert holding(secret) == {"memories", "memory_revisions"}
-    assert (await recaller.remember(text, tags=[secret])).id != stored.id
-
-
-async def test_the_docs_recipe_erases_one_user_and_spares_another(
-    make, acting_for, transport, workspace, holding, count, decay, secret, server, sql
+async def test_forget_leaves_nothing_of_a_memory_or_of_its_own_work(
+    acting_for, holding, count, secret
 ):
-    for user, word in [("alice", secret), ("bob", f"b{secret[::-1]}")]:
-        store, recaller = acting_for(user, ml.Store), acting_for(user)
-        thread = await store.create_thread(word)
-        await store.save_history(thread.id, chat(f"{word} {word} lives here"))
-        child = await store.create_thread(word, parent_id=thread.id)
-        await store.archive_thread(child.id)
-        home = make(
-            ml.Store, ownership="user", authority=ml.Authority(grant_id="grant", subject_id=user)
-        )
-        await home.save_history(word, chat(word))
-        await recaller.update((await recaller.remember(story(word))).id, f"Moved: {word}")
-        decay(await recaller.remember(f"Once liked {word}"))
-        await recaller.using(workspace="_global_user").remember(f"Prefers {word}")
-    await until(lambda: count("memories", "user_id IS NULL AND abstract IS NOT NULL") == 2)
-    at_home = "SELECT abstract FROM memories WHERE content = ? AND abstract IS NOT NULL"
-    await until(lambda: sql(at_home, secret) and sql(at_home, word))
-    bobs = holding(word)
-    assert {"chat_messages", "chat_threads", "memories", "memory_revisions"} <= holding(secret)
+    alice = acting_for("alice")
+    stored = await alice.remember(story(secret), tags=[secret], metadata={"a": secret})
+    await alice.update(stored.id, f"It was {secret}")
+    assert [await alice.forget(stored.id) for _ in range(2)] == [True, False]
+    assert holding(secret) == set()
+    assert count("memories") == count("memory_revisions") == count("memory_associations") == 0
 
-    page, names = (Path(__file__).parents[3] / "docs" / "erasure.md").read_text(), {}
-    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], names)
-    refused = await names["erase_user"](
-        transport, workspace, ml.Authority(grant_id="grant", subject_id="alice")
+
+async def test_a_caller_who_may_not_delete_leaves_the_memory_whole(make, transport, recaller):
+    async def send(request):
+        is_delete = request.method == "DELETE" or request.path.endswith("/delete")
+        return reply(403, {"detail": "denied"}) if is_delete else await transport.send(request)
+
+    stored = await recaller.remember("tea")
+    with pytest.raises(ml.PermissionDeniedError):
+        await make(ml.Recaller, Via(send)).forget(stored.id)
+    assert await texts(recaller, "") == ["tea"]
+
+
+async def test_texts_that_contradict_each_other_go_from_every_table(
+    acting_for, raw, workspace, holding, count, secret
+):
+    alice, said = acting_for("alice"), [f"{how} call me on {secret}" for how in ("Always", "Never")]
+    stored = [await alice.remember(text, tags=[secret], metadata={"a": secret}) for text in said]
+    # The server makes this scan once a day.
+    raw.post(f"/v1/workspaces/{workspace}/contradictions/scan", json={}).raise_for_status()
+    assert count("contradictions")
+    assert [await alice.forget(memory.id) for memory in stored * 2] == [True, True, False, False]
+    assert holding(secret) == set()
+    assert await alice.memories().collect() == []
+    assert await erase_memories_of(alice._api, "alice") == []
+    anew = await alice.remember(said[0], tags=[secret], metadata={"a": secret})
+    assert ids(await alice.recall("call me")) == [anew.id] != [stored[0].id]
+
+
+async def test_a_summary_that_the_server_keeps_is_named_and_listed_for_as_long_as_it_stays(
+    acting_for, stored_by_0_2, raw, holding, count, secret, sql
+):
+    alice, said = acting_for("alice"), [f"{how} call me on {secret}" for how in ("Always", "Never")]
+    hidden, stuck = [stored_by_0_2(text, "alice") for text in said]
+    await until(lambda: count("memories", "abstract IS NOT NULL") == 2)
+    raw.delete(f"/v1/memories/{hidden}").raise_for_status()
+    for _ in range(2):
+        with pytest.raises(ml.MemoryLayerError, match=f"{stuck}.*summary remains"):
+            await alice.forget(stuck)
+        assert stuck in ids(await alice.memories().collect())
+        left = " ".join(await erase_memories_of(alice._api, "alice"))
+        assert hidden in left and stuck in left and secret not in left
+    assert (await alice.get(stuck), await alice.recall(""), await alice.recall(stuck)) == (
+        None,
+        [],
+        [],
     )
+    assert secret not in repr(sql("SELECT content, tags, metadata FROM memories"))
+    assert holding(secret) == {"memories", "memory_revisions"}
+    assert (await alice.remember(said[1])).id != stuck
 
-    assert (refused, holding(secret)) == ([], set())
-    assert holding(word) == bobs
-    assert len(await recaller.memories(include_shared=True).collect()) == 3
 
-    with sqlite3.connect(server.database) as live, sqlite3.connect(":memory:") as copy:
-        live.backup(copy)
-        copy.executescript(re.search(r"`(INSERT INTO .*?)`", page)[1])
-        assert secret[2:].encode() not in copy.serialize()
+async def test_erasing_a_users_memories_finds_the_archived_and_hidden_and_spares_others(
+    acting_for, recaller, decay, holding, secret
+):
+    alice = acting_for("alice")
+    await alice.remember(story(secret))
+    decay(await alice.remember(f"Once liked {secret}"))
+    await alice.forget((await alice.remember(f"Hid {secret}")).id, erase=False)
+    others = [await client.remember("tea") for client in (recaller, acting_for("bob"))]
+    assert await erase_memories_of(alice._api, "alice") == []
+    assert holding(secret) == set()
+    assert ids(await recaller.memories(all_users=True).collect()) == ids(others)[::-1]
 
 
 async def test_deleting_a_workspace_erases_it_with_its_companions(
-    make, recaller, workspace, holding, count, secret
+    make, recaller, workspace, holding, count, secret, stored_by_0_2
 ):
     await make(ml.Store).save_history("t", chat(secret)[:2])
-    await recaller.forget((await recaller.remember(f"I always say {secret} at home")).id)
+    hidden = await recaller.remember(f"I always say {secret} at home")
+    await recaller.forget(hidden.id, erase=False)
     for how_often in ("always", "never"):
-        await recaller.remember(f"I {how_often} say {secret} to the people at work")
+        stored_by_0_2(f"I {how_often} say {secret} to the people at work")
     await make(RemoteMemory).set("key", secret)
     checkpoints = make(ml.Store, workspace=companion(workspace, "checkpoints"))
     await checkpoints.save_history("t", chat(secret)[:2])

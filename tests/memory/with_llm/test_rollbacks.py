@@ -72,7 +72,7 @@ async def test_a_key_that_an_unlisted_memory_holds_is_a_conflict(
     editor, recaller, create_raw, decay, fate
 ):
     theirs = await recaller.get(create_raw("memory")["id"])
-    decay(theirs) if fate == "archived" else await recaller.forget(theirs.id)
+    decay(theirs) if fate == "archived" else await recaller.forget(theirs.id, erase=False)
     assert await try_creating(editor, "memory", "op") is None
     await recaller.forget(theirs.id, erase=True)
     assert await try_creating(editor, "memory", "op")

@@ -2,7 +2,13 @@
 
 import pytest
 
-from memorylayer_client import ChatMessage, Recaller, RefinementResourceEditor, Store
+from memorylayer_client import (
+    ChatMessage,
+    PermissionDeniedError,
+    Recaller,
+    RefinementResourceEditor,
+    Store,
+)
 from tests.memory.helpers import known_to_proxy, texts, until
 from tests.samples import change, creation
 from tests.support import ids
@@ -69,7 +75,7 @@ async def test_a_user_reaches_their_own_memories_and_the_shared_ones(user, recal
 
 async def test_a_user_can_erase_their_last_memory_after_forgetting_it(user, sql):
     stored = await user("alice").remember("Hers")
-    await user("alice").forget(stored.id)
+    await user("alice").forget(stored.id, erase=False)
     assert not await user("bob").forget(stored.id, erase=True)
     assert await user("alice").forget(stored.id, erase=True)
     assert sql("SELECT id FROM memories WHERE id = ?", stored.id) == []
@@ -81,9 +87,9 @@ async def test_many_users_can_each_remember_the_same_text_once(user):
         assert (first.id, first.user_id) == (second.id, name)
 
 
-async def test_a_distilled_memory_is_found_with_the_shared_ones(user, sql, workspace):
+async def test_a_distilled_memory_is_found_with_the_shared_ones(user, make, sql, workspace):
     said = [ChatMessage.user("My cat is called Biscuit", id=f"m{n}") for n in range(10)]
-    await user("alice", Store).save_history("chat", said)
+    await make(Store).save_history("chat", said)
     await user("bob").remember("My cat is called Pepper")
     count = "SELECT count(embedding) FROM memories WHERE workspace_id = ?"
     await until(lambda: sql(count, workspace) == [(2,)])
@@ -133,12 +139,63 @@ async def test_undoing_an_edit_brings_the_facts_back(make, recaller, split):
     assert await texts(recaller, "budget") == ["Fact: The budget was approved by the board."]
 
 
-async def test_the_server_merges_a_distilled_fact_into_another_users_memory_as_the_docs_warn(
-    acting_for, sql
+@pytest.mark.parametrize("name", ["alice", "ag::planner"])
+async def test_a_recaller_acts_for_its_own_user_and_no_other(user, recaller, name):
+    his, other = await user("bob").remember("Bob likes tea"), user(name)
+    for call in (
+        lambda: other.recall("tea", user_id="bob"),
+        lambda: other.recall("", user_id="bob"),
+        lambda: other.recall("tea", all_users=True),
+        lambda: other.memories(user_id="bob").collect(),
+        lambda: other.memories(all_users=True).collect(),
+        lambda: other.remember("Bob likes rum", user_id="bob"),
+        lambda: other.get(his.id, user_id="bob"),
+        lambda: other.update(his.id, "Bob likes rum", user_id="bob"),
+        lambda: other.forget(his.id, user_id="bob"),
+    ):
+        with pytest.raises(ValueError, match=f"acts for '{name}' and no other"):
+            await call()
+    assert (await other.get(his.id), await other.forget(his.id)) == (None, False)
+    assert await other.recall("Bob likes tea", user_id=name, include_shared=True) == []
+    assert await recaller.memories(all_users=True).collect() == [await user("bob").get(his.id)]
+
+
+async def test_with_no_user_only_what_has_no_owner_is_seen_unless_asked_for(recaller, acting_for):
+    hers, shared = await acting_for("alice").remember("green tea"), await recaller.remember("tea")
+    for query in ("green tea", ""):
+        assert ids(await recaller.recall(query)) == [shared.id]
+        assert set(ids(await recaller.recall(query, all_users=True))) == {hers.id, shared.id}
+    assert ids(await recaller.memories().collect()) == [shared.id]
+    assert await recaller.get(hers.id) is await recaller.get(hers.id, user_id="bob") is None
+    with pytest.raises(PermissionDeniedError, match="pass their user_id"):
+        await recaller.update(hers.id, "rum")
+    assert (await recaller.update(hers.id, "rum", user_id="alice")).user_id == "alice"
+    assert [await recaller.forget(hers.id, user_id=name) for name in ("bob", None)] == [False, True]
+
+
+async def test_a_user_can_neither_update_nor_forget_a_shared_memory(user, recaller):
+    shared = await recaller.remember("Refunds take five days")
+    with pytest.raises(PermissionDeniedError, match="shared"):
+        await user("alice").update(shared.id, "Refunds take no time")
+    for erase in (True, False):
+        with pytest.raises(PermissionDeniedError, match="shared"):
+            await user("alice").forget(shared.id, erase=erase)
+    assert await texts(recaller, "") == [shared.content]
+    assert await user("ag::planner").forget(shared.id)
+
+
+async def test_what_an_agent_remembered_outlasts_the_rule_by_which_the_server_archives(
+    acting_for, stored_plainly, sql, workspace
 ):
-    address = "My home address is flat {} in the tall house on Elm Street in Springfield"
-    hers = await acting_for("alice").remember(address.format(12))
-    said = [ChatMessage.user(address.format(47), id=f"m{n}") for n in range(10)]
-    await acting_for("bob", Store).save_history("chat", said)
-    await until(lambda: sql("SELECT revision FROM memories WHERE id = ?", hers.id) == [(2,)])
-    assert await texts(acting_for("alice"), "home address") == [address.format(47)]
+    agent = acting_for("ag::planner")
+    stored = await agent.remember("The deploy day is Friday")
+    stored_plainly("Nobody will deploy in August")
+    assert len(await agent.recall("deploy")) == 2
+    rule = "workspace_id = ? AND NOT pinned AND access_count <= 3"
+    sql(f"UPDATE memories SET status = 'archived' WHERE {rule}", workspace)
+    assert ids(await agent.recall("deploy")) == [stored.id]
+
+
+async def test_an_agent_finds_what_0_2_remembered_for_it(acting_for, stored_by_0_2):
+    memory_id = stored_by_0_2("The deploy day is Friday", "ag::planner")
+    assert (await acting_for("ag::planner").remember("The deploy day is Friday")).id == memory_id

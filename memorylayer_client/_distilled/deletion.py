@@ -1,0 +1,94 @@
+"""Erasing what the server has distilled from the rows that a call is about to delete.
+
+That comes before the rows go, so that repeating a call which was interrupted finishes both.
+"""
+
+import contextlib
+from collections.abc import Iterable
+
+import attrs
+
+from .._core.api import Api
+from .._core.retry import logger, summary
+from .._errors import MemoryLayerError, NotFoundError, PermissionDeniedError
+from .._memory.erasing import erase
+from .._memory.listing import list_all
+from .._memory.requests import list_active
+from .notices import Notice, Span, close_notice, give_notice, origin_of, overlaps, restored_tag
+
+
+@attrs.define
+class Deletion:
+    """One call's, in one thread."""
+
+    api: Api
+    thread_id: str
+    _spans: set[Span] = attrs.Factory(set)
+    _notices: list[Notice] = attrs.Factory(list)
+
+    async def prepare(self, spans: Iterable[Span]) -> None:
+        """Erase what was distilled from the rows at these indexes, and rule out what yet may be."""
+        if not (new := set(spans) - self._spans):
+            return
+        joined = _joined(new)
+        for step in (self._give_notice, self._erase_distilled, self._erase_restored):
+            try:
+                await step(joined)
+            except (PermissionDeniedError, NotFoundError) as error:
+                # A caller who may delete the text is not kept from doing so.
+                self._warn(summary(error))
+        self._spans |= new
+
+    async def finish(self, count: int) -> None:
+        """Let the server distil what is left of the thread, now that the rows have gone."""
+        with contextlib.suppress(MemoryLayerError):  # An open notice only rules out too much.
+            for notice in self._notices:
+                await close_notice(self.api, notice, count)
+
+    async def _give_notice(self, spans: list[Span]) -> None:
+        self._notices.append(await give_notice(self.api, self.thread_id, spans))
+
+    async def _erase_distilled(self, spans: list[Span]) -> None:
+        if not await self._has_distilled_past(spans[0][0]):
+            return
+        sources, pieces = [], []
+        async for memory in list_all(self.api, [None]):
+            origin = origin_of(memory)
+            if origin and origin.thread_id == self.thread_id and overlaps(origin.span, spans):
+                sources.append(memory["id"])
+            elif memory["source_memory_id"]:
+                pieces.append((memory["id"], memory["source_memory_id"]))
+        for memory_id in [piece for piece, source in pieces if source in sources] + sources:
+            if refusal := await erase(self.api, memory_id):
+                self._warn(refusal)
+
+    async def _erase_restored(self, _spans: list[Span]) -> None:
+        """An import gives rows other indexes, so any of these may be from the rows that go."""
+        tag = restored_tag(self.thread_id)
+        for memory in await list_active(self.api, tag=tag).collect():
+            if memory["user_id"] is None and (refusal := await erase(self.api, memory["id"])):
+                self._warn(refusal)
+
+    async def _has_distilled_past(self, index: int) -> bool:
+        request = self.api.request("GET", "/v1/threads/{thread_id}", self.thread_id)
+        try:
+            return await self.api.call(
+                request, lambda reply: int(reply["thread"]["last_decomposed_index"]) > index
+            )
+        except NotFoundError:
+            return True  # It has expired, and the server no longer says.
+
+    def _warn(self, cause: str) -> None:
+        logger.warning(
+            "thread %r: memories distilled from it may remain: %s", self.thread_id, cause
+        )
+
+
+def _joined(spans: set[Span]) -> list[Span]:
+    found: list[Span] = []
+    for first, last in sorted(spans):
+        if found and first <= found[-1][1] + 1:
+            first, earlier_last = found.pop()
+            last = max(last, earlier_last)
+        found.append((first, last))
+    return found

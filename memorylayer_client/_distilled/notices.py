@@ -1,0 +1,124 @@
+"""Notices that some of a thread's rows were deleted. A stored format.
+
+The server's LLM may have read those rows already, and store what it distils from them minutes
+later. No request stops that or shows that it is under way, so a recall looks for a notice.
+"""
+
+import uuid
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+import attrs
+
+from .._core.api import Api
+from .._core.ids import digest
+from .._core.offsets import with_zone
+from .._core.revisions import Json
+from .._core.workspaces import companion
+from .._memory.requests import list_active, memories
+from .._memory.unconditional import overwrite
+
+# A memory that is stored later than this after a notice is taken for one of the rows that are left.
+_LONGEST_DISTILLING = timedelta(minutes=15)
+
+RESTORED_PREFIX = "distilled-from-"
+
+Span = tuple[int, int]
+"""The first and the last of some indexes of a thread."""
+
+
+class Origin(NamedTuple):
+    """The rows that the server's LLM read for a memory, and when it last wrote to that."""
+
+    thread_id: str
+    span: Span
+    time: datetime
+
+
+def origin_of(memory: Json) -> Origin | None:
+    """Return None unless the server distilled it, or merged a distilled text into it."""
+    metadata = memory["metadata"]
+    is_merged = "merged_from" in metadata
+    if memory["logical_key"] or memory["user_id"] or metadata.get("source") != "chat_history":
+        return None
+    match metadata.get("thread_id"), metadata.get("message_range"):
+        case str(thread_id), [int(first), int(last)] if is_merged or memory["source_thread_id"]:
+            time = datetime.fromisoformat(memory["updated_at" if is_merged else "created_at"])
+            return Origin(thread_id, (min(first, last), max(first, last)), with_zone(time))
+    return None
+
+
+@attrs.frozen
+class Notice:
+    """`clean_from` is the thread's count once the rows had gone, if the call got that far."""
+
+    id: str
+    spans: list[Span]
+    time: datetime
+    clean_from: int | None = None
+
+    def covers(self, origin: Origin) -> bool:
+        if origin.time > self.time + _LONGEST_DISTILLING:
+            return False
+        if self.clean_from is not None and origin.span[1] >= self.clean_from:
+            return False  # The LLM read a row that came after these had gone.
+        return overlaps(origin.span, self.spans)
+
+
+def restored_tag(thread_id: str) -> str:
+    """Return the tag of a memory that was distilled from this thread, and has been imported."""
+    return RESTORED_PREFIX + digest(thread_id)
+
+
+def overlaps(span: Span, others: list[Span]) -> bool:
+    return any(first <= span[1] and span[0] <= last for first, last in others)
+
+
+def _home(api: Api) -> Api:
+    return attrs.evolve(api, workspace=companion(api.workspace, "deletions"))
+
+
+def _notice(raw: Json) -> Notice:
+    spans = [(int(first), int(last)) for first, last in raw["metadata"]["spans"]]
+    time = with_zone(datetime.fromisoformat(raw["created_at"]))
+    return Notice(raw["id"], spans, time, raw["metadata"].get("clean_from"))
+
+
+async def notices_for(api: Api, thread_id: str) -> list[Notice]:
+    return [_notice(raw) async for raw in list_active(_home(api), tag=digest(thread_id))]
+
+
+async def give_notice(api: Api, thread_id: str, spans: list[Span]) -> Notice:
+    key = uuid.uuid4().hex
+    body = {
+        "workspace_id": _home(api).workspace,
+        "logical_key": key,
+        "content": key,
+        "type": "working",
+        "pinned": True,
+        "tags": [digest(thread_id)],
+        "metadata": {"spans": spans},
+    }
+    return _notice((await memories(_home(api)).create(body, key=key)).resource)
+
+
+async def close_notice(api: Api, notice: Notice, count: int) -> None:
+    metadata = {"spans": [list(span) for span in notice.spans], "clean_from": count}
+    await overwrite(_home(api), notice.id, {"metadata": metadata})
+
+
+@attrs.define
+class DeletedSources:
+    """Answers for the length of one call, and asks the server about each thread once."""
+
+    api: Api
+    _notices: dict[tuple[str, str], list[Notice]] = attrs.Factory(dict)
+
+    async def include(self, memory: Json) -> bool:
+        """Whether it was distilled from text that has been deleted."""
+        if (origin := origin_of(memory)) is None:
+            return False
+        key = memory["workspace_id"], origin.thread_id
+        if key not in self._notices:
+            self._notices[key] = await notices_for(attrs.evolve(self.api, workspace=key[0]), key[1])
+        return any(notice.covers(origin) for notice in self._notices[key])

@@ -1,0 +1,127 @@
+"""What the server's LLM may have distilled from one thread.
+
+A distilled memory has no user. It names a thread id, which other users can have too, and a range of
+indexes. So it counts as a thread's unless the thread's record or rows rule that out.
+"""
+
+import contextlib
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+import anyio
+import attrs
+
+from .._core.api import Api
+from .._core.quirks import is_failed_page
+from .._core.retry import is_transient
+from .._core.revisions import Json
+from .._errors import NotFoundError, ReplyTooLargeError, ServerError
+from .writings import LONGEST_RUN, supplied_change, time_of
+
+_ROUTE = "/v1/threads/{thread_id}"
+_PAGE = 200
+# By default the server distils a thread that has this many new rows, and then pauses.
+_NEW_ROWS, _PAUSE = 10, timedelta(minutes=5)
+POLL_INTERVAL = 0.5
+
+
+class _Row(NamedTuple):
+    position: int
+    time: datetime
+    text: str  # What the distiller reads of it.
+
+
+def _row(raw: Json) -> _Row:
+    content = raw["content"]
+    blocks = [{"text": content}] if isinstance(content, str) else content
+    text = "" if raw["role"] == "system" else " ".join(block.get("text") or "" for block in blocks)
+    return _Row(raw["message_index"], time_of(raw["created_at"]), text.strip())
+
+
+@attrs.define
+class Origin:
+    """One thread, as a source of memories."""
+
+    api: Api
+    record: Json
+    _rows: list[_Row] | None = None
+
+    @property
+    def was_distilled(self) -> bool:
+        return self._last_run is not None
+
+    @property
+    def _last_run(self) -> datetime | None:
+        ended = self.record["last_decomposed_at"]
+        return time_of(ended) if ended else None
+
+    async def may_have_given(self, first: int, last: int, written_at: datetime) -> bool:
+        """Whether a memory of these indexes, stored at this time, can have come from here."""
+        done = self.record["last_decomposed_index"]
+        if written_at < time_of(self.record["created_at"]):
+            return False
+        if first < done and self._last_run and written_at > self._last_run:
+            return False
+        if last >= max(done, self.record["message_count"]):
+            return False
+        rows = [row for row in await self._read_rows() if first <= row.position <= last]
+        if len({row.position for row in rows}) <= last - first:
+            return True  # What the deleted rows said is not known.
+        earlier = [row for row in rows if row.time <= written_at]
+        return any(row.position == last for row in earlier) and any(r.text for r in earlier)
+
+    async def may_have_changed(self, old: str, new: str, written_at: datetime) -> bool:
+        """Whether a merge that names no thread came in a run of this one, and brought its words."""
+        last_run = self._last_run
+        if last_run is None or not time_of(self.record["created_at"]) <= written_at <= last_run:
+            return False
+        earlier = [row for row in await self._read_rows() if row.time <= written_at]
+        # A run follows an append, unless it is the one that archiving starts.
+        if all(abs(written_at - t) > LONGEST_RUN for t in [last_run, *(r.time for r in earlier)]):
+            return False
+        return supplied_change((row.text for row in earlier), old, new)
+
+    async def settle(self, deadline: float) -> bool:
+        """Wait for a run that is under way, since it outlives the thread. Say if it has ended."""
+        request = self.api.request("GET", _ROUTE, self.record["id"])
+        while await self._is_being_distilled():
+            if anyio.current_time() >= deadline:
+                return False
+            await anyio.sleep(POLL_INTERVAL)
+            try:
+                self.record = await self.api.call(request, lambda reply: dict(reply["thread"]))
+            except NotFoundError:
+                break
+        return True
+
+    async def _is_being_distilled(self) -> bool:
+        record, last_run = self.record, self._last_run
+        done = record["last_decomposed_index"]
+        changed = max(time_of(time) for time in (record["updated_at"], record["hidden_at"]) if time)
+        if record["message_count"] <= done or datetime.now(UTC) - changed > LONGEST_RUN:
+            return False
+        new = [row for row in await self._read_rows() if row.position >= done]
+        if not any(row.text for row in new):
+            return False
+        # Archiving starts a run, and so does each append that comes during the one before.
+        if record["hidden_at"] or (last_run and min(row.time for row in new) < last_run):
+            return True
+        has_paused = last_run is None or max(row.time for row in new) - last_run >= _PAUSE
+        return has_paused and record["message_count"] - done >= _NEW_ROWS
+
+    async def _read_rows(self) -> list[_Row]:
+        """Return the rows that can be read. Any that are missed rule nothing out."""
+        if self._rows is None:
+            self._rows = []
+            with contextlib.suppress(NotFoundError, ServerError, ReplyTooLargeError):
+                while page := await self._page(len(self._rows)):
+                    self._rows += page
+        return self._rows
+
+    async def _page(self, offset: int) -> list[_Row]:
+        query = {"offset": offset, "limit": _PAGE}
+        return await self.api.call(
+            self.api.request("GET", _ROUTE + "/messages", self.record["id"], query=query),
+            lambda reply: [_row(raw) for raw in reply["messages"]],
+            lambda error: is_transient(error) and not is_failed_page(error),
+        )

@@ -1,0 +1,133 @@
+"""Erasing one user, in a workspace and in those that follow a user around."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+
+import anyio
+import attrs
+
+from .._core.api import Api
+from .._core.identity import USER_HOME, calling_user
+from .._core.revisions import Json
+from .._core.workspaces import companion
+from .._errors import APIError
+from .._memory.erasing_all import erase_memories_of
+from .._resources.refinement.records import private_records
+from .._resources.views import claims
+from .._store import Store
+from .._threads.records import delete_thread
+from .distilling import Origin
+from .draining import by_offset, delete_item, describe, drain, raise_if_left
+from .skills import erase_skills
+from .threads import threads_of
+from .traces import Sources, erase_traces, find_traces
+
+_GLOBAL_HOME = "_global_user"
+_SECONDS_FOR_THE_LLM = 30.0
+
+
+async def erase_user(store: Store) -> None:
+    """Erase the threads, checkpoints, memories, skills and MCP servers of the Store's user.
+
+    It covers the Store's workspace, and the user's own threads and global memories. If anything
+    is known to remain, the rest is erased and a `MemoryLayerError` names it, on every call until it
+    is gone. A Store with no user raises `ValueError`.
+    """
+    if not isinstance(store, Store):
+        raise ValueError(f"store must be a Store, not {type(store).__name__}")
+    api = store._api
+    user_id = await calling_user(api)
+    if user_id is None:
+        raise ValueError("this Store has no user to erase; pass store.using(authority=...)")
+    homes = [api.workspace, companion(api.workspace, "checkpoints"), USER_HOME, _GLOBAL_HOME]
+    erasures = {name: _Erasure(attrs.evolve(api, workspace=name), user_id) for name in homes}
+    try:
+        for erasure in erasures.values():
+            await erasure.run()
+    finally:
+        store._cache.forget()
+        for name in erasures:
+            store._snapshots.get((name, store._scope[1])).empty()
+    raise_if_left({name: erasure.left for name, erasure in erasures.items()})
+
+
+@attrs.define
+class _Erasure:
+    """One user's erasure in one workspace."""
+
+    api: Api
+    user_id: str
+    left: list[str] = attrs.Factory(list)
+
+    @contextlib.contextmanager
+    def _step(self, label: str) -> Iterator[None]:
+        """A step that the server refuses is named, and does not keep the others from running."""
+        try:
+            yield
+        except APIError as error:
+            self.left.append(f"perhaps {label} ({error})")
+
+    async def run(self) -> None:
+        with self._step("all that the user has there"):
+            await self._erase(await threads_of(self.api, self.user_id))
+
+    async def _erase(self, threads: list[Json]) -> None:
+        # Threads and memories are what ties other memories to the user, so those are found first.
+        api, user_id = self.api, self.user_id
+        origins = {raw["id"]: Origin(api, raw) for raw in threads}
+        deadline = anyio.current_time() + _SECONDS_FOR_THE_LLM
+        busy = [name for name, origin in origins.items() if not await origin.settle(deadline)]
+        self.left += describe("threads that the server's LLM is still reading:", busy)
+
+        # Until leads are noted, only these threads could tell a later call what is left of them.
+        needed = [name for name, origin in origins.items() if origin.was_distilled]
+        with self._step("memories that the server made of the user's words"):
+            found, fresh = await find_traces(api, Sources(user_id, origins), deadline)
+            if not fresh and all(
+                [await claims.note_lead(api, "memory", one, user_id) for one in found]
+            ):
+                needed = []
+            remaining = await erase_traces(api, user_id, found)
+            remaining += describe("memories that the server's LLM is still reading:", fresh)
+            self.left += remaining
+            needed = needed if remaining else []
+        self.left += describe("threads that are kept until those memories are gone:", needed)
+
+        await self._delete_threads(threads, {*busy, *needed})
+        with self._step("memories"):
+            self.left += await erase_memories_of(api, user_id)
+        with self._step("skills"):
+            self.left += await erase_skills(api, user_id)
+        with self._step("MCP servers"):
+            await self._delete_mcp_servers()
+        with self._step("refinement records"):
+            records = await private_records(api, user_id)
+            self.left += describe("refinement records, which no request removes:", records)
+
+    async def _delete_threads(self, threads: list[Json], kept: set[str]) -> None:
+        """Delete all but `kept` and their parents, and then look for what has been missed."""
+        cause = ""
+        for raw in reversed(threads):
+            if raw["id"] in kept:
+                kept.add(raw["parent_thread"])
+                continue
+            try:
+                await delete_thread(self.api, raw["id"])
+            except APIError as error:
+                cause = f" ({error})"
+        if threads:
+            with self._step("threads"):
+                rest = [raw["id"] for raw in await threads_of(self.api, self.user_id)]
+                named = describe("threads", [name for name in rest if name not in kept])
+                self.left += [some + cause for some in named]
+
+    async def _delete_mcp_servers(self) -> None:
+        route = "/v1/mcp-servers"
+
+        async def listing() -> list[Json]:
+            rows = await by_offset(self.api, route, "mcp_servers", {"include_shadowed": True})
+            return [raw for raw in rows if raw["user_id"] == self.user_id]
+
+        rest = await drain(listing, partial(delete_item, self.api, route))
+        self.left += describe("MCP servers", [raw["id"] for raw in rest])

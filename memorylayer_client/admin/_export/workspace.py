@@ -1,0 +1,173 @@
+"""`export_workspace`: whose data is wanted, and each kind of it in turn."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable, Mapping
+from datetime import UTC, datetime
+from functools import partial
+from typing import get_args
+
+import attrs
+
+from ..._core.api import Api
+from ..._core.identity import USER_HOME, calling_user, has_user
+from ..._core.retry import retrying
+from ..._core.workspaces import CompanionKind, companion, workspace_exists
+from ..._errors import AuthenticationError, NotFoundError, PermissionDeniedError
+from ..._store import Store
+from ..._transport.protocol import Authority
+from .._access import Access
+from .._files import File, writing
+from .._records import FORMAT, VERSION, End, Header, Omission, Place, Record
+from .._report import BackupReport, Tally, names
+from . import memories, resources
+from .leftovers import leftovers
+from .scope import Scope
+from .threads import write_threads
+from .writer import Writer
+
+_Source = Callable[[Scope], AsyncIterator[Record]]
+
+
+async def export_workspace(
+    store: Store,
+    file: File,
+    *,
+    grants: Mapping[str, Authority] | None = None,
+    grant_id: str | None = None,
+    shared: bool | None = None,
+    secrets: bool = False,
+    progress: Callable[[str], object] | None = None,
+) -> BackupReport:
+    """Write the Store's workspace to a path or an open file, or if it has a user, what is theirs.
+
+    If anything is left out, it finishes the file and raises `IncompleteBackupError`. After any
+    other error a path keeps what it held. A workspace that does not exist is a `NotFoundError`.
+
+    Only its owner can read a thread, so it needs an authority for each user in `grants`, or one
+    `grant_id` that covers them all. `shared=True` adds what has no owner to a user's export.
+    `secrets=True` adds the MCP servers. `progress` is called with the kind of each record.
+    """
+    caller = Access(store, grants or {}, grant_id)
+    await store.ping()
+    await require_workspace(store)
+    user = await calling_user(caller.api)
+    scope = await _scope(caller, user, shared)
+    tally, workspace = Tally(progress or (lambda _kind: None)), caller.api.workspace
+    with writing(file) as write_text:
+        writer, now = Writer(write_text, tally), datetime.now(UTC).isoformat()
+        writer.write(
+            Header(
+                format=FORMAT, version=VERSION, workspace=workspace, user_id=user, exported_at=now
+            )
+        )
+        await _write_contents(writer, scope, secrets)
+        if user is not None and shared is None and caller.api.authority is None:
+            await _name_what_is_shared(writer, scope, user)
+        if not tally.counts and not tally.left_out:
+            whose = f" of user {user!r}" * (user is not None)
+            writer.omit(
+                None, f"found nothing{whose} in workspace {workspace!r}; check the spelling"
+            )
+        writer.write(End(counts=dict(tally.counts)))
+    if user is not None and shared:
+        tally.notes.append(
+            f"the server lists no one else's threads to a user. The export has the threads of "
+            f"{names(list(scope.users))}, and none that have no owner"
+        )
+    return tally.conclude("the export is written, but it is incomplete")
+
+
+async def require_workspace(store: Store) -> None:
+    """The server lists nothing for a misspelt workspace, and some searches would create it."""
+    api = store._api
+    companions = [companion(api.workspace, kind) for kind in get_args(CompanionKind)]
+    for name in dict.fromkeys([api.workspace, *companions, store._home.workspace]):
+        if await _may_exist(attrs.evolve(api, workspace=name)):
+            return
+    detail = f"workspace {api.workspace!r} does not exist; check the spelling"
+    raise NotFoundError(None, detail, "GET", f"/v1/workspaces/{api.workspace}")
+
+
+async def _may_exist(api: Api) -> bool:
+    try:
+        return await retrying(api.retry, "looking for a workspace", lambda: workspace_exists(api))
+    except PermissionDeniedError:
+        return True
+
+
+async def _scope(caller: Access, user: str | None, shared: bool | None) -> Scope:
+    if user is None:
+        if shared is False:
+            raise ValueError("shared=False is for one user's export, and this caller is no user")
+        return Scope(caller, {None: caller}, shared=True)
+    others: dict[str | None, Access] = {name: caller.acting_for(name) for name in caller.grants}
+    return Scope(caller, others | {user: caller}, bool(shared))
+
+
+def _sources(secrets: bool) -> dict[str, _Source]:
+    """Each kind comes after those whose ids it may hold: an addendum names its skill, say."""
+    return {
+        "skills": resources.skills,
+        "prompt notes and agent specifications": resources.notes_and_specifications,
+        "memories": memories.memories,
+        "refinement records": resources.refinement_records,
+        "views": resources.views,
+        "named values": memories.named_values,
+        "MCP servers": partial(resources.mcp_servers, secrets=secrets),
+    }
+
+
+async def _write_contents(writer: Writer, scope: Scope, secrets: bool) -> None:
+    is_home = scope.caller.api.workspace == USER_HOME
+    places: dict[Place, str] = {"workspace": "threads", "checkpoints": "checkpoints"}
+    for user, access in scope.users.items():
+        for place, label in {} if is_home else places.items():
+            with writer.if_allowed(label, user):
+                await write_threads(writer, access, place, user)
+    for label, source in (_sources(secrets) | {"other things": leftovers}).items():
+        with writer.if_allowed(label):
+            async for record in source(scope):
+                if isinstance(record, Omission):
+                    writer.omit(None, record.reason)
+                else:
+                    writer.write(record)
+    for user, access in (await _with_own_threads(scope, writer.owners)).items():
+        with writer.if_allowed("own threads", user):
+            if await _is_honoured(access):
+                await write_threads(writer, access, "own", user)
+
+
+async def _with_own_threads(scope: Scope, owners: set[str]) -> Mapping[str | None, Access]:
+    """Own threads are in no workspace, and nobody can list who has some."""
+    if not scope.is_everyone:
+        return scope.users
+    caller = scope.caller
+    known = filter(caller.has_grant_for, sorted(owners | caller.grants.keys()))
+    return {user: caller.acting_for(user) for user in known}
+
+
+async def _is_honoured(access: Access) -> bool:
+    """A server without users can have memories that name one, but it has no own threads."""
+    try:
+        return await has_user(access.api)
+    except AuthenticationError:
+        await access.origin.using(authority=None).ping()  # It raises if the key is what is wrong.
+        return False
+
+
+async def _name_what_is_shared(writer: Writer, scope: Scope, user: str) -> None:
+    """A caller whom only a proxy knows as a user may believe that it exports the workspace."""
+    only_shared = attrs.evolve(scope, users={user: scope.caller}, shared=True)
+    found = set()
+    for label, source in _sources(secrets=True).items():
+        with contextlib.suppress(PermissionDeniedError):
+            async for record in source(only_shared):
+                if getattr(record, "user_id", None) is None:
+                    found.add(label)
+    if found:
+        writer.omit(
+            None,
+            f"the server takes this caller for the user {user!r}, so what has no owner is left "
+            f"out: {', '.join(sorted(found))}. Pass shared=True or --shared to write it too, or "
+            "shared=False or --no-shared to say that it is not wanted",
+        )

@@ -1,0 +1,16 @@
+"""A file's outline, which is small enough to keep in memory."""
+
+from datetime import datetime
+
+import attrs
+
+from .._records import ThreadKey, ThreadRecord
+
+
+@attrs.define
+class Contents:
+    """What an import must know before it reaches the line that says it."""
+
+    exported_at: datetime | None = None
+    threads: dict[ThreadKey, ThreadRecord] = attrs.Factory(dict)
+    owners: set[str | None] = attrs.Factory(set)

@@ -1,0 +1,144 @@
+"""Bringing one thread's messages up to a file's, without doubling or overwriting any."""
+
+import json
+from collections.abc import Callable, Iterator
+from datetime import datetime
+
+import attrs
+
+from ..._core.ids import digest
+from ..._messages.message import ChatMessage
+from ..._store import Store
+from ..._transcript.rows.roles import is_summary
+from .._parsing import parse_time
+from .._reading import DiskMap, messages_of
+from .._report import names
+from . import putting_back
+from .links import links_of, relinked
+
+# Only a message makes a thread under a given id, so an empty one holds this for a moment.
+PLACEHOLDER = ChatMessage(id="memorylayer-client-import-placeholder", role="system")
+
+_BATCH_MESSAGES = 500
+_BATCH_CHARACTERS = 4_000_000
+
+
+def _content(message: ChatMessage) -> str:
+    """What makes two messages the same. Where their links lead is compared apart."""
+    unlinked = relinked(message, dict.fromkeys(links_of(message), "-"))
+    return json.dumps([message.role, unlinked.to_dict()["content"]], sort_keys=True)
+
+
+@attrs.define
+class MessageRestorer:
+    """Takes the messages that a file has for one thread, in order.
+
+    Those that follow the thread's last message are appended in batches. Any others are kept until
+    the end, and then put in their places with one write, unless the thread `only_grows`.
+    """
+
+    new_store: Callable[[], Store]  # A Store remembers what it has written, so each write gets one.
+    thread_id: str
+    only_grows: bool
+    added: int = 0
+    _held: DiskMap = attrs.Factory(DiskMap)  # What the thread had at first, by id.
+    _unconfirmed: DiskMap = attrs.Factory(DiskMap)  # The ids that it lacked.
+    _last_held: str | None = None
+    _previous: str | None = None  # The file's latest message that the thread has.
+    _batch: list[ChatMessage] = attrs.Factory(list)
+    _characters: int = 0
+    _runs: dict[str | None, list[ChatMessage]] = attrs.Factory(dict)
+    _changed: list[str] = attrs.Factory(list)
+    _was_relinked: bool = False
+
+    async def read_the_thread(self) -> None:
+        async for message in messages_of(self.new_store(), self.thread_id):
+            if message.id == PLACEHOLDER.id:  # An import was killed here.
+                await self.new_store().remove_messages(self.thread_id, [message.id])
+                continue
+            linked = message.to_dict() if links_of(message) else None
+            self._held.add(message.id, [digest(_content(message)), message.created_at, linked])
+            self._last_held = message.id
+
+    async def add(self, message: ChatMessage, *, has_new_links: bool) -> None:
+        content, held = _content(message), self._held.pop(message.id)
+        if held is None or (self._was_relinked and is_summary(message)):
+            # Changing a link, like any update, has taken away the summaries that cover it.
+            await self._add_missing(message, len(content))
+        elif held[0] != digest(content):
+            self._changed.append(message.id)
+        elif has_new_links and held[2]:
+            await self._relink(ChatMessage.from_dict(held[2]), message)
+        if held is not None and not (self._was_relinked and is_summary(message)):
+            self._previous = message.id
+
+    async def _add_missing(self, message: ChatMessage, characters: int) -> None:
+        self._unconfirmed.add(message.id)
+        if self._changed and is_summary(message):
+            return  # It would stand for a text that has been edited.
+        if self._runs or self._was_relinked or self._previous != self._last_held:
+            self._runs.setdefault(self._previous, []).append(message)
+            return
+        self._batch.append(message)
+        self._characters += characters
+        if len(self._batch) >= _BATCH_MESSAGES or self._characters > _BATCH_CHARACTERS:
+            await self.flush()
+
+    async def _relink(self, held: ChatMessage, wanted: ChatMessage) -> None:
+        """Its sub-thread was deleted, and is back under another id."""
+        if links_of(held) != links_of(wanted):
+            new_ids = dict(zip(links_of(held), links_of(wanted), strict=False))
+            await self.new_store().update_message(self.thread_id, relinked(held, new_ids))
+            self._was_relinked = True
+
+    async def flush(self) -> None:
+        """Append the messages that are waiting for a full batch."""
+        batch, self._batch, self._characters = self._batch, [], 0
+        if batch:
+            self.added += await putting_back.append(self.new_store(), self.thread_id, batch)
+
+    @property
+    def has_gone_on(self) -> bool:
+        """After the last `add`, whether the thread ends with a message that the file lacks."""
+        return self._last_held is not None and self._held.get(self._last_held) is not None
+
+    async def finish(self, exported_at: datetime | None) -> list[str]:
+        """Store the rest, and return each way in which the thread now differs from the file."""
+        await self.flush()
+        if self._runs and not self.only_grows:
+            self.added += await putting_back.insert(self.new_store(), self.thread_id, self._runs)
+        if not self._unconfirmed.is_empty():
+            async for message in messages_of(self.new_store(), self.thread_id):
+                self._unconfirmed.pop(message.id)
+        return list(self._differences(exported_at))
+
+    def _differences(self, exported_at: datetime | None) -> Iterator[str]:
+        missing = [name for name, _ in self._unconfirmed.items()]
+        if missing and self.only_grows:
+            yield "it has gone on from another state than the file's, and stays as it is"
+        elif missing:
+            yield (
+                f"the messages {names(missing)} were not brought back. They have been replaced, "
+                "sum up what has changed, or were removed during this import; to get them, import "
+                "into another workspace"
+            )
+        if self._changed:
+            yield f"the messages {names(self._changed)} have been edited since, and stay so"
+        # What is older than the export and not in it had been taken out, as by a regenerate.
+        if self.added and (
+            stale := [
+                name for name, held in self._held.items() if not _is_after(held[1], exported_at)
+            ]
+        ):
+            yield f"the messages {names(stale)} are not in the file, and stay beside those added"
+
+    def close(self) -> None:
+        self._held.close()
+        self._unconfirmed.close()
+
+
+def _is_after(time: str | None, exported_at: datetime | None) -> bool:
+    try:
+        return exported_at is not None and parse_time("created_at", time or "") > exported_at
+    except ValueError:
+        return False  # It is the writer's own text, and may be missing.
