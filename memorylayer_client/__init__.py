@@ -56,6 +56,7 @@ from ._messages.parts import (
     ToolResultPart,
     UnknownPart,
 )
+from ._reply.block import Reply
 from ._resources.catalog import Catalog, CatalogProvider, McpServer, Skill
 from ._resources.prompt_notes import PromptNote, PromptNoteProvider
 from ._resources.refinement.editor import RefinementResourceEditor
@@ -139,6 +140,7 @@ __all__ = [
     "RefinementRecord",
     "RefinementRecordStore",
     "RefinementResourceEditor",
+    "Reply",
     "ReplyTooLargeError",
     "Request",
     "ResourceSnapshot",

@@ -1,6 +1,7 @@
 """The client for transcripts and threads."""
 
 import contextlib
+import functools
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from datetime import datetime
 from typing import Any, Literal, Self, overload
@@ -21,6 +22,10 @@ from ._follow.follower import Follower
 from ._follow.polling import Circle, Pace
 from ._follow.thread_list import ThreadFollower
 from ._messages.message import ChatMessage
+from ._messages.unfinished import is_draft
+from ._reply.access import ThreadAccess
+from ._reply.block import Reply, replying
+from ._reply.stopping import stop
 from ._threads import creation, listing, records
 from ._threads.records import Thread
 from ._threads.snapshot import Snapshots
@@ -109,9 +114,9 @@ class Store(Client):
     def _source(self, thread_id: str, api: Api | None = None) -> Source:
         return Source(api or self._home, thread_id, self._cache, (self._scope, thread_id))
 
-    def _changes(self, thread_id: str) -> Changes:
+    def _changes(self, thread_id: str, api: Api | None = None) -> Changes:
         origin = self._api.workspace if self._home is not self._api else None
-        return Changes(self._source(thread_id), origin, self._verify, self._extract_memories)
+        return Changes(self._source(thread_id, api), origin, self._verify, self._extract_memories)
 
     @property
     def window(self) -> int | None:
@@ -241,6 +246,27 @@ class Store(Client):
         await self._note_append(thread_id, changes.receipt)
         return result
 
+    def reply(
+        self, thread_id: str, context: Iterable[ChatMessage], *, replacing: Iterable[str] = ()
+    ) -> contextlib.AbstractAsyncContextManager[Reply]:
+        """Take the thread's turn, for a block in which a reply grows for every follower.
+
+        `context` is what the model is given, and new messages at its end are saved. It raises
+        `StaleHistoryError` if the thread has moved on from that, or another reply is being
+        written. It takes over the draft of a worker that has died. `replacing` has the ids of
+        messages to regenerate, which stay until the reply has some text.
+        """
+        old = [name for name in text_list("replacing", replacing) if name]
+        return replying(self._access(thread_id), _listed(context), old)
+
+    async def stop_reply(self, thread_id: str) -> bool:
+        """End the reply that any process is writing, and keep its text. Say if there was one."""
+        return await stop(self._access(thread_id))
+
+    def _access(self, thread_id: str) -> ThreadAccess:
+        note = functools.partial(self._note_append, records.check_thread_id(thread_id))
+        return ThreadAccess(self._home, functools.partial(self._changes, thread_id), note)
+
     async def compact(self, thread_id: str, summary_text: str, *, through: str) -> ChatMessage:
         """Store and return a summary of the thread up to and including the message `through`.
 
@@ -354,6 +380,7 @@ class Store(Client):
             if _message_id("through", through) not in ids:
                 raise StaleHistoryError(thread_id, f"it has no message {through!r}")
             del messages[ids.index(through) + 1 :]
+        messages = [message for message in messages if not is_draft(message)]
         title = None if source.title == source.id else source.title
         fork = await self.create_thread(
             title, metadata=source.metadata, expires_at=source.expires_at

@@ -18,7 +18,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 # Besides those marked `both_editions`, one test in six of these folders runs on both by default.
-SAMPLED_FOLDERS = ("transcript", "follow", "integrations", "cli")
+SAMPLED_FOLDERS = ("transcript", "follow", "reply", "integrations", "cli")
 
 
 def pytest_addoption(parser):

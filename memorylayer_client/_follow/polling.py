@@ -98,10 +98,13 @@ class Circle:
         return _one_of(key, lambda: kind(self._polling_api()))
 
     def _polling_api(self) -> PollingApi:
-        # The server counts a user's requests together, whatever their Store, workspace or grant.
         api = self.api
-        allowance = _one_of((id(api.transport), api.user_id), lambda: Allowance(api.transport))
-        return PollingApi(allowance, api.workspace, api.authority, api.retry, api.caller)
+        return PollingApi(allowance_of(api), api.workspace, api.authority, api.retry, api.caller)
+
+
+def allowance_of(api: Api) -> Allowance:
+    """The server counts a user's requests together, whatever their Store, workspace or grant."""
+    return _one_of((id(api.transport), api.user_id), lambda: Allowance(api.transport))
 
 
 def _one_of(key: Hashable, make: Callable[[], T]) -> T:

@@ -13,6 +13,8 @@ from typing import NamedTuple, Self
 
 import attrs
 
+from ..._messages.message import ChatMessage
+from ..._messages.unfinished import is_draft
 from ..rows.marks import CLOCK_SLACK, EPOCH, Place, Seen
 from ..rows.ordering import Transcript, by_index, is_regular, resolve
 from ..rows.row import Row
@@ -103,6 +105,13 @@ class Copy:
         """The rows that change others, or stand elsewhere than they are listed."""
         orphans = self.transcript.orphans if self.is_whole else []
         return [row for row in self.rows if not row.mark.changes_nothing and row not in orphans]
+
+    @property
+    def drafts(self) -> list[ChatMessage]:
+        """The unfinished replies among the rows written last, where each that is renewed stays."""
+        live = self.transcript.live
+        recent = (row for row in self.rows[:OVERLAP_ROWS] if live.get(row.message_id) is row)
+        return [row.message for row in recent if row.message and is_draft(row.message)]
 
     def is_past(self, row: Row, place: Place | Cut) -> bool:
         """Whether either edition lists the row further on than what stands at that place."""

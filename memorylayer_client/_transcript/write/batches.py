@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import attrs
 
+from ..._messages.unfinished import WRITER_KEY
 from ..read.copy import BATCH_ROWS, Copy
 from ..rows.codec import encode_row, filled_in
 from ..rows.marks import Mark, Seen
@@ -81,6 +82,7 @@ class Batcher:
 
     def _encoded(self, draft: Draft, row_id: str, mark: Mark | None) -> bytes:
         strict, exposed = self.strict and not draft.is_copy, self.exposed
+        exposed &= WRITER_KEY not in draft.message.meta  # The LLM gets a reply once, when it ends.
         if draft.is_copy and draft.over and draft.message.role != "system":
             exposed &= draft.over.is_exposed  # Its writer may have kept it from the LLM.
         return encode_row(

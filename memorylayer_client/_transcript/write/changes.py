@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from ..._core.retry import logger
 from ..._distilled.deletion import Deletion
-from ..._errors import DecodeError
+from ..._errors import DecodeError, StaleHistoryError
 from ..._messages.copying import detached
 from ..._messages.message import ChatMessage
+from ..._messages.unfinished import is_draft
 from ..read.cache import CachedThread, Saved
 from ..read.copy import OVERLAP_ROWS, Copy
 from ..read.origins import Origins
@@ -92,6 +93,9 @@ class Changes:
 
     async def update(self, message: ChatMessage) -> SaveResult:
         wanted = Wanted(self._home, distinct([message]), update=True, must_exist=True)
+        if is_draft(message):  # It would overwrite all that has been written since it was read.
+            reason = f"message {message.id!r} was read while it was being written"
+            raise StaleHistoryError(self.source.thread_id, f"{reason} (stop_reply ends that)")
         return (await self._change(wanted))[0].result
 
     async def replace(self, old_ids: list[str], new: list[ChatMessage]) -> SaveResult:
@@ -104,6 +108,19 @@ class Changes:
         wanted = wanted._replace(basis_of=functools.partial(basis_of, self.source.scope, Origins()))
         return (await self._change(wanted))[0].result
 
+    async def put_behind(self, old_ids: list[str], message: ChatMessage) -> None:
+        """Store a message just after those that it may come to replace. One such call wins."""
+        await self._change(Wanted(self._home, [message], behind=old_ids), CatchUp.IF_CHANGED)
+
+    async def swap(self, stored: ChatMessage, new: list[ChatMessage], also: list[str]) -> None:
+        """Put `new` in the stead of a message and of the ids `also`, if it still is as `stored`."""
+        wanted = Wanted(self._home, distinct(new), update=True, expects=stored)
+        if not new:
+            wanted = wanted._replace(removes=[stored.id])
+        elif also or [message.id for message in new] != [stored.id]:
+            wanted = wanted._replace(replaces=[*also, stored.id])
+        await self._change(wanted, CatchUp.IF_CHANGED)
+
     async def remove(self, message_ids: list[str]) -> list[str]:
         """Return the ids of the messages that this call was the first to take out."""
         if not message_ids:
@@ -115,9 +132,11 @@ class Changes:
     async def clear(self) -> None:
         await self._change(Wanted(self._home, [], clears=True))
 
-    async def _change(self, wanted: Wanted) -> tuple[Done, Progress]:
+    async def _change(
+        self, wanted: Wanted, first: CatchUp = CatchUp.IN_FULL
+    ) -> tuple[Done, Progress]:
         async with self._cached.writing():
-            done, call = await self._run(wanted, CatchUp.IN_FULL)
+            done, call = await self._run(wanted, first)
         if done.stuck and not done.stuck[0].id:
             raise await self.source.unreadable(self._cached.end, done.stuck[0])
         if done.stuck:

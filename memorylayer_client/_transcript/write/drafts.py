@@ -4,7 +4,7 @@ from ..rows.roles import is_summary
 from ..rows.row import Row, row_id
 from .removals import clearing, keeping_marks, retiring, stale_summaries
 from .repairs import repairs
-from .replacing import places_of_the_new, race_name, unfinished_rival
+from .replacing import name_behind, places_of_the_new, race_name, unfinished_rival
 from .situation import Situation
 from .standing import Standing
 from .steps import SUSPICIOUS_REFUSALS, Draft
@@ -25,6 +25,10 @@ def drafts(now: Situation) -> list[Draft]:
     if now.wanted.exclusive and now.absent and not (now.only_mends or now.own_rows):
         first = found.pop(next(n for n, draft in enumerate(found) if draft.over is None))
         found.insert(0, _in_turn(now, first))
+    elif now.wanted.behind and now.absent:
+        found[0] = found[0]._replace(name=name_behind(now), owned=False)
+    elif now.wanted.expects and found and found[0].over:
+        pass  # It keeps an update's name, for which it races with other changes to that version.
     elif now.wanted.replaces and victims and found and (name := race_name(now)):
         found[0] = found[0]._replace(name=name, owned=False)
     if victims := list(dict.fromkeys(victims + stale_summaries(now))):

@@ -1,5 +1,7 @@
 """Whether an exclusive save still has its turn."""
 
+from ..._messages.message import ChatMessage
+from ..._messages.unfinished import WRITER_KEY, is_abandoned, is_draft
 from ..read.copy import OVERLAP_ROWS
 from ..rows.roles import covered_id, edited_id, is_summary, keeps_its_place
 from ..rows.row import Row
@@ -19,7 +21,24 @@ def why_it_lacks_its_turn(now: Situation) -> str:
     if now.call.mends or (now.only_mends and not now.gone and not now.call.appended):
         return ""  # It repeats a winner that was torn.
     reason = _what_has_gone(now) or _what_a_slow_clock_hid(now) or _what_has_come(now)
+    reason = reason or who_is_replying(now)
     return reason or ("" if now.call.acknowledged else _what_has_changed(now))
+
+
+def who_is_replying(now: Situation) -> str:
+    """A draft holds the turn even if messages have followed it, since contexts leave it out."""
+    if now.call.appended or not now.absent:
+        return ""
+    given = {message.id for message in now.wanted.messages}
+    for draft in now.copy.drafts:
+        if draft.id not in given and not is_abandoned(draft):
+            return f"the reply {draft.id!r} is still being written"
+    return ""
+
+
+def _has_only_gained_its_end(message: ChatMessage, stored: ChatMessage) -> bool:
+    """The writer of a stopped reply adds what it had not yet sent."""
+    return WRITER_KEY in message.meta and stored.text.startswith(message.text)
 
 
 def _what_has_changed(now: Situation) -> str:
@@ -30,7 +49,9 @@ def _what_has_changed(now: Situation) -> str:
             seen = next(one for one in now.call.standings if one.message_id == message.id)
             is_ours = bool(seen.message and row.message and is_same(seen.message, row.message))
         is_ours = is_ours or (message.id in now.call.appended and row.mark.version > 0)
-        if not is_ours and row.message and not is_same(message, row.message):
+        if is_ours or row.message is None or is_same(message, row.message):
+            continue
+        if is_draft(message) or not _has_only_gained_its_end(message, row.message):
             return f"message {message.id!r} is stored with other content"
     return ""
 
@@ -82,7 +103,8 @@ def _what_has_come(now: Situation) -> str:
     intruders = []
     for number, row in enumerate(later):
         message = row.message
-        if row.message_id not in given and edited_id(message) in shown and not is_summary(message):
+        is_a_turn = not (is_summary(message) or (message and is_abandoned(message)))
+        if row.message_id not in given and edited_id(message) in shown and is_a_turn:
             intruders.append(number)
     first_own = next((n for n, row in enumerate(later) if row.message_id in ours), len(later))
     own_index = min((row.position for row in ours.values()), default=-1)

@@ -68,11 +68,11 @@ def _refuse(now: Situation) -> Step | None:
     if not now.call.is_current:
         return CatchUp.IN_FULL
     call, live = now.call, now.own_rows
+    written = call.appended | call.updated
     dead = [
         row
         for row, _ in now.thread.dead
-        if row.key in call.dead_on_arrival
-        or (row.id in call.row_ids and row.message_id in call.appended)
+        if row.key in call.dead_on_arrival or (row.id in call.row_ids and row.message_id in written)
     ]
     if live or dead:
         if rescue := keeping_marks(now, live):

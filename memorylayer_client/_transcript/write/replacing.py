@@ -46,11 +46,12 @@ def places_of_the_new(now: Situation) -> dict[str, Place]:
 
     The rest of an exclusive save's turn also follows its start, if others have come in between.
     """
-    if not (now.wanted.replaces or now.wanted.exclusive) or not now.absent:
+    if not (now.wanted.races and now.absent):
         return {}
     live = now.thread.live
     last_held = max((n for n, m in enumerate(now.messages) if m.id in live), default=-1)
     rows = now.victims[:1] + ([live[now.messages[last_held].id]] if last_held >= 0 else [])
+    rows += [live[name] for name in now.wanted.behind]
     if not rows:
         return {}
     if now.wanted.exclusive and (
@@ -69,6 +70,19 @@ def places_of_the_new(now: Situation) -> dict[str, Place]:
     return {m.id: place._replace(tie=place.tie + step * n) for n, m in enumerate(new, 1)}
 
 
+def name_behind(now: Situation) -> list[object]:
+    """Racers who stand behind the same messages name their row after the last of those."""
+    last = now.thread.live[max(now.wanted.behind, key=now.thread.order.__getitem__)]
+    return ["behind", last.message_id, last.mark.life, last.place.time.isoformat()]
+
+
+def why_it_cannot_stand_behind(now: Situation) -> str:
+    missing = next((name for name in now.wanted.behind if name not in now.thread.live), None)
+    if missing is not None:
+        return _it_has_gone(now, missing)
+    return f"message {now.gone[0].id!r} has been taken out" if now.gone else ""
+
+
 def why_it_has_lost(now: Situation) -> str:
     """Return "" unless old messages have gone, and not by this call or one that it repeats."""
     call, new = now.call, {message.id for message in now.wanted.messages}
@@ -80,6 +94,10 @@ def why_it_has_lost(now: Situation) -> str:
     came_second = all(row and row.message_id not in new for row in firsts) and not now.gone
     if _has_left_its_mark(now, set(old)) and not (came_second and call.appended):
         return ""
+    return _it_has_gone(now, missing)
+
+
+def _it_has_gone(now: Situation, missing: str) -> str:
     cause = "someone has removed it, or the id is wrong"
     if missing in now.thread.retired and not now.is_removal(missing):
         cause = "another call has replaced it"

@@ -66,6 +66,8 @@ def _for_named_rows(now: Situation) -> Step | None:
     is_placed_below = any(row.position < copy.floor for row in now.rewritten)
     if is_placed_below and (now.wanted.replaces or unread_part(copy).has_summary):
         return further(now)
+    if any(row and row.position < copy.floor for row in map(thread.live.get, now.wanted.behind)):
+        return further(now)
     return _for_copies(now, now.victims) if now.victims else None
 
 
@@ -97,7 +99,7 @@ def _for_listed_messages(now: Situation) -> Step | None:
     if wanted.replaces:
         # A message that is brought back, or updated, was stored no earlier than it was made.
         return further(now) if any(is_older(m, copy.rows[-1].time) for m in unknown) else None
-    if wanted.only_appends:
+    if wanted.only_appends or wanted.behind:
         return None
     unseen = [message for message in now.gone if message.id not in now.thread.retired]
     bases = filter(None, map(wanted.basis_of, unseen))

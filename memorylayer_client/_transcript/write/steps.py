@@ -33,16 +33,20 @@ class Wanted(NamedTuple):
     replaces: list[str] | None = None
     removes: Collection[str] = ()
     clears: bool = False
+    expects: ChatMessage | None = None  # It changes this stored message only if that is as given.
+    behind: Collection[str] = ()  # Its message goes after these, to replace them in a later call.
 
     @property
     def races(self) -> bool:
         """Whether only one of several such calls may succeed."""
-        return self.exclusive or bool(self.replaces)
+        return self.exclusive or bool(self.replaces or self.behind)
 
     @property
     def named(self) -> list[str]:
         """The stored messages that the call is about."""
-        return [self.messages[0].id] if self.must_exist else self.replaces or [*self.removes]
+        updated = self.messages[0] if self.must_exist else self.expects
+        names = [*(self.replaces or ()), *self.removes, *self.behind]
+        return names if updated is None or updated.id in names else [updated.id, *names]
 
 
 class Draft(NamedTuple):

@@ -2,8 +2,8 @@
 
 from ..._errors import MemoryLayerError, StaleHistoryError
 from ..._messages.message import ChatMessage
-from .exclusive import why_it_lacks_its_turn
-from .replacing import why_it_has_lost
+from .exclusive import who_is_replying, why_it_lacks_its_turn
+from .replacing import why_it_cannot_stand_behind, why_it_has_lost
 from .situation import Situation
 from .standing import Standing
 
@@ -15,7 +15,9 @@ def objection(now: Situation) -> MemoryLayerError | ValueError | None:
     wanted, thread_id = now.wanted, now.wanted.home[1]
     if wanted.must_exist and not now.held:
         return StaleHistoryError(thread_id, f"it has no message {wanted.messages[0].id!r}")
-    reason = _why_it_may_undo_a_removal(now)
+    reason = _why_it_may_undo_a_removal(now) or _what_is_not_as_expected(now)
+    if wanted.behind:
+        reason = reason or why_it_cannot_stand_behind(now) or who_is_replying(now)
     if wanted.replaces:
         reason = reason or why_it_has_lost(now) or _conflict(now)
     if wanted.is_a_list:
@@ -43,6 +45,17 @@ def _why_it_may_undo_a_removal(now: Situation) -> str:
                 verb = "cleared" if was_cleared else "deleted"
                 return f"it was {verb} while {message.id!r} was on its way ({_STORE_ANEW})"
     return ""
+
+
+def _what_is_not_as_expected(now: Situation) -> str:
+    if (expected := now.wanted.expects) is None:
+        return ""
+    if row := now.thread.live.get(expected.id):
+        is_to_change = row in now.victims or any(row is one for _, one in now.updates)
+        has_changed = is_to_change and row.message != expected
+        return f"message {expected.id!r} has changed" if has_changed else ""
+    is_needed = any(message.id == expected.id for message in now.messages)
+    return f"it has no message {expected.id!r}" if is_needed else ""
 
 
 def _why_the_list_has_no_place(now: Situation) -> str:

@@ -1,0 +1,60 @@
+"""What a reply reads of its thread, and how it writes to it."""
+
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Self
+
+import attrs
+
+from .._core.api import Api
+from .._messages.message import ChatMessage
+from .._transcript.read.copy import BATCH_ROWS, SPARE_ROWS, Copy
+from .._transcript.read.source import Source, own_copy
+from .._transcript.rows.row import Row
+from .._transcript.write.changes import Changes
+from .._transcript.write.requests import Receipt
+
+
+@attrs.frozen(eq=False, repr=False)
+class ThreadAccess:
+    """One thread of a Store. `note` keeps that Store's list of threads current."""
+
+    api: Api
+    _changes_on: Callable[[Api], Changes]
+    _note: Callable[[Receipt | None], Awaitable[None]]
+
+    def through(self, api: Api) -> Self:
+        return attrs.evolve(self, api=api)
+
+    @property
+    def source(self) -> Source:
+        return self._changes_on(self.api).source
+
+    @contextlib.asynccontextmanager
+    async def writing(self) -> AsyncIterator[Changes]:
+        changes = self._changes_on(self.api)
+        yield changes
+        await self._note(changes.receipt)
+
+    async def read(self, *names: str) -> Copy:
+        """Return the thread's end as it is now, back past the named messages."""
+        return await self.source.read(functools.partial(_need, names), expects_no_change=True)
+
+    async def last_seen(self, name: str) -> Row | None:
+        """Return a message's row as the Store last saw it, or None if the message has gone."""
+        row = self.source.cached.end.transcript.live.get(name)
+        return row or (await self.read(name)).transcript.live.get(name)
+
+    def loaded(self, row: Row) -> ChatMessage | None:
+        return own_copy(row, self.source.scope)
+
+
+def _need(names: tuple[str, ...], copy: Copy) -> int:
+    thread = copy.transcript
+    if copy.is_unread or not thread.rows:
+        return 2 * SPARE_ROWS
+    for name in names:
+        if not thread.knows(name) or thread.order.get(name) == 0:
+            return max(len(copy.rows), BATCH_ROWS)
+    return 0
