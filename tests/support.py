@@ -71,7 +71,7 @@ def stored_ids(raw, thread_id):
 
 def text_of(row):
     """The text of a row's first block, whether or not it is kept from the server's LLM."""
-    block = row["content"][0]
+    block = (row["content"] or [{}])[0]
     return (block.get("data") or {}).get("text", block.get("text"))
 
 

@@ -1,6 +1,6 @@
 """Taking a thread's turn, which is to store an empty draft that no rival can also store."""
 
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 import anyio
 
@@ -44,7 +44,11 @@ async def take_turn(
             await changes.save(stored, update=False, exclusive=True, strict=True)
             await changes.swap(abandoned, [draft], [])
         elif old_ids and new:  # The old answer does not fit a question that has been edited.
-            await changes.replace(old_ids, [*new, draft])
+            left = _what_follows_the_question(now, old_ids)
+            if left and not is_draft(left):
+                reason = f"message {left.id!r} answers what is replaced, and is not in `replacing`"
+                raise StaleHistoryError(source.thread_id, reason)
+            await changes.replace([*old_ids, left.id] if left else old_ids, [*new, draft])
             writer.old_ids = []
         elif old_ids:
             await changes.put_behind(old_ids, draft)
@@ -80,6 +84,13 @@ def _reply_that_ended_late(now: Transcript, given: set[str]) -> str | None:
     is_whole = message.role != "user" and STATUS_KEY not in message.meta
     has_no_answer = all(one.role == "user" for _, one in asked)
     return message.id if is_whole and has_no_answer and row.index > asked[-1][0].position else None
+
+
+def _what_follows_the_question(now: Transcript, old_ids: list[str]) -> ChatMessage | None:
+    """Return the answer to the last of the old messages, if that is a user's and has one."""
+    pairs = pairwise(message for _, message in _conversation(now))
+    last = [(old, after) for old, after in pairs if old.id in old_ids and after.id not in old_ids]
+    return next((b for a, b in last[-1:] if a.role == "user" and b.role == "assistant"), None)
 
 
 def _draft_to_take_over(now: Transcript, given: set[str], old_ids: list[str]) -> ChatMessage | None:

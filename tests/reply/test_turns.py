@@ -164,3 +164,11 @@ async def test_a_regenerate_that_is_delivered_again_takes_over(
     await killed_while_replying(new_store, transport, context, text, replacing=old)
     assert await answer(new_store(), context, "new", replacing=old)
     assert await said(store) == [context[0].text, "new"]
+
+
+async def test_an_edit_leaves_no_answer_to_the_old_question(store, new_store, transport):
+    await answered(store)
+    assert not await answer(store, [question("x")], "x", replacing=["q"])
+    await killed_while_replying(new_store, transport, [question("y")], "y", replacing=["q", "a"])
+    assert await answer(store, [question("z")], "z", replacing=["y"])
+    assert await said(store) == ["z?", "z"]

@@ -24,7 +24,7 @@ async def everything(schedule, followers):
     for user in schedule.users:
         store = schedule.new_store("reader", user)
         final = loaded[user] = await store.load_history("t", window=None)
-        history = History(schedule, user, final)
+        history = schedule.history(user, final)
         problems += [*history.problems(), *await readers_agree(schedule, user, store, final)]
     problems += await followers.check(loaded)
     for worker in schedule.workers:
@@ -112,8 +112,8 @@ async def one_row_each(schedule, user, final):
         if final and row["metadata"]["scitrera"]["message_id"] == final[-1].id
     )
     if not final or has_raced or is_the_only_clear:
-        del stored[None]  # Tombstones, which no message can take over yet.
-    is_wrong = stored != Counter(message.text for message in final)
+        stored -= Counter({None: len(tombstones)})  # No message can take them over yet.
+    is_wrong = stored != Counter(message.text or None for message in final)
     return [f"the rows of {user} are {stored}, for {ids(final)}"] if is_wrong else []
 
 

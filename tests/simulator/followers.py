@@ -135,6 +135,8 @@ class Followers:
 
     def may_reset(self, user):
         """Whether a message may have gone by now without a mark, or with one for a later place."""
+        if "ask" in self.schedule.mix:
+            return True  # A reply's writes are made by a task that belongs to no call.
         if any(
             re.search(rb'"[ms]\d+":\[[1-9]', e.request.body) for e in self._writes(user, "POST")
         ):

@@ -221,6 +221,8 @@ class Worker:
 
 
 class Schedule:
+    worker = Worker
+
     def __init__(self, seed, edition="sqlite"):
         self.edition, self.workers = edition, []
         self.seed, self.chance, self.calls, self.trace = seed, random.Random(seed), [], []
@@ -245,9 +247,12 @@ class Schedule:
         assert len(self.trace) < 2 * MAX_REQUESTS, "the requests do not end"
         self.trace.append((trio.current_time(), words))
 
-    def new_store(self, name, user, **options):
+    def history(self, user, final):
+        return checks.History(self, user, final)
+
+    def new_store(self, name, user, transport=None, **options):
         return Store(
-            self.network.transport(name),
+            transport or self.network.transport(name),
             workspace="w",
             authority=Authority(grant_id=name, subject_id=user),
             retry=Retry(
@@ -286,7 +291,7 @@ class Schedule:
                 followers.start(background)
             async with trio.open_nursery() as workers:
                 for number in range(self.chance.randint(1, 3) + len(self.users) - 1):
-                    worker = Worker(self, f"w{number}", self.users[number % len(self.users)])
+                    worker = self.worker(self, f"w{number}", self.users[number % len(self.users)])
                     self.workers.append(worker)
                     workers.start_soon(worker.work, self.chance.randint(2, 7))
             await self.network.settle()
@@ -307,7 +312,8 @@ def _short(word):
     data = json.loads(word or "{}")
     rows = [
         f"{row.get('message_index', '')}:{row.get('created_at', '')[17:-1]}:{row['id'][:9]}:"
-        + (text_of(row) or "tombstone")
+        + (text_of(row) or ("tombstone" if row["content"] else "empty"))
+        + row["metadata"].get("reply_status", "")
         + _short_mark(row["metadata"]["scitrera"].get("memorylayer_client_mark", {}))
         for row in data.get("messages", ())
     ]

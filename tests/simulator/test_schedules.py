@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from memorylayer_client import SaveResult, Store, TransportError
+from tests.simulator.replies import ReplySchedule
 from tests.simulator.schedule import EDITIONS, Schedule
 
 # Each of these once showed a fault.
@@ -61,6 +62,7 @@ SEEDS = {
         19851,
     ],
 }
+REPLY_SEEDS = {"sqlite": [111, 266, 290], "postgresql": []}
 
 
 @pytest.mark.parametrize("seeds", [range(40), range(40, 80), None])
@@ -68,6 +70,14 @@ SEEDS = {
 def test_schedules_keep_every_promise(model, seeds):
     for seed in seeds or SEEDS[model]:
         schedule = Schedule(seed, model)
+        problems = schedule.run()
+        assert not problems, schedule.report(problems)
+
+
+@pytest.mark.parametrize("model", EDITIONS)
+def test_replies_keep_every_promise(model):
+    for seed in [*range(25), *REPLY_SEEDS[model]]:
+        schedule = ReplySchedule(seed, model)
         problems = schedule.run()
         assert not problems, schedule.report(problems)
 
