@@ -68,8 +68,10 @@ nav:
           - changes.md
           - context.md
           - follow.md
+          - replies.md
       - Building on it:
           - formats.md
+          - UI messages: ui.md
           - frameworks.md
           - chat-backend.md
           - synchronous.md

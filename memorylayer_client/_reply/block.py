@@ -72,7 +72,7 @@ class Stream:
 
     def __init__(self, thread: ThreadAccess, old_ids: list[str]) -> None:
         self._thread, self.throttle = thread, Throttle(thread.api)
-        self.writer = DraftWriter(old_ids, self.throttle.lease(0))
+        self.writer = DraftWriter(old_ids)
         self.text, self._sent = io.StringIO(newline=""), 0
         self.stored: list[ChatMessage] = []
         self.error: Exception | None = None  # Of the last write.

@@ -29,13 +29,16 @@ def with_marks(message: ChatMessage, marks: dict[str, str]) -> ChatMessage:
 
 
 class DraftWriter:
-    """`old_ids` are the messages that go once the draft has something to show in their stead."""
+    """`old_ids` are the messages that go once the draft has something to show in their stead.
 
-    def __init__(self, old_ids: list[str], lease: float) -> None:
+    `answers` is the id of the last message that the model was given. The reply goes if that does.
+    """
+
+    def __init__(self, old_ids: list[str]) -> None:
         self._name, self.old_ids = os.urandom(8).hex(), old_ids
+        self.answers: str | None = None
         # What the thread may hold: the last version that was confirmed, and those sent since.
         self._versions = [ChatMessage.assistant()]
-        self.first_version(self._versions[0], lease)
 
     @property
     def message(self) -> ChatMessage:
@@ -61,6 +64,9 @@ class DraftWriter:
     async def look(self, thread: ThreadAccess) -> bool:
         """Say whether the reply may go on."""
         now = (await thread.read(self.message.id)).transcript
+        if self.answers in now.retired:
+            await self.withdraw(thread)
+            return False
         stored = self._ours(now.live.get(self.message.id))
         return stored is not None and is_draft(stored)
 
@@ -122,8 +128,16 @@ class DraftWriter:
                     break
             else:
                 self.old_ids = [] if has_something_to_show else self.old_ids
-                return new
+                return None if new and await self._went_with_its_question(thread, new) else new
         return None
+
+    async def _went_with_its_question(self, thread: ThreadAccess, new: list[ChatMessage]) -> bool:
+        """Remove what has just been stored, if the read that confirmed it showed that mark."""
+        if self.answers not in thread.source.cached.end.transcript.retired:
+            return False
+        async with thread.writing() as changes:
+            await changes.remove([message.id for message in new])
+        return True
 
     async def _gave_way(self, thread: ThreadAccess) -> bool:
         """Remove the draft, if another call has taken out what it was to replace."""

@@ -39,6 +39,7 @@ async def take_turn(
         raise StaleHistoryError(source.thread_id, f"the reply {missed!r} has been finished")
     abandoned = None if new else _draft_to_take_over(now, given, old_ids)
     draft = writer.first_version(abandoned or writer.message, lease)
+    writer.answers = next((m.id for m in reversed(stored + new) if m.role != "system"), None)
     async with thread.writing() as changes:
         if abandoned:
             await changes.save(stored, update=False, exclusive=True, strict=True)

@@ -162,3 +162,18 @@ async def test_a_refusal_now_and_then_is_not_taken_for_a_limit(transport, new_st
     async with running(new_store(Via(send)).follow("t", interval=0.1, max_interval=0.1)):
         await anyio.sleep(40)
     assert sum(time > times[-1] - 10 for time in times) > 50
+
+
+async def test_a_long_reply_leaves_room_for_its_follower_and_its_last_save(postgresql, limited):
+    store = limited.store("chat")
+    with postgresql.rate_limited(100):
+        async with running(store.follow("t")) as [seen]:
+            async with store.reply("t", numbered(1)) as answer:
+                for _ in range(600):
+                    await answer.write("word ")
+                    await anyio.sleep(0.25)
+                ended = anyio.current_time()
+            assert anyio.current_time() == ended
+    assert limited.refusals == 0 and limited.most_a_minute("chat") <= 80
+    assert len(seen) >= 10
+    assert [message.text for message in answer.messages] == ["word " * 600]

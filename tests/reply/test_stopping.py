@@ -73,6 +73,8 @@ ENDINGS = {
     "clear": (lambda store, _: store.delete_history("t"), []),
     "delete": (lambda store, _: store.delete_thread("t"), []),
     "remove": (lambda store, name: store.remove_messages("t", [name]), ["q?"]),
+    "remove the question": (lambda store, _: store.remove_messages("t", ["q"]), []),
+    "edit": (lambda store, _: store.replace_messages("t", ["q"], [question("x")]), ["x?"]),
 }
 
 

@@ -204,7 +204,8 @@ class ReplyHistory:
             yield f"{call.tag} is there twice"
         if call.outcome == "ok" and not (reply.stopped or reply.messages) and reply.text:
             yield f"{call.tag} has ended well, and left nothing"
-        if self.may_be_gone([reply.id, *checks.ids(reply.messages)], call.started):
+        names = [reply.id, *checks.ids(reply.messages + call.messages[-1:])]
+        if self.may_be_gone(names, call.started):
             return
         stored = {message.id: message for message in self.final}
         for message in reply.messages:
@@ -217,12 +218,12 @@ class ReplyHistory:
             if stored.get(message.id) != message:
                 yield f"{call.tag} has left {message}, and the thread has {stored.get(message.id)}"
         is_saved = call.outcome in ("ok", "error") and not reply.stopped
-        if is_saved and reply.id in stored and stored[reply.id].meta.get("reply_writer"):
-            if not any(c.started > call.started and c.result.id == reply.id for c in self.replies):
-                yield f"{call.tag} has left a draft"
-        if self.is_faultless and call.ending != "kill" and not (reply.messages or call.names):
-            if reply.text:
-                yield f"the text of {call.tag} is lost"
+        is_open = reply.id in stored and "reply_writer" in stored[reply.id].meta
+        if is_saved and is_open and sum(c.result.id == reply.id for c in self.replies) == 1:
+            yield f"{call.tag} has left a draft"
+        had_text_to_keep = self.is_faultless and call.ending != "kill" and reply.text
+        if had_text_to_keep and not (reply.messages or call.names):
+            yield f"the text of {call.tag} is lost"
 
     def stays_gone(self, call):
         for other in self.calls if self.left_by(call) else ():
@@ -249,9 +250,9 @@ class ReplyHistory:
         rivals = [one for one in self.calls if one is not call and set(one.names) & set(call.names)]
         is_an_edit = any(not message.revision for message in call.messages)
         has_spoken = call.result.text or call.ending == "finish"
-        if not (rivals or is_an_edit or has_spoken or self.may_be_gone([], 0)):
-            if not stored.issuperset(call.names):
-                yield f"{call.tag} said nothing, and {call.names} have gone"
+        may_go = rivals or is_an_edit or has_spoken or self.may_be_gone([], 0)
+        if not (may_go or stored.issuperset(call.names)):
+            yield f"{call.tag} said nothing, and {call.names} have gone"
 
     def one_winner(self):
         """No two replies that are there went on from the same stored message."""

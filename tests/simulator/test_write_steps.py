@@ -557,3 +557,13 @@ async def test_a_clear_is_done_once_its_first_attempt_has_landed(wire):
     wire.start(POST_1=delay, POST_2=lose)
     await wire.store().delete_history("t")
     assert ids(await wire.other.load_history("t")) == ["y1"]
+
+
+async def test_a_thread_of_streamed_replies_keeps_its_signposts(wire):
+    store, context = wire.store(), []
+    for number in range(120):
+        async with store.reply("t", [*context, ChatMessage.user(f"{number}?")]) as answer:
+            await answer.write("word")
+        context = answer.messages
+        wire.start()
+    assert len(wire.signposts) >= 2

@@ -106,7 +106,8 @@ def _with_a_signpost_if_due(now: Situation, planned: list[Draft]) -> Step:
     """One takes reads only if the thread passes a round count, and only of the last few rows."""
     copy, count = now.copy, now.copy.count + len(planned)
     recent = copy.rows[: SIGNPOST_SPACING - len(planned)]
-    if count < SIGNPOST_SPACING or any(row.mark.signpost for row in recent):
+    going = {*now.victims, *(draft.over for draft in planned)}
+    if count < SIGNPOST_SPACING or any(row.mark.signpost and row not in going for row in recent):
         return Append(planned)
     if signpost := new_signpost(copy):
         last = planned[-1]
