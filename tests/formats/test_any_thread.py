@@ -11,17 +11,9 @@ from hypothesis import given, settings
 from openai.types.chat import ChatCompletionMessageParam
 from openai.types.responses import ResponseInputItemParam
 from pydantic import TypeAdapter
-from pydantic_ai.ui.vercel_ai.request_types import UIMessage
 
 from memorylayer_client import TextPart
-from memorylayer_client.formats import (
-    for_model,
-    from_ui_messages,
-    to_anthropic,
-    to_openai,
-    to_responses,
-    to_ui_messages,
-)
+from memorylayer_client.formats import for_model, to_anthropic, to_openai, to_responses
 from tests.formats.threads import threads
 
 many = settings(max_examples=150)
@@ -118,21 +110,3 @@ def test_shaping_keeps_what_was_said_in_order_and_changes_nothing_twice(thread):
 @given(threads)
 def test_a_thread_of_only_kept_messages_is_left_as_it_is(thread):
     assert for_model(thread, keep=lambda message: True) == thread
-
-
-@many
-@given(threads)
-def test_a_ui_accepts_any_thread_and_hands_all_of_it_back(thread):
-    def contents(messages):
-        return {
-            message.id: (
-                message.role,
-                message.meta,
-                sorted(json.dumps(part, sort_keys=True) for part in message.to_dict()["content"]),
-            )
-            for message in messages
-        }
-
-    shown = json.loads(json.dumps(to_ui_messages(thread)))
-    adapter(list[UIMessage]).validate_python(shown)
-    assert list(contents(from_ui_messages(shown)).items()) == list(contents(thread).items())
