@@ -1,4 +1,4 @@
-"""The web chat example, as its users meet it: in Chromium, with its worker and the real server."""
+"""The web chat example, as its users meet it: in Chromium, with its agent and the real server."""
 
 import contextlib
 import os
@@ -70,8 +70,11 @@ class Tab:
         self.agrees = True
         self.box = page.get_by_label("Message", exact=True)
         self.messages = page.locator("article")
+        self.texts = page.locator("article p")
         self.questions = page.locator("article.user p")
         self.answers = page.get_by_text("That was")
+        self.pending = page.locator("#pending bdi")
+        self.draft = page.locator("article[aria-busy=true]")
         self.problem = page.get_by_role("alert")
         self.log = page.get_by_role("log")
 
@@ -86,13 +89,17 @@ class Tab:
     def click(self, name):
         self.page.get_by_role("button", name=name, exact=True).last.click()
 
+    def begin_edit(self, text):
+        self.page.get_by_role("button", name="Edit").first.click()
+        self.page.get_by_role("dialog").get_by_role("textbox").fill(text)
+
     def link(self, thread_id):
         return self.page.locator(f'nav a[href="#{thread_id}"]')
 
-    def hold_writes(self):
-        """Return the list that collects the messages which it sends, for the test to let go."""
+    def hold_writes(self, address="**/messages"):
+        """Return the list that collects the requests which it sends, for the test to let go."""
         held = []
-        self.page.route("**/messages", lambda route: held.append(route))
+        self.page.route(address, lambda route: held.append(route))
         return held
 
     def wait_for(self, condition):
@@ -175,29 +182,23 @@ def notices(count):
 
 
 def test_two_tabs_share_a_conversation_and_its_changes(open_tab, elsewhere):
-    script = "<script>window.broken = true</script> <img src=x onerror='window.broken = true'>"
+    script = "<script>window.broken=true</script><img/src=x onerror='window.broken=true'>"
     first, second = open_tab(), open_tab()
     first.say(script)
     expect(second.link(first.thread)).to_contain_text("<script>")
     second.link(first.thread).click()
-    second.say("How long is this sentence?")
+    second.say("How long?")
     for tab in first, second:
-        expect(tab.messages).to_have_count(8)
-        expect(tab.questions).to_have_text([script, "How long is this sentence?"])
-        expect(tab.answers.last).to_have_text("That was 5 words.")
+        expect(tab.messages).to_have_count(4)
+        expect(tab.questions).to_have_text([script, "How long?"])
+        expect(tab.answers).to_have_text(["That was 2 words."] * 2)
         assert tab.page.evaluate("window.broken") is None
 
-    old_answer = second.page.locator(f"[id='{second.messages.last.get_attribute('id')}']")
-    first.page.get_by_role("button", name="Regenerate").dblclick()
-    expect(old_answer).to_have_count(0)
-    expect(second.answers).to_have_text(["That was 8 words.", "That was 5 words."])
-
-    first.page.get_by_role("button", name="Edit").first.click()
-    first.page.get_by_role("dialog").get_by_role("textbox").fill("Shorter now")
+    first.begin_edit("Shorter now")
     first.click("Replace")
     expect(second.answers).to_have_text(["That was 2 words."])
     expect(second.questions).to_have_text(["Shorter now"])
-    expect(second.messages).to_have_count(4)
+    expect(second.messages).to_have_count(2)
     expect(second.link(second.thread)).to_have_text("Shorter now")
     expect(first.log).to_be_focused()
 
@@ -207,51 +208,137 @@ def test_two_tabs_share_a_conversation_and_its_changes(open_tab, elsewhere):
     assert elsewhere("get_thread", second.thread) is None
 
 
-def test_typing_during_a_send_makes_separate_messages_in_order(open_tab):
+def test_an_answer_grows_in_both_tabs_until_either_stops_it(open_tab, elsewhere):
+    tabs = first, second = open_tab(thread_id := new_id()), open_tab(thread_id)
+    first.say("word " * 200)
+    for tab in tabs:
+        expect(tab.draft).to_contain_text("word (3)")
+    second.click("Stop")
+    for tab in tabs:
+        expect(tab.messages.last).to_contain_text("stopped")
+        expect(tab.messages.last).to_contain_text("word (3)")
+        expect(tab.page.get_by_role("button", name="Stop")).to_be_hidden()
+    first.say("next")
+    expect(second.answers).to_have_text(["That was 1 word."])
+    statuses = [m.meta.get("reply_status") for m in elsewhere("load_history", thread_id)]
+    assert statuses == [None, "stopped", None, None]
+
+
+def answered(elsewhere):
+    """Return the id of a thread with one question and its answer."""
+    turn = [ChatMessage.user("Why", id="q"), ChatMessage.assistant("Old", id="old")]
+    elsewhere("append_messages", thread_id := new_id(), turn)
+    return thread_id
+
+
+@pytest.mark.parametrize("action", ["Regenerate", "Replace"])
+def test_of_two_tabs_that_change_a_turn_at_once_one_wins_quietly(open_tab, elsewhere, action):
+    tabs, held = [open_tab(thread_id := answered(elsewhere)), open_tab(thread_id)], []
+    for number, tab in enumerate(tabs):
+        held.append(tab.hold_writes("**/messages/*"))
+        if action == "Replace":
+            tab.begin_edit(f"edit-{number}")
+        tab.click(action)
+    tabs[0].wait_for(lambda: all(held))
+    for [route] in held:
+        route.continue_()
+    statuses = [route.request.response().status for [route] in held]
+    assert sorted(statuses) == [204, 409]
+    for tab in tabs:
+        expect(tab.answers).to_have_count(1)
+        expect(tab.messages).to_have_count(2)
+        expect(tab.problem).to_be_empty()
+    assert len(elsewhere("load_history", thread_id)) == 2
+    loser = statuses.index(409)
+    expect(tabs[loser].box).to_have_value(f"edit-{loser}" if action == "Replace" else "")
+
+
+def test_an_open_edit_outlasts_another_tabs_regenerate(open_tab, elsewhere):
+    first, second = open_tab(thread_id := answered(elsewhere)), open_tab(thread_id)
+    first.begin_edit("Why not")
+    second.click("Regenerate")
+    expect(first.answers).to_have_text(["That was 1 word."])
+    first.click("Replace")
+    expect(second.answers).to_have_text(["That was 2 words."])
+    expect(second.questions).to_have_text(["Why not"])
+
+
+def test_regenerate_after_five_quick_questions_redoes_one_answer(open_tab, elsewhere):
+    tab = open_tab()
+    tab.box.press_sequentially("a\nb\nc\nd\ne\n")
+    expect(tab.answers).to_have_count(5)
+    *kept, old = elsewhere("load_history", tab.thread)
+    tab.click("Regenerate")
+    expect(tab.page.locator(f"#m-{old.id}")).to_have_count(0)
+    expect(tab.answers).to_have_count(5)
+    *rest, new = elsewhere("load_history", tab.thread)
+    assert (rest, new.text) == (kept, old.text)
+
+
+def test_waiting_messages_are_shown_and_outlast_a_reload_as_typed_text_does(open_tab):
     tab = open_tab()
     held = tab.hold_writes()
-    tab.box.press_sequentially("  \none\ntwo\nthr")
+    tab.box.press_sequentially("  \none\ntwo\nnever\nthr")
+    expect(tab.pending).to_have_text(["one", "two", "never"])
+    tab.click("Discard")
+    tab.wait_for(lambda: held)
+    held.clear()
+    tab.page.reload()
+    expect(tab.pending).to_have_text(["one", "two"])
     for text in "one", "two":
         tab.wait_for(lambda: held)
         assert [route.request.post_data_json["text"] for route in held] == [text]
         held.pop().continue_()
     expect(tab.questions).to_have_text(["one", "two"])
+    expect(tab.pending).to_have_count(0)
     expect(tab.box).to_have_value("thr")
 
 
-def test_a_failed_send_gives_the_text_back_and_a_second_try_stores_it_once(open_tab, elsewhere):
+def test_two_quick_messages_are_each_stored_once_though_a_reply_is_lost(open_tab, elsewhere):
     tab = open_tab()
+    tab.page.route("**/events?*", lambda route: None)  # Or the stream would tell it of the first.
+    tab.page.reload()
     held = tab.hold_writes()
-    tab.box.press_sequentially("one\ntwo\nthr")
-    tab.wait_for(lambda: held)
-    held.pop().abort()
-    expect(tab.box).to_have_value("one\ntwo\nthr")
-    expect(tab.problem).to_have_text("Not sent. The chat server cannot be reached.")
-
-    tab.say("once")
+    tab.box.press_sequentially("one\ntwo\n")
     tab.wait_for(lambda: held)
     assert held[0].fetch().ok
     held.pop().abort()
-    expect(tab.box).to_have_value("once")
-    tab.click("Send")
-    tab.wait_for(lambda: held)
-    held.pop().continue_()
-    expect(tab.problem).to_be_empty()
-    assert texts(elsewhere("load_history", tab.thread)).count("once") == 1
+    expect(tab.problem).to_contain_text("Not sent.")
+    for text in "one", "two":
+        tab.wait_for(lambda: held)
+        assert [route.request.post_data_json["text"] for route in held] == [text]
+        held.pop().continue_()
+    expect(tab.pending).to_have_count(0)
+    questions = [m for m in elsewhere("load_history", tab.thread) if m.role == "user"]
+    assert texts(questions) == ["one", "two"]
+
+
+def test_a_message_sent_while_a_long_thread_is_cleared_stays_and_is_answered(open_tab, elsewhere):
+    elsewhere("append_messages", thread_id := new_id(), notices(300))
+    first, second = open_tab(thread_id), open_tab(thread_id)
+    expect(second.messages.last).to_contain_text("text 300")
+    first.click("Clear")
+    for tab, text in (second, "one"), (first, "two"):
+        expect(tab.page.get_by_text("text 300")).to_have_count(0)
+        tab.say(text)
+    expect(first.answers).to_have_count(2)
+    assert sorted(first.questions.all_inner_texts()) == ["one", "two"]
+    assert len(elsewhere("load_history", thread_id)) == 4
+    assert elsewhere("get_thread", thread_id).title in ("one", "two")
 
 
 def test_clearing_during_an_answer_leaves_nothing_of_it(open_tab, elsewhere):
     tab = open_tab()
-    tab.say("a private matter")
-    expect(tab.page.locator("code").first).to_contain_text("a private matter")
+    tab.say("private " * 200)
+    expect(tab.draft).to_contain_text("private")
     tab.click("Clear")
     expect(tab.link(tab.thread)).to_have_text("Empty thread")
-    expect(tab.page.locator("body")).not_to_contain_text("a private matter")
+    expect(tab.page.locator("body")).not_to_contain_text("private")
     # The agent takes a thread's questions in turn, so by this answer it has done with the last.
     tab.say("next")
     expect(tab.answers).to_have_text(["That was 1 word."])
     expect(tab.link(tab.thread)).to_have_text("next")
-    assert len(elsewhere("load_history", tab.thread)) == 4
+    assert len(elsewhere("load_history", tab.thread)) == 2
 
 
 def test_a_clear_or_a_delete_that_is_not_confirmed_keeps_the_thread(open_tab, elsewhere):
@@ -265,26 +352,17 @@ def test_a_clear_or_a_delete_that_is_not_confirmed_keeps_the_thread(open_tab, el
     assert texts(elsewhere("load_history", thread_id))[:2] == ["text 1", "still here"]
 
 
-def test_a_rating_is_not_taken_for_a_question(open_tab, elsewhere):
-    before, after = (ChatMessage.user(FeedbackPart(sentiment=1)) for _ in range(2))
-    elsewhere("append_messages", thread_id := new_id(), [before, ChatMessage.user("Why"), after])
+def test_a_prompt_and_a_rating_are_neither_shown_nor_answered(open_tab, elsewhere):
+    unseen = [ChatMessage.system("Be brief."), ChatMessage.user(FeedbackPart(sentiment=1))]
+    elsewhere("append_messages", thread_id := new_id(), [*unseen, ChatMessage.user("Why")])
     tab = open_tab(thread_id)
     expect(tab.answers).to_have_text(["That was 1 word."])
-    expect(tab.log.get_by_role("button")).to_have_text(["Regenerate", "Edit"])
+    expect(tab.messages).to_have_count(2)
 
 
 def test_an_address_typed_with_a_percent_sign_opens_that_thread(open_tab, elsewhere):
     elsewhere("append_messages", thread_id := f"{new_id()}-100%", notices(1))
-    expect(open_tab(thread_id).messages).to_have_text(["text 1"])
-
-
-def test_a_reply_that_crosses_a_clear_is_taken_back(direct, portal, workspace):
-    worker = runpy.run_path(EXAMPLE / "worker.py")
-    store = Store(direct, workspace=workspace)
-    portal.call(store.append_messages, "t", numbered(1))
-    overtaken = overtaken_by(direct, store.delete_history, "t")
-    portal.call(worker["answer"], Store(overtaken, workspace=workspace), "t")
-    assert portal.call(store.load_history, "t") == []
+    expect(open_tab(thread_id).texts).to_have_text(["text 1"])
 
 
 @pytest.mark.parametrize(
@@ -297,7 +375,7 @@ def test_a_reply_that_lands_during_a_clear_or_an_edit_goes_too(
     routes = runpy.run_path(EXAMPLE / "app.py")["app"]
     store = Store(direct, workspace=workspace)
     portal.call(store.append_messages, "t", numbered(1))
-    reply = ChatMessage.assistant("late", meta={"answers": "m1"})
+    reply = ChatMessage.assistant("late")
     overtaken = overtaken_by(direct, store.append_messages, "t", [reply])
     routes.state.store = Store(overtaken, workspace=workspace)
     request = httpx.Request(
@@ -315,7 +393,7 @@ def test_a_reply_that_lands_during_a_clear_or_an_edit_goes_too(
         ("delete_thread", (), []),
     ],
 )
-def test_a_regenerate_that_another_tab_overtakes_is_refused(
+def test_an_edit_that_another_tab_overtakes_is_refused(
     direct, portal, workspace, monkeypatch, change, args, left
 ):
     monkeypatch.syspath_prepend(EXAMPLE)
@@ -335,7 +413,7 @@ def test_a_busy_thread_does_not_hold_up_another(open_tab, elsewhere):
     tab = open_tab()
     tab.say("Me too")
     expect(tab.answers).to_have_count(1)
-    assert 30 < len(elsewhere("load_history", busy)) < 120
+    assert 30 < len(elsewhere("load_history", busy)) < 60
     elsewhere("delete_history", busy)
 
 
@@ -347,11 +425,12 @@ def test_a_dropped_connection_is_shown_and_resumed_with_only_what_changed(app, o
     with app.dead():
         expect(tab.problem).to_have_text("The chat server cannot be reached. Reconnecting…")
         tab.say("lost?")
-        expect(tab.box).to_have_value("lost?")
+        expect(tab.pending).to_have_text(["lost?"])
         elsewhere("update_message", thread_id, ChatMessage.assistant("changed", id="m2"))
         elsewhere("replace_messages", thread_id, ["m3"], [ChatMessage.assistant("new")])
         expect(tab.messages).to_have_count(3)
-    expect(tab.messages).to_have_text(["text 1", "changed", "new"])
+    expect(tab.answers).to_have_count(1)
+    assert tab.texts.all_inner_texts()[:4] == ["text 1", "changed", "new", "lost?"]
     expect(tab.messages.first).to_have_attribute("title", "kept")
     expect(tab.problem).to_be_empty()
 
@@ -360,19 +439,20 @@ def test_a_dead_store_is_not_shown_as_an_empty_conversation(open_tab):
     with App(f"http://127.0.0.1:{free_port()}") as stranded:
         tab = open_tab(url=stranded.url)
         expect(tab.problem).to_have_text("The message store is not answering. Reconnecting…")
-        assert tab.log.evaluate("log => getComputedStyle(log, '::after').content") == "none"
+        assert tab.page.evaluate("getComputedStyle(log, '::after').content") == "none"
 
 
 def test_a_reader_scrolls_back_to_the_start_and_is_left_there(open_tab, elsewhere):
     elsewhere("append_messages", thread_id := new_id(), notices(110))
     tab = open_tab(thread_id)
-    expect(tab.messages.last).to_have_text("text 110")
+    expect(tab.texts.last).to_have_text("text 110")
     tab.box.fill("A draft\nof\nmany\nlines")
     expect(tab.messages.last).to_be_in_viewport(ratio=1)
-    tab.wait_for(lambda: tab.log.evaluate("log => (log.scrollTop = 0, !!log.children['m-m1'])"))
+    tab.wait_for(lambda: tab.page.evaluate("view.scrollTop = -1e6, !!log.children['m-m1']"))
+    top = tab.messages.first.bounding_box()["y"]
     elsewhere("append_messages", thread_id, notices(111)[-1:])
-    expect(tab.messages).to_have_text(texts(notices(111)))
-    expect(tab.messages.first).to_be_in_viewport()
+    expect(tab.texts).to_have_text(texts(notices(111)))
+    assert tab.messages.first.bounding_box()["y"] == pytest.approx(top, abs=1)
     elsewhere("delete_history", thread_id)
     expect(tab.messages).to_have_count(0)
 
@@ -391,6 +471,15 @@ def test_choosing_a_thread_keeps_the_focus_and_each_draft(open_tab, elsewhere):
     expect(tab.link(other)).to_be_focused()
     tab.link(one).press("Enter")
     expect(tab.box).to_have_value("a draft")
+
+
+def test_the_message_box_is_one_tab_from_a_long_list(open_tab, elsewhere):
+    names = [elsewhere("create_thread", f"Thread {n}").id for n in range(30)]
+    tab = open_tab(names[-1])
+    tab.link(names[-1]).press("ArrowDown")
+    expect(tab.page.locator("nav a[aria-current] + a")).to_be_focused()
+    tab.link(names[-1]).press("Tab")
+    expect(tab.box).to_be_focused()
 
 
 def test_a_phone_has_room_to_type_and_shows_titles_whole_in_their_direction(open_tab):
@@ -414,6 +503,7 @@ def test_a_phone_has_room_to_type_and_shows_titles_whole_in_their_direction(open
         ("POST", "messages", '["text"]', 400),
         ("POST", "messages", "{", 400),
         ("PUT", "messages/gone", '{"id": "a", "text": "again"}', 409),
+        ("POST", "messages/gone", "", 409),
         ("GET", "messages?token=made-up", "", 400),
     ],
 )

@@ -1,22 +1,22 @@
 """A chat backend for any number of browser tabs: `python examples/web_chat/app.py [port]`."""
 
 import argparse
+import asyncio
 import contextlib
+import json
 import os
 import signal
-import subprocess
 import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+import agent
 import anyio
 import uvicorn
-from sse import EventStream, sse
 from starlette.applications import Starlette
 from starlette.datastructures import State
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
@@ -31,11 +31,13 @@ from memorylayer_client import (
     StaleHistoryError,
     Store,
 )
+from memorylayer_client.formats import to_ui_messages
 from memorylayer_client.local import LocalServer, LocalServerError
 
 HERE = Path(__file__).parent
 PAGE_SIZE = 50
 HEARTBEAT = 5.0
+Event = MessageAdded | MessageRemoved | FollowReset
 
 
 def thread_of(request: Request) -> tuple[Store, str]:
@@ -59,36 +61,41 @@ async def send(request: Request) -> Response:
     return Response(status_code=204)
 
 
-async def ask_again(request: Request) -> Response:
-    """Edit, or with the same text regenerate: replace a question and all that follows it."""
+async def edit(request: Request) -> Response:
+    """Replace a question and all that follows it."""
     store, thread_id = thread_of(request)
     question = await question_in(request)
-    old_ids = []
+    ids = [message.id for message in await store.load_history(thread_id, window=None)]
+    if (old_id := request.path_params["message"]) not in ids:
+        raise StaleHistoryError(thread_id, "it has no such question")
+    await store.replace_messages(thread_id, ids[ids.index(old_id) :], [question])
+    # Only the named messages go, and an answer to one may have begun since they were read.
     async for message in store.messages(thread_id, newest_first=True, page_size=PAGE_SIZE):
-        if message.id == question.id:
-            break  # The request is a repeat.
-        old_ids.append(message.id)
-        if message.id == request.path_params["message"]:
-            await store.replace_messages(thread_id, old_ids, [question])
-            # Only the named messages go, and the agent may have added one since they were read.
-            newest = await store.load_history(thread_id)
-            late = [m.id for m in newest if m.meta.get("answers") in old_ids]
-            await store.remove_messages(thread_id, late)
-            is_first = [m.id for m in newest if m.id not in late][:1] == [question.id]
-            if is_first and question.text != message.text:  # The title quotes the old text.
-                await store.rename_thread(thread_id, "")
-                await store.touch_thread(thread_id, question.text)
+        if message.role != "assistant" or message.id in ids:
             break
-    else:
-        raise HTTPException(409, "That message is no longer in the thread.")
+        await store.remove_messages(thread_id, [message.id])
+    if old_id == ids[0]:  # The title quotes the old text.
+        await store.rename_thread(thread_id, "")
+        await store.touch_thread(thread_id, question.text)
+    return Response(status_code=204)
+
+
+async def regenerate(request: Request) -> Response:
+    await agent.regenerate(*thread_of(request), request.path_params["message"])
+    return Response(status_code=204)
+
+
+async def stop(request: Request) -> Response:
+    store, thread_id = thread_of(request)
+    await store.stop_reply(thread_id)
     return Response(status_code=204)
 
 
 async def clear(request: Request) -> Response:
     store, thread_id = thread_of(request)
     if await store.get_thread(thread_id):
+        await store.rename_thread(thread_id, "")  # First, so that the next message gives a title.
         await store.delete_history(thread_id)
-        await store.rename_thread(thread_id, "")
     return Response(status_code=204)
 
 
@@ -102,46 +109,52 @@ async def scroll_back(request: Request) -> Response:
     store, thread_id = thread_of(request)
     pager = store.messages(thread_id, newest_first=True, page_size=PAGE_SIZE, skip_unreadable=True)
     page = await pager.page(request.query_params.get("token") or None)
-    return JSONResponse({"messages": [m.to_dict() for m in page.items], "token": page.next_token})
+    shown = [one for message in page.items for one in to_ui_messages([message])]
+    return JSONResponse({"messages": shown, "token": page.next_token})
 
 
 async def events(request: Request) -> Response:
     store, thread_id = thread_of(request)
     # A browser that reconnects by itself sends the header. A new EventSource cannot set one.
     cursor = request.headers.get("last-event-id") or request.query_params.get("cursor") or None
-    changes = store.follow(thread_id, cursor=cursor, skip_unreadable=True)
-    return EventStream((to_sse(event) async for event in changes), news(store, request.app.state))
+    follower = store.follow(thread_id, cursor=cursor, skip_unreadable=True)
+    stream = with_news(changes(follower), store, request.app.state)
+    return StreamingResponse(stream, media_type="text/event-stream")
 
 
-def to_sse(event: MessageAdded | MessageRemoved | FollowReset) -> str:
-    match event:
-        case MessageUpdated(message):  # First, since it is a kind of MessageAdded.
-            return sse("updated", message.to_dict(), event.cursor)
-        case MessageAdded(message):
-            return sse("added", message.to_dict(), event.cursor)
-        case MessageRemoved(message_id):
-            return sse("removed", message_id, event.cursor)
-        case FollowReset():
-            return sse("reset", None, event.cursor)
+def sse(name: str, data: object, cursor: str | None = None) -> str:
+    return (f"id: {cursor}\n" if cursor else "") + f"event: {name}\ndata: {json.dumps(data)}\n\n"
 
 
-async def news(store: Store, state: State) -> AsyncIterator[str]:
-    """Yield the thread list and the store's health as they change. Neither costs a request."""
+async def changes(follower: AsyncIterator[Event]) -> AsyncIterator[str]:
+    async for event in follower:
+        if isinstance(event, MessageAdded):
+            name = "updated" if isinstance(event, MessageUpdated) else "added"
+            for shown in to_ui_messages([event.message]):  # None, if it is not for the user.
+                yield sse(name, shown, event.cursor)
+        elif isinstance(event, MessageRemoved):
+            yield sse("removed", event.message_id, event.cursor)
+        else:
+            yield sse("reset", None, event.cursor)
+
+
+async def with_news(changes: AsyncIterator[str], store: Store, state: State) -> AsyncIterator[str]:
+    """Add the thread list and the store's health, since a browser allows only six connections."""
     listed, problem, next_beat = None, None, 0.0
-    while not state.is_stopping():
-        threads = [(thread.id, thread.title) for thread in store.threads]
-        if threads != listed:
-            listed = threads
-            yield sse("threads", [{"id": name, "title": title} for name, title in threads])
-        if state.problem != problem or anyio.current_time() > next_beat:
-            problem, next_beat = state.problem, anyio.current_time() + HEARTBEAT
-            yield sse("health", problem)
-        await anyio.sleep(0.25)
-
-
-async def watch_threads(store: Store) -> None:
-    async for _ in store.follow_threads():
-        pass  # Following is what keeps `store.threads` current.
+    change = asyncio.ensure_future(anext(changes))
+    try:
+        while not state.is_stopping():
+            if (threads := [{"id": t.id, "title": t.title} for t in store.threads]) != listed:
+                yield sse("threads", listed := threads)
+            if state.problem != problem or anyio.current_time() > next_beat:
+                problem, next_beat = state.problem, anyio.current_time() + HEARTBEAT
+                yield "retry: 1000\n" + sse("health", problem)
+            await asyncio.wait([change], timeout=0.25)
+            if change.done():
+                yield change.result()
+                change = asyncio.ensure_future(anext(changes))
+    finally:
+        change.cancel()
 
 
 async def watch_health(store: Store, state: State) -> None:
@@ -162,7 +175,7 @@ async def lifespan(app: Starlette) -> AsyncIterator[None]:
         # One Store for all requests, so that their followers share its polls.
         store = Store(transport, workspace="web-chat", window=PAGE_SIZE)
         app.state.store, app.state.problem = store, ""
-        tasks.start_soon(watch_threads, store)
+        tasks.start_soon(agent.serve, store)  # Its following also keeps `store.threads` current.
         tasks.start_soon(watch_health, store, app.state)
         yield
         tasks.cancel_scope.cancel()
@@ -171,7 +184,7 @@ async def lifespan(app: Starlette) -> AsyncIterator[None]:
 def refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, ValueError):
         return Response(str(error), 400, media_type="text/plain")
-    if isinstance(error, StaleHistoryError):  # Another tab was first to regenerate, or to clear.
+    if isinstance(error, StaleHistoryError):  # Another tab was first to regenerate, edit or clear.
         return Response("The conversation has changed meanwhile.", 409, media_type="text/plain")
     print(f"{request.method} {request.url.path}: {error}", file=sys.stderr)
     return Response("The message store is not working.", 502, media_type="text/plain")
@@ -185,7 +198,9 @@ app = Starlette(
         Route("/threads/{id}/messages", scroll_back),
         Route("/threads/{id}/messages", send, methods=["POST"]),
         Route("/threads/{id}/messages", clear, methods=["DELETE"]),
-        Route("/threads/{id}/messages/{message:path}", ask_again, methods=["PUT"]),
+        Route("/threads/{id}/messages/{message:path}", edit, methods=["PUT"]),
+        Route("/threads/{id}/messages/{message:path}", regenerate, methods=["POST"]),
+        Route("/threads/{id}/stop", stop, methods=["POST"]),
         Mount("/", StaticFiles(directory=HERE / "page", html=True)),
     ],
     exception_handlers={ValueError: refuse, MemoryLayerError: refuse},
@@ -205,14 +220,11 @@ def main() -> None:
         if not os.environ.get("MEMORYLAYER_URL"):
             print(f"Starting MemoryLayer, with its data in {args.data_dir}", flush=True)
             try:
-                os.environ["MEMORYLAYER_URL"] = running.enter_context(
-                    LocalServer(args.data_dir)
-                ).url
+                local = running.enter_context(LocalServer(args.data_dir))
             except LocalServerError as error:
                 sys.exit(str(error))
-        worker = [sys.executable, str(HERE / "worker.py")]
-        with subprocess.Popen(worker, stdin=subprocess.PIPE, start_new_session=True):
-            server.run()
+            os.environ["MEMORYLAYER_URL"] = local.url
+        server.run()
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@ const $ = id => document.getElementById(id);
 // Everything that users write goes in as textContent, never as markup.
 const element = (tag, fields) => Object.assign(document.createElement(tag), fields);
 const url = (thread, rest = "") => `threads/${encodeURIComponent(thread)}${rest}`;
-const log = $("log"), box = $("text");
+const view = $("view"), log = $("log"), box = $("text");
 const UNREACHABLE = "The chat server cannot be reached.";
 
 let thread;               // The open thread's id. The first message creates it on the server.
@@ -10,15 +10,16 @@ let threads = null;       // The list, once it has come.
 let source, cursor, watchdog;
 let back;                 // How far the reader has scrolled back.
 let outage = "", failure = "";
-const drafts = new Map(); // By thread: the text in the box, and the id that it was first sent with.
-const outbox = [];
+let queue = Promise.resolve();
+// These two outlast a reload: the messages that are not yet stored, and each thread's typed text.
+let outbox = JSON.parse(sessionStorage.outbox ?? "[]");
+const typedKey = of => `typed-${of}`;
 
-async function call(address, method, body) {
+// Returns the reply, or else a status of 0.
+function call(address, method, body) {
   const headers = { "content-type": "application/json" }, signal = AbortSignal.timeout(120_000);
-  const reply = await fetch(address, { method, headers, signal, body: JSON.stringify(body) })
-    .catch(() => { throw new Error(UNREACHABLE); });
-  if (!reply.ok) throw new Error(await reply.text());
-  return reply;
+  return fetch(address, { method, headers, signal, body: JSON.stringify(body) })
+    .catch(() => ({ status: 0, text: () => UNREACHABLE }));
 }
 
 function showProblems() {
@@ -28,50 +29,33 @@ function showProblems() {
 
 // The conversation
 
+const button = (textContent, onclick) =>
+  element("button", { textContent, onclick, className: textContent.toLowerCase() });
+
 function showPart(part) {
+  if (part.type === "step-start") return [];
+  if (part.type === "text") return element("p", { textContent: part.text, dir: "auto" });
   // The isolates keep right-to-left text from reordering the punctuation around it.
   const json = value => JSON.stringify(value, (_, v) => typeof v === "string" ? `\u2068${v}\u2069` : v);
-  switch (part.type) {
-    case "text": return element("p", { textContent: part.text, dir: "auto" });
-    case "tool_call": return element("code", { textContent: `${part.name}(${json(part.args)})` });
-    case "tool_result": return element("code", { textContent: `→ ${json(part.output)}` });
-    default: return element("code", { textContent: `[${part.type}]` });
-  }
+  const call = `${part.type.slice(5)}(${json(part.input)}) → ${json(part.output ?? part.errorText ?? "…")}`;
+  return element("code", { textContent: part.toolCallId ? call : `[${part.type}]` });
 }
 
-function bubble({ id, role, content }) {
-  const article = element("article", { id: `m-${id}`, className: role });
-  article.append(...content.map(showPart));
-  const text = content.filter(part => part.type === "text").map(part => part.text).join("\n");
-  if (role === "user" && text) {
-    const address = url(thread, `/messages/${encodeURIComponent(id)}`);
-    const body = { id: crypto.randomUUID(), text };
-    const regenerate = () => write("Not regenerated.", address, "PUT", body);
-    article.appendChild(element("footer")).append(
-      element("button", { textContent: "Regenerate", className: "regenerate", onclick: regenerate }),
-      element("button", { textContent: "Edit", onclick: () => edit(address, text) }),
-    );
-  }
+function bubble({ id, role, parts, metadata }) {
+  const status = metadata?.reply_status ?? "", footer = element("footer");
+  const article = element("article", { id: `m-${id}`, className: role, ariaBusy: status === "streaming" });
+  const address = url(thread, `/messages/${encodeURIComponent(id)}`);
+  const text = parts.filter(part => part.type === "text").map(part => part.text).join("\n");
+  if (role === "user") footer.append(button("Edit", () => edit(address, text)));
+  else if (status === "streaming") footer.append("Writing…");
+  else footer.append(status, button("Regenerate", () => write("Not regenerated.", address, "POST")));
+  article.append(...parts.flatMap(showPart), footer);
   return article;
 }
 
-// Stays at the end of the conversation, unless the reader has scrolled up.
-function keepingTheEnd(change) {
-  const wasAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-  change();
-  if (wasAtEnd) log.scrollTop = log.scrollHeight;
-}
-
-// When the message box grows or a keyboard opens, the last lines stay in sight.
-let logHeight = log.clientHeight;
-new ResizeObserver(() => {
-  log.scrollTop += Math.max(logHeight - log.clientHeight, 0);
-  logHeight = log.clientHeight;
-}).observe(log);
-
 // The stream covers the newest messages, from `back.first` on. Older ones come a page at a time.
 async function scrollBack() {
-  if (!log.firstChild || log.scrollTop > 200) return;
+  if (!log.firstChild || view.scrollHeight - view.clientHeight + view.scrollTop > 200) return;
   const mine = back ??= { first: log.firstChild.id, token: "" };
   if (mine.busy || mine.token === null) return;
   mine.busy = true;
@@ -79,12 +63,10 @@ async function scrollBack() {
     .then(reply => reply.json()).catch(() => null);
   mine.busy = false;
   if (!page || mine !== back) return; // After a failure, the next heartbeat tries again.
-  const fromEnd = log.scrollHeight - log.scrollTop;
   for (const message of page.messages) {
     if (mine.isPastFirst) log.prepend(bubble(message));
     mine.isPastFirst ||= `m-${message.id}` === mine.first;
   }
-  log.scrollTop = log.scrollHeight - fromEnd;
   mine.token = page.token;
   scrollBack();
 }
@@ -96,7 +78,7 @@ function remove(id) {
     while (article.previousSibling) article.previousSibling.remove();
     back = null;
   }
-  if (article?.contains(document.activeElement)) log.focus({ preventScroll: true });
+  if (article?.contains(document.activeElement)) view.focus({ preventScroll: true });
   article?.remove();
 }
 
@@ -107,13 +89,13 @@ function reset() {
 
 function showThreads() {
   const focused = document.activeElement.closest("nav a")?.hash;
-  // A reply that crosses a delete leaves an empty thread behind, titled with its id.
-  const listed = threads.filter(({ id, title }) => !(title === id && id.startsWith("web-")));
-  const links = listed.map(({ id, title }) => element("a", {
+  const links = threads.map(({ id, title }) => element("a", {
     href: `#${encodeURIComponent(id)}`, textContent: title || "Empty thread", dir: "auto",
-    ariaCurrent: id === thread ? "page" : null,
+    ariaCurrent: id === thread ? "page" : null, tabIndex: -1,
   }));
-  const title = listed.find(({ id }) => id === thread)?.title;
+  // The list is one stop for Tab, and the arrow keys move within it.
+  if (links.length) (links.find(link => link.ariaCurrent) ?? links[0]).tabIndex = 0;
+  const title = threads.find(({ id }) => id === thread)?.title;
   $("threads").replaceChildren(...links);
   links.find(link => link.hash === focused)?.focus({ preventScroll: true });
   $("title").textContent = title || "New thread";
@@ -144,8 +126,8 @@ function connect() {
   source = new EventSource(url(thread, `/events?cursor=${encodeURIComponent(cursor)}`));
   source.onerror = () =>
     setOutage(source.readyState === source.CLOSED ? "This thread cannot be opened." : UNREACHABLE);
-  on("added", message => { keepingTheEnd(() => log.append(bubble(message))); scrollBack(); });
-  on("updated", message => keepingTheEnd(() => $(`m-${message.id}`)?.replaceWith(bubble(message))));
+  on("added", message => { log.append(bubble(message)); forget(message.id); scrollBack(); });
+  on("updated", message => $(`m-${message.id}`)?.replaceWith(bubble(message)));
   on("removed", remove);
   on("reset", reset);
   on("threads", list => { threads = list; showThreads(); });
@@ -157,9 +139,10 @@ function openThread() {
   if (!location.hash) history.replaceState(null, "", `#web-${crypto.randomUUID()}`);
   thread = location.hash.slice(1);
   try { thread = decodeURIComponent(thread); } catch { /* Typed with a bare %, so not encoded. */ }
-  box.value = drafts.get(thread)?.text ?? "";
+  box.value = sessionStorage[typedKey(thread)] ?? "";
   cursor = failure = "";
   reset();
+  setOutbox(outbox);
   showProblems();
   if (threads) showThreads();
   connect();
@@ -172,50 +155,63 @@ function newThread() {
 
 // Writing
 
-// Sends requests one at a time, in order. If one fails, it and those behind it are undone.
-async function write(ifFailed, address, method, body, undo) {
-  if (outbox.push({ ifFailed, request: [address, method, body], undo }) > 1) return;
-  $("form").ariaBusy = true;
-  while (outbox.length) {
-    try {
-      await call(...outbox[0].request);
-      outbox.shift();
-      failure = "";
-    } catch (error) {
-      failure = outage ? outbox[0].ifFailed : `${outbox[0].ifFailed} ${error.message}`;
-      outbox.splice(0).reverse().forEach(job => job.undo?.());
-    }
-    showProblems();
-  }
-  $("form").ariaBusy = false;
+// Sends, edits and clears go one at a time, in the order in which they were asked for.
+const inTurn = task => queue = queue.then(task);
+
+// A 409 is no failure: another tab was first, and the stream brings what it did.
+async function write(ifFailed, ...request) {
+  const reply = await call(...request);
+  failure = reply.ok || reply.status === 409 ? "" : `${ifFailed} ${outage ? "" : await reply.text()}`;
+  showProblems();
+  return reply;
 }
 
-function setDraft(of, draft) {
-  drafts.set(of, draft);
-  if (of === thread) box.value = draft.text;
+function setOutbox(messages) {
+  sessionStorage.outbox = JSON.stringify(outbox = messages);
+  $("pending").replaceChildren(...outbox.filter(({ to }) => to === thread).map(({ id, text }) => {
+    const item = element("li");
+    item.append(element("bdi", { textContent: text }), "Sending…", button("Discard", () => forget(id)));
+    return item;
+  }));
+}
+
+const forget = id => setOutbox(outbox.filter(message => message.id !== id));
+
+function giveBack(to, text) {
+  sessionStorage[typedKey(to)] = [text, sessionStorage[typedKey(to)]].filter(Boolean).join("\n");
+  if (to === thread) box.value = sessionStorage[typedKey(to)];
+}
+
+// Each try has the same id, so a message whose reply was lost is stored once.
+async function deliver({ to, id, text }) {
+  while (outbox.some(message => message.id === id)) {
+    const { ok, status } = await write("Not sent.", url(to, "/messages"), "POST", { id, text });
+    if (ok) return setTimeout(forget, 2000, id); // By then the stream has brought it.
+    if (status >= 400 && status < 500) return forget(id), giveBack(to, text);
+    await new Promise(resume => setTimeout(resume, 1000));
+  }
+  failure = "";
+  showProblems();
 }
 
 function send(event) {
   event.preventDefault();
-  const to = thread, text = box.value.trim(), id = drafts.get(to)?.id ?? crypto.randomUUID();
-  if (!text) return;
-  setDraft(to, { text: "" });
-  log.scrollTop = log.scrollHeight;
-  write("Not sent.", url(to, "/messages"), "POST", { id, text }, () => {
-    // It may have been stored after all. With the same id, sending it again makes no second copy.
-    const typed = drafts.get(to).text;
-    setDraft(to, typed ? { text: `${text}\n${typed}` } : { text, id });
-  });
+  const message = { to: thread, id: crypto.randomUUID(), text: box.value.trim() };
+  if (!message.text) return;
+  setOutbox([...outbox, message]);
+  box.value = sessionStorage[typedKey(thread)] = "";
+  view.scrollTop = 0;
+  inTurn(() => deliver(message));
 }
 
 function edit(address, text) {
   $("edited").value = text;
   $("edit").onsubmit = event => {
     event.preventDefault();
-    const body = { id: crypto.randomUUID(), text: $("edited").value.trim() };
+    const to = thread, body = { id: crypto.randomUUID(), text: $("edited").value.trim() };
     if (!body.text) return;
     $("editor").close();
-    write("Not replaced.", address, "PUT", body, () => edit(address, body.text));
+    inTurn(async () => (await write("Not replaced.", address, "PUT", body)).ok || giveBack(to, body.text));
   };
   $("editor").showModal();
 }
@@ -225,19 +221,27 @@ box.onkeydown = $("edited").onkeydown = event => {
   event.preventDefault();
   event.target.form.requestSubmit();
 };
-box.oninput = () => drafts.set(thread, { text: box.value });
+box.oninput = () => { sessionStorage[typedKey(thread)] = box.value; };
+$("threads").onkeydown = event => {
+  const way = { ArrowDown: "nextSibling", ArrowUp: "previousSibling" }[event.key];
+  if (way) event.preventDefault(), event.target[way]?.focus();
+};
+$("stop").onclick = () => { write("Not stopped.", url(thread, "/stop"), "POST"); box.focus(); };
 $("form").onsubmit = send;
 $("cancel").onclick = () => $("editor").close();
 $("new").onclick = newThread;
 $("clear").onclick = () => {
-  if (confirm("Clear this thread?")) write("Not cleared.", url(thread, "/messages"), "DELETE");
+  const address = url(thread, "/messages");
+  if (confirm("Clear this thread?")) inTurn(() => write("Not cleared.", address, "DELETE"));
 };
 $("delete").onclick = () => {
+  const address = url(thread);
   if (!confirm("Delete this thread?")) return;
-  write("Not deleted.", url(thread), "DELETE");
+  inTurn(() => write("Not deleted.", address, "DELETE"));
   newThread();
 };
-log.onscroll = scrollBack;
+view.onscroll = scrollBack;
 onhashchange = openThread;
 document.onvisibilitychange = connect;
 openThread();
+for (const message of outbox) inTurn(() => deliver(message));
