@@ -72,3 +72,16 @@ def read_revision(message: ChatMessage, scope: str) -> Revision | None:
     except (ValueError, OverflowError, struct.error):
         return None
     return Revision(content, parts, place) if check == _hash(scope + message.id) else None
+
+
+def revision_for(message: ChatMessage, revision: str | None) -> str | None:
+    """Return the revision as it would be if this message were what had been loaded with it."""
+    if revision is None:
+        return None
+    try:
+        packed = base64.urlsafe_b64decode(revision.removeprefix(REVISION_PREFIX))
+        check, _, *rest = _LAYOUT.unpack(packed)
+    except (ValueError, struct.error):
+        return revision  # It means nothing in any thread.
+    packed = _LAYOUT.pack(check, content_hash(message), *rest)
+    return REVISION_PREFIX + base64.urlsafe_b64encode(packed).decode()

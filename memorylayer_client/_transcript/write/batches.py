@@ -1,4 +1,4 @@
-"""Drafts as the bodies of append requests, each of a size that the server and any proxy takes."""
+"""New rows as the bodies of appends, each of a size that the server and any proxy takes."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -9,9 +9,9 @@ from ..._messages.unfinished import WRITER_KEY
 from ..read.copy import BATCH_ROWS, Copy
 from ..rows.codec import encode_row, filled_in
 from ..rows.marks import Mark, Seen
-from .drafts import id_for
+from .new_rows import id_for
 from .situation import Situation
-from .steps import Draft
+from .steps import NewRow
 
 # Aether sends a body over 256 KiB in chunks, which it can lose. A stock nginx allows 1 MiB.
 BATCH_BYTES = 240_000
@@ -20,7 +20,7 @@ _MOST_ROWS_IN_ONE_PIECE = 900
 
 
 class Outgoing(NamedTuple):
-    draft: Draft
+    new_row: NewRow
     row_id: str
     body: bytes
 
@@ -38,11 +38,11 @@ class Batcher:
     _row_limit: int = _MOST_ROWS_IN_ONE_PIECE
     _bodies: dict[str, bytes] = attrs.Factory(dict)
 
-    def check(self, drafts: list[Draft]) -> None:
+    def check(self, new_rows: list[NewRow]) -> None:
         """Raise `ValueError` for any of the caller's messages that cannot be stored."""
-        for draft in drafts:
-            if not draft.is_copy and draft.message.id not in self._bodies:
-                self._bodies[draft.message.id] = self._encoded(draft, "", None)
+        for new_row in new_rows:
+            if not new_row.is_copy and new_row.message.id not in self._bodies:
+                self._bodies[new_row.message.id] = self._encoded(new_row, "", None)
 
     def halve(self, rows: int) -> bool:
         """Send half that many rows at a time from now on. False says that it was one already."""
@@ -51,40 +51,40 @@ class Batcher:
         return rows > 1
 
     def batches(
-        self, drafts: list[Draft], now: Situation, latest: Callable[[], Copy]
+        self, new_rows: list[NewRow], now: Situation, latest: Callable[[], Copy]
     ) -> Iterator[Batch]:
-        """Yield the batches of checked drafts. Each says what `latest` shows when it is made."""
+        """Yield the batches of checked rows. Each says what `latest` shows when it is made."""
         # A racer goes in one piece where it can, so that no other can come in between.
         limit = self._row_limit if now.wanted.races else min(self._row_limit, BATCH_ROWS)
         batch: Batch = []
         size, seen = 0, latest().seen
-        for draft in drafts:
-            row = self._outgoing(draft, now, seen, len(batch))
+        for new_row in new_rows:
+            row = self._outgoing(new_row, now, seen, len(batch))
             if batch and (len(batch) == limit or size + len(row.body) > BATCH_BYTES):
                 yield batch
                 batch, size, seen = [], 0, latest().seen
-                row = self._outgoing(draft, now, seen, 0)
+                row = self._outgoing(new_row, now, seen, 0)
             batch.append(row)
             size += len(row.body)
         yield batch
 
-    def _outgoing(self, draft: Draft, now: Situation, seen: Seen, number: int) -> Outgoing:
-        mark, row_id = draft.mark, id_for(draft, now)
+    def _outgoing(self, new_row: NewRow, now: Situation, seen: Seen, number: int) -> Outgoing:
+        mark, row_id = new_row.mark, id_for(new_row, now)
         cleared = mark.cleared or now.thread.cleared
         mark = mark._replace(seen=mark.seen or seen, number=number, cleared=cleared)
         if mark.retires:
             mark = mark._replace(removed=frozenset(filter(now.is_removal, mark.retires)))
-        if mark.changes_nothing and not (draft.is_copy or mark.signpost):
-            body = filled_in(self._bodies[draft.message.id], row_id, mark)
+        if mark.changes_nothing and not (new_row.is_copy or mark.signpost):
+            body = filled_in(self._bodies[new_row.message.id], row_id, mark)
         else:
-            body = self._encoded(draft, row_id, mark)
-        return Outgoing(draft._replace(mark=mark), row_id, body)
+            body = self._encoded(new_row, row_id, mark)
+        return Outgoing(new_row._replace(mark=mark), row_id, body)
 
-    def _encoded(self, draft: Draft, row_id: str, mark: Mark | None) -> bytes:
-        strict, exposed = self.strict and not draft.is_copy, self.exposed
-        exposed &= WRITER_KEY not in draft.message.meta  # The LLM gets a reply once, when it ends.
-        if draft.is_copy and draft.over and draft.message.role != "system":
-            exposed &= draft.over.is_exposed  # Its writer may have kept it from the LLM.
+    def _encoded(self, new_row: NewRow, row_id: str, mark: Mark | None) -> bytes:
+        strict, exposed = self.strict and not new_row.is_copy, self.exposed
+        exposed &= WRITER_KEY not in new_row.message.meta  # The LLM gets a reply when it ends.
+        if new_row.is_copy and new_row.over and new_row.message.role != "system":
+            exposed &= new_row.over.is_exposed  # Its writer may have kept it from the LLM.
         return encode_row(
-            draft.message, row_id, mark, origin=self.origin, strict=strict, exposed=exposed
+            new_row.message, row_id, mark, origin=self.origin, strict=strict, exposed=exposed
         )

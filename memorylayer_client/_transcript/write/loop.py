@@ -36,9 +36,9 @@ from .steps import (
     Commit,
     Delete,
     Done,
-    Draft,
     DropThread,
     Extend,
+    NewRow,
     Pause,
     Progress,
     ReadStart,
@@ -254,22 +254,22 @@ class Loop:
             call.may_drop_the_thread = True
 
     async def _append(self, step: Append, now: Situation) -> None:
-        call, drafts = self.call, step.drafts
+        call, new_rows = self.call, step.new_rows
         call.first_change = now.first_change
         call.first_marks |= dict.fromkeys(row.message_id for row in now.victims)
         if not call.row_ids:
             call.mends = self.wanted.exclusive and now.only_mends
             call.preceding = self.copy.rows[:OVERLAP_ROWS]
-        self.batcher.check(drafts)  # All input is checked before the first write.
+        self.batcher.check(new_rows)  # All input is checked before the first write.
         await self.deletion.prepare(spans_of_deleted_text(now))
-        for draft in drafts:
-            call.confirms |= not draft.mark.changes_nothing
-            call.cleared = call.cleared or draft.mark.cleared
-            if draft.over and draft.is_moved:
-                call.moving.add(draft.over.key)
-        await self._pause_before_repeating(drafts)
-        drafts = drafts[: len(drafts) - step.held_back]
-        for batch in self.batcher.batches(drafts, now, lambda: self.copy):
+        for new_row in new_rows:
+            call.confirms |= not new_row.mark.changes_nothing
+            call.cleared = call.cleared or new_row.mark.cleared
+            if new_row.over and new_row.is_moved:
+                call.moving.add(new_row.over.key)
+        await self._pause_before_repeating(new_rows)
+        new_rows = new_rows[: len(new_rows) - step.held_back]
+        for batch in self.batcher.batches(new_rows, now, lambda: self.copy):
             if not await self._send(batch) or (call.owed and not await self._confirm(batch)):
                 break
 
@@ -277,13 +277,13 @@ class Loop:
         """Read a batch back, and say whether it is all that has changed, so that the plan holds."""
         before = self.copy
         await self._read(CatchUp.THE_END)
-        rows = (self.call.acknowledged.get(row.draft.message.id) for row in batch)
+        rows = (self.call.acknowledged.get(row.new_row.message.id) for row in batch)
         stored = {row and row.key for row in rows}
         has_only_grown = len(self.copy.rows) == len(before.rows) + len(batch)
         return has_only_grown and {row.key for row in self.copy.rows[: len(batch)]} == stored
 
-    async def _pause_before_repeating(self, drafts: list[Draft]) -> None:
-        first, policy = drafts[0], self.source.api.retry
+    async def _pause_before_repeating(self, new_rows: list[NewRow]) -> None:
+        first, policy = new_rows[0], self.source.api.retry
         refusals = self.call.refusals[first.message.id]
         if 0 < refusals <= SUSPICIOUS_REFUSALS:
             delay = min(policy.initial_delay * refusals, policy.max_delay)
@@ -294,14 +294,14 @@ class Loop:
             # A racer's stays in one piece. If it cannot shrink, each drop costs an attempt: this
             # raises, and the retry then sends.
             self._drops += 1
-            if (self.wanted.races or not self.batcher.halve(len(drafts))) and self._drops % 2:
+            if (self.wanted.races or not self.batcher.halve(len(new_rows))) and self._drops % 2:
                 raise TransportError("the server acknowledged messages and then dropped them")
 
     async def _send(self, batch: Batch) -> bool:
         """Say whether the batch was acknowledged."""
         call = self.call
-        if batch[0].draft.is_trial:
-            call.trial = batch[0].draft
+        if batch[0].new_row.is_trial:
+            call.trial = batch[0].new_row
         try:
             receipt = await append_rows(
                 self.source.api, self.source.thread_id, [row.body for row in batch]
@@ -331,7 +331,7 @@ class Loop:
 
         The first few do not, or a small retry policy would lock out a user whose ids are taken.
         """
-        call, first = self.call, batch[0].draft
+        call, first = self.call, batch[0].new_row
         if call.trial and first.is_copy and first.name == call.trial.name:
             call.trial, self.source.cached.plain_ids_are_taken = None, True
             return True
@@ -340,13 +340,13 @@ class Loop:
         return call.refusals[first.message.id] <= SUSPICIOUS_REFUSALS
 
     def _claim(self, batch: Batch) -> None:
-        for draft, row_id, _ in batch:
+        for new_row, row_id, _ in batch:
             self.call.row_ids.add(row_id)
-            self.call.unanswered.setdefault(draft.message.id, draft.mark)
-            if draft.is_copy:
-                self.call.copied[row_id] = draft.message
+            self.call.unanswered.setdefault(new_row.message.id, new_row.mark)
+            if new_row.is_copy:
+                self.call.copied[row_id] = new_row.message
             else:
-                (self.call.updated if draft.over else self.call.appended).add(draft.message.id)
+                (self.call.updated if new_row.over else self.call.appended).add(new_row.message.id)
 
     def _took_receipt(self, batch: Batch, receipt: Receipt) -> None:
         call, rows, first = self.call, receipt.rows, receipt.rows[0]

@@ -22,7 +22,7 @@ The invariants:
 from ..read.copy import BATCH_ROWS, OVERLAP_ROWS, SPARE_ROWS
 from ..read.listing import MAX_PAGE
 from ..read.signposts import SIGNPOST_SPACING, new_signpost
-from .drafts import drafts
+from .new_rows import new_rows
 from .removals import keepers, keeping_marks
 from .replacing import unfinished_rival
 from .result import SaveResult
@@ -36,8 +36,8 @@ from .steps import (
     Commit,
     Delete,
     Done,
-    Draft,
     Extend,
+    NewRow,
     Pause,
     Refuse,
     Step,
@@ -86,10 +86,10 @@ def _append(now: Situation) -> Step | None:
     rival = unfinished_rival(now)
     if rival and rival[0].key not in now.call.waited_for:
         return Pause(rival)
-    call, planned = now.call, drafts(now)
+    call, planned = now.call, new_rows(now)
     if not planned:
         return None
-    if not call.is_current and not all(draft.mark.changes_nothing for draft in planned):
+    if not call.is_current and not all(new_row.mark.changes_nothing for new_row in planned):
         return CatchUp.IN_FULL
     if step := see_every_version(now, [d.over for d in planned if d.over] + now.victims):
         return step
@@ -102,11 +102,11 @@ def _append(now: Situation) -> Step | None:
     return _with_a_signpost_if_due(now, planned)
 
 
-def _with_a_signpost_if_due(now: Situation, planned: list[Draft]) -> Step:
+def _with_a_signpost_if_due(now: Situation, planned: list[NewRow]) -> Step:
     """One takes reads only if the thread passes a round count, and only of the last few rows."""
     copy, count = now.copy, now.copy.count + len(planned)
     recent = copy.rows[: SIGNPOST_SPACING - len(planned)]
-    going = {*now.victims, *(draft.over for draft in planned)}
+    going = {*now.victims, *(new_row.over for new_row in planned)}
     if count < SIGNPOST_SPACING or any(row.mark.signpost and row not in going for row in recent):
         return Append(planned)
     if signpost := new_signpost(copy):

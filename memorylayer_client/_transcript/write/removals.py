@@ -17,7 +17,7 @@ from ..rows.roles import covered_id
 from ..rows.row import Row
 from ..rows.sweeping import is_cleared, was_sent_before
 from .situation import Situation
-from .steps import Draft
+from .steps import NewRow
 from .versions import next_version
 
 Retires = Mapping[str, tuple[int, int]]
@@ -27,7 +27,7 @@ MARK_BYTES = 200_000
 _BYTES_BESIDE_AN_ID = 16
 
 
-def clearing(now: Situation) -> list[Draft]:
+def clearing(now: Situation) -> list[NewRow]:
     """Return a clear's tombstone, unless the thread shows that it has taken effect."""
     thread, through = now.thread, _all_seen(now)
     if thread.cleared and now.call.cleared and thread.cleared >= now.call.cleared:
@@ -67,8 +67,8 @@ def stale_summaries(now: Situation) -> list[Row]:
     return found
 
 
-def retiring(now: Situation, found: list[Draft], victims: list[Row]) -> list[Draft]:
-    """Return the drafts with a mark for the victims, and for those that the victims had marked.
+def retiring(now: Situation, found: list[NewRow], victims: list[Row]) -> list[NewRow]:
+    """Return the new rows with a mark for the victims, and for those that the victims had marked.
 
     It is on the last row if the call replaces, so that old messages go only once all new ones are
     stored. Otherwise it is on the first, so that no summary outlives a change.
@@ -83,7 +83,7 @@ def retiring(now: Situation, found: list[Draft], victims: list[Row]) -> list[Dra
     return found[:at] + rows + found[at + 1 :]
 
 
-def keeping_marks(now: Situation, going: Collection[Row] = ()) -> list[Draft]:
+def keeping_marks(now: Situation, going: Collection[Row] = ()) -> list[NewRow]:
     """Return rows for the marks that only dead rows have, or `going` ones, or small tombstones."""
     if not now.thread.retired:
         return []
@@ -125,7 +125,7 @@ def unkept(thread: Transcript, going: Collection[Row]) -> Retires:
     return {n: (one.life, one.position) for n, one in thread.retired.items() if n not in kept}
 
 
-def _survivor(now: Situation, going: Collection[Row]) -> Draft | None:
+def _survivor(now: Situation, going: Collection[Row]) -> NewRow | None:
     """Return the last message that stays, written again. The others' order then does not change."""
     leaving = set(going)
     row = next((row for row in reversed(now.thread.rows) if row not in leaving), None)
@@ -155,11 +155,11 @@ def _stays_in_spite_of(now: Situation, row: Row, tombstone: Row) -> bool:
 
 def _carrying(
     now: Situation,
-    carrier: Draft | None,
+    carrier: NewRow | None,
     retires: Retires,
     going: Collection[Row],
     name: list[object] | None,
-) -> list[Draft]:
+) -> list[NewRow]:
     """Return the carrier, or else a survivor, with the marks, and tombstones for what is left."""
     pieces, found = list(_pieces(retires)), [carrier] if carrier else []
     carrier = carrier or _survivor(now, going)
@@ -187,8 +187,8 @@ def _pieces(retires: Retires) -> Iterator[Retires]:
     yield piece
 
 
-def _tombstone(kind: str, name: list[object], mark: Mark) -> Draft:
+def _tombstone(kind: str, name: list[object], mark: Mark) -> NewRow:
     """The spec tells other clients to ignore a control part of a kind that they do not know."""
     part = ControlPart(kind=f"memorylayer_client.{kind}")
     message = ChatMessage(id=f"tombstone_{digest(*name)}", role="system", content=[part])
-    return Draft(message, name, mark._replace(is_tombstone=True), is_copy=True)
+    return NewRow(message, name, mark._replace(is_tombstone=True), is_copy=True)

@@ -49,7 +49,7 @@ class Wanted(NamedTuple):
         return names if updated is None or updated.id in names else [updated.id, *names]
 
 
-class Draft(NamedTuple):
+class NewRow(NamedTuple):
     """A row to append. Its id is derived from `name`. `over` is the row that it supersedes."""
 
     message: ChatMessage
@@ -97,7 +97,7 @@ class Progress:
     refusals: defaultdict[str, int] = attrs.Factory(lambda: defaultdict(int))
     mends: bool = False  # All that it set out to add is the torn-off start of an earlier batch.
     described: bool = False
-    trial: Draft | None = None  # Sent under an owned id, to learn whether the plain one is taken.
+    trial: NewRow | None = None  # Sent under an owned id, to learn whether the plain one is taken.
     first_change: Place | None = None
     cleared: Seen | None = None  # What the first attempt of its clear had seen.
     # For each message that it tried to take out, the first row that was seen to do so.
@@ -130,7 +130,7 @@ class Commit(NamedTuple):
 class Append(NamedTuple):
     """Send these rows, but for the last `held_back`, which a later step has to plan again."""
 
-    drafts: list[Draft]
+    new_rows: list[NewRow]
     held_back: int = 0
 
 

@@ -1,17 +1,17 @@
-"""The draft of a message's first row, and of each later one."""
+"""A message's first row, and each later one."""
 
 from ..._messages.message import ChatMessage
 from ..rows.marks import Mark, Place
 from ..rows.row import Row
 from .situation import Situation
-from .steps import Draft
+from .steps import NewRow
 
 
-def first_version(now: Situation, message: ChatMessage, place: Place | None, owned: bool) -> Draft:
+def first_version(now: Situation, message: ChatMessage, place: Place | None, owned: bool) -> NewRow:
     if retirement := now.thread.retired.get(message.id):
         life, time = retirement.life, retirement.by.time.isoformat()
-        return Draft(message, ["revives", message.id, life, time], Mark(life + 1, place=place))
-    return Draft(message, message.id, Mark(place=place), owned=owned)
+        return NewRow(message, ["revives", message.id, life, time], Mark(life + 1, place=place))
+    return NewRow(message, message.id, Mark(place=place), owned=owned)
 
 
 def next_version(
@@ -21,8 +21,8 @@ def next_version(
     place: Place | None = None,
     *,
     is_copy: bool = False,
-) -> Draft:
+) -> NewRow:
     retires = {name: said for name, said in row.mark.retires.items() if name in now.thread.retired}
     mark = Mark(row.mark.life, row.mark.version + 1, place or row.place, row.index, retires)
     # Those who race to supersede one row derive the same id, so the server takes one at a time.
-    return Draft(message, ["over", row.id, row.time.isoformat()], mark, row, is_copy=is_copy)
+    return NewRow(message, ["over", row.id, row.time.isoformat()], mark, row, is_copy=is_copy)

@@ -6,7 +6,6 @@ back the same is given a revision for which it counts as unchanged, so a save le
 message alone, with all that the browser was not shown.
 """
 
-import base64
 import json
 
 import attrs
@@ -14,14 +13,11 @@ import cattrs
 
 from ..._core.converter import strict_converter
 from ..._core.ids import digest
-from ..._messages.message import REVISION_PREFIX, ChatMessage
-from ..._transcript.rows.revisions import content_hash
+from ..._messages.message import ChatMessage
 from .._reading import Json
 
 METADATA_KEY = "ui_metadata"
 """In `meta`, all of a browser's metadata. None there only says that a UI wrote the message."""
-
-_CONTENT_HASH = slice(8, 16)  # Of a revision's bytes.
 
 
 @attrs.define
@@ -74,12 +70,3 @@ def digest_of(message: ChatMessage) -> str:
     """JavaScript has one type of number, and hands 1.0 back as 1 and a long integer rounded."""
     said = json.dumps([message.role, message.to_dict()["content"], message.meta])
     return digest(json.dumps(json.loads(said, parse_int=float), sort_keys=True))[:16]
-
-
-def revision_for(message: ChatMessage, revision: str | None) -> str | None:
-    """Return the revision as it would be if this message were what had been loaded with it."""
-    if revision is None:
-        return None
-    packed = bytearray(base64.urlsafe_b64decode(revision.removeprefix(REVISION_PREFIX)))
-    packed[_CONTENT_HASH] = content_hash(message)
-    return REVISION_PREFIX + base64.urlsafe_b64encode(packed).decode()

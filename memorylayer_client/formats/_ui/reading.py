@@ -7,8 +7,9 @@ import attrs
 
 from ..._messages.message import ChatMessage
 from ..._messages.unfinished import EXPIRY_KEY, STATUS_KEY
+from ..._transcript.rows.revisions import revision_for
 from .._reading import Json, chat_messages, read_each
-from .layout import METADATA_KEY, Layout, Share, digest_of, read_layout, revision_for
+from .layout import METADATA_KEY, Layout, Share, digest_of, read_layout
 from .parts import OURS, check_part, is_tool
 from .shares import divide
 from .tools import ToolUse, answers, read_tool

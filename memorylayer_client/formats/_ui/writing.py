@@ -9,8 +9,9 @@ from ..._core.ids import text_list
 from ..._core.jsonable import jsonable
 from ..._messages.message import ChatMessage
 from ..._messages.unfinished import EXPIRY_KEY, STATUS_KEY, is_draft
+from ..._transcript.rows.revisions import revision_for
 from .._reading import Json, chat_messages
-from .layout import METADATA_KEY, Layout, Share, digest_of, revision_for, write_layout
+from .layout import METADATA_KEY, Layout, Share, digest_of, write_layout
 from .parts import OURS, without
 from .shares import divide
 from .tools import ToolUse, write_tool

@@ -7,13 +7,13 @@ from .repairs import repairs
 from .replacing import name_behind, places_of_the_new, race_name, unfinished_rival
 from .situation import Situation
 from .standing import Standing
-from .steps import SUSPICIOUS_REFUSALS, Draft
+from .steps import SUSPICIOUS_REFUSALS, NewRow
 from .versions import first_version, next_version
 
 _MAX_RESENDS = 3
 
 
-def drafts(now: Situation) -> list[Draft]:
+def new_rows(now: Situation) -> list[NewRow]:
     """Return the rows that the thread lacks, in the order to send them."""
     if probe := _probe_of_plain_id(now):
         return [probe]
@@ -23,7 +23,7 @@ def drafts(now: Situation) -> list[Draft]:
         return moves  # Whose turn it is shows only once the thread is in order.
     victims = now.victims + [row for row in unfinished_rival(now) if not row.mark.version]
     if now.wanted.exclusive and now.absent and not (now.only_mends or now.own_rows):
-        first = found.pop(next(n for n, draft in enumerate(found) if draft.over is None))
+        first = found.pop(next(n for n, new_row in enumerate(found) if new_row.over is None))
         found.insert(0, _in_turn(now, first))
     elif now.wanted.behind and now.absent:
         found[0] = found[0]._replace(name=name_behind(now), owned=False)
@@ -40,18 +40,18 @@ def drafts(now: Situation) -> list[Draft]:
     return found
 
 
-def id_for(draft: Draft, now: Situation) -> str:
-    """Return the draft's row id: the first of its series that is not spent or on a dead row."""
+def id_for(new_row: NewRow, now: Situation) -> str:
+    """Return the row's id: the first of its series that is not spent or on a dead row."""
     home, cleared = now.wanted.home, now.thread.cleared
-    owner = now.cached.owner if draft.owned else None
-    chosen, number = row_id(*home, draft.name, owner, cleared), 0
+    owner = now.cached.owner if new_row.owned else None
+    chosen, number = row_id(*home, new_row.name, owner, cleared), 0
     while chosen in now.cached.spent or chosen in now.dead_ids:
         number += 1
-        chosen = row_id(*home, ["again", draft.name, number], owner, cleared)
+        chosen = row_id(*home, ["again", new_row.name, number], owner, cleared)
     return chosen
 
 
-def _versions(now: Situation, owned: bool) -> list[Draft]:
+def _versions(now: Situation, owned: bool) -> list[NewRow]:
     places, moved = repairs(now) if now.held else ({}, set())
     places |= places_of_the_new(now)
     updates = {message.id for message, _ in now.updates}
@@ -68,13 +68,13 @@ def _versions(now: Situation, owned: bool) -> list[Draft]:
                 found.append(next_version(now, row, message))
             elif row.key in moved or row.id in now.cached.spent or message.id in places:
                 copy = row.message or message
-                draft = next_version(now, row, copy, places.get(message.id), is_copy=True)
-                found.append(draft._replace(is_moved=row.key in moved))
+                new_row = next_version(now, row, copy, places.get(message.id), is_copy=True)
+                found.append(new_row._replace(is_moved=row.key in moved))
     return found
 
 
-def _changes_place(draft: Draft) -> bool:
-    return draft.over is not None and draft.mark.place != draft.over.place
+def _changes_place(new_row: NewRow) -> bool:
+    return new_row.over is not None and new_row.mark.place != new_row.over.place
 
 
 def _was_damaged(now: Situation, row: Row) -> bool:
@@ -85,12 +85,12 @@ def _was_damaged(now: Situation, row: Row) -> bool:
     return is_ours and not is_a_true_copy and row.mark.version < _MAX_RESENDS
 
 
-def _can_collide(draft: Draft) -> bool:
+def _can_collide(new_row: NewRow) -> bool:
     """Whether another user's thread of this name could have the same id: it names no row's time."""
-    return isinstance(draft.name, str) or draft.name[0] == "first"
+    return isinstance(new_row.name, str) or new_row.name[0] == "first"
 
 
-def _probe_of_plain_id(now: Situation) -> Draft | None:
+def _probe_of_plain_id(now: Situation) -> NewRow | None:
     """After an owned id was accepted, the plain one is tried again, and is kept if it is free."""
     trial = now.call.trial
     row = now.thread.live.get(trial.message.id) if trial else None
@@ -99,7 +99,7 @@ def _probe_of_plain_id(now: Situation) -> Draft | None:
     return next_version(now, row, trial.message, is_copy=True)._replace(name=trial.name)
 
 
-def _in_turn(now: Situation, draft: Draft) -> Draft:
+def _in_turn(now: Situation, new_row: NewRow) -> NewRow:
     """Name the row after the one that it follows, so that the server takes one racer's only."""
     rows = (row for row in reversed(now.thread.rows) if not is_summary(row.message))
     last = next(rows, None)
@@ -108,6 +108,6 @@ def _in_turn(now: Situation, draft: Draft) -> Draft:
     used = {row.index for row in now.thread.rows}
     hole = next((n for n in reversed(range(start, now.copy.count)) if n not in used), None)
     if last is None:
-        return draft._replace(name=["first", hole])
+        return new_row._replace(name=["first", hole])
     name: list[object] = ["after", last.message_id, last.time.isoformat(), hole]
-    return draft._replace(name=name, owned=False)
+    return new_row._replace(name=name, owned=False)
