@@ -39,7 +39,7 @@ from memorylayer_client.formats import (
     to_ui_messages,
 )
 from tests.formats.threads import ANTHROPIC, PNG_URL, UI, threads, tool_part
-from tests.support import ids, without_revision
+from tests.support import ids, texts, without_revision
 
 pytestmark = pytest.mark.anyio
 
@@ -282,6 +282,16 @@ def test_after_a_context_a_browser_cannot_speak_for_the_model_or_skip_an_approva
     for name in "q", "prompt":
         with pytest.raises(ValueError, match=f"edited message '{name}'"):
             from_ui_messages([user(text("Other"), id=name)], after=context)
+
+
+async def test_an_edit_keeps_its_id_and_is_then_answered_like_any_question(store):
+    await store.save_history("t", thread := [ChatMessage.user("Old", id="u"), asking()])
+    posted = [user(text("New"))]
+    await store.replace_messages("t", ids(thread), from_ui_messages(posted))
+    context = await store.load_context("t")
+    async with store.reply("t", context + from_ui_messages(posted, after=context)) as reply:
+        await reply.write("Yes")
+    assert texts(await store.load_history("t")) == ["New", "Yes"]
 
 
 async def test_regenerating_from_the_uis_list_leaves_no_tool_result(store):

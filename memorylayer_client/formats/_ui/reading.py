@@ -130,8 +130,8 @@ def _additions(messages: Iterable[Any], stored: list[ChatMessage]) -> list[ChatM
         is_edited = message.id in known and message.text != known[message.id].text
         if is_edited and not message.revision:
             raise ValueError(
-                f"the browser has edited message {message.id!r:.80}; pass only the messages "
-                "before it as after=, and replace the rest"
+                f"the browser has edited message {message.id!r:.80}; first store that "
+                "with replace_messages"
             )
     return [*_answers(posted_uses, stored), *(one for one in said if one.id not in known)]
 
