@@ -9,14 +9,24 @@ import base64
 import json
 import mimetypes
 import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from .._core.jsonable import jsonable
-from .._messages.parts import FilePart, ImagePart, Part, TextPart, ToolCallPart, UnknownPart
+from .._messages.parts import (
+    FilePart,
+    ImagePart,
+    Part,
+    TextPart,
+    ToolCallPart,
+    ToolResultPart,
+    UnknownPart,
+)
 from ._reading import Json
 
 IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+FAILED = "The tool failed."
 _BLOCK_TYPES = {
     "openai": ("image_url", "file"),
     "responses": ("input_text", "output_text", "input_image", "input_file"),
@@ -54,11 +64,20 @@ def opaque(format_name: str, block: Json) -> UnknownPart:
     return UnknownPart(format_name, extra={format_name: block})
 
 
-def call_part(call_id: str, name: str, arguments: str, extra: Json) -> ToolCallPart:
+def is_interim(part: Part) -> bool:
+    """Whether it is a result that leaves its call open for more, as Anthropic allows."""
+    return isinstance(part, ToolResultPart) and own("anthropic", part).get("status") == "running"
+
+
+def call_part(call_id: str, name: str, arguments: Any, extra: Json) -> ToolCallPart:
     """Return a call that remembers how its arguments were spelt, if need be by keeping them."""
+    if arguments is None or isinstance(arguments, dict):
+        return ToolCallPart(id=call_id, name=name, args=arguments or {}, extra=extra)
     if not isinstance(arguments, str):
         raise ValueError(f"arguments must be JSON text, not {type(arguments).__name__}")
     args = _parsed(arguments)
+    if not isinstance(args, dict):
+        args = {} if args is None or not arguments.strip() else {"input": args}
     if arguments == _spelt(args, spaced=True) != _spelt(args, spaced=False):
         extra = extra | {"arguments_spaced": True}
     elif arguments != _spelt(args, spaced=False):
@@ -67,18 +86,18 @@ def call_part(call_id: str, name: str, arguments: str, extra: Json) -> ToolCallP
 
 
 def arguments_of(call: ToolCallPart) -> str:
+    """Return a JSON object, since hosts refuse all else, in the model's spelling if that is one."""
     original = call.extra.get("arguments")
     if isinstance(original, str) and _parsed(original) == call.args:
         return original
     return _spelt(jsonable(call.args, "args"), spaced="arguments_spaced" in call.extra)
 
 
-def _parsed(arguments: str) -> Json:
+def _parsed(arguments: str) -> Any:
     try:
-        args = jsonable(json.loads(arguments or "{}"), "arguments")
+        return jsonable(json.loads(arguments), "arguments")
     except (ValueError, RecursionError):
-        args = arguments  # Models do write broken JSON.
-    return args if isinstance(args, dict) else {"input": args}
+        return arguments  # Models do write broken JSON, and are cut short.
 
 
 def _spelt(args: Json, *, spaced: bool) -> str:
@@ -87,7 +106,7 @@ def _spelt(args: Json, *, spaced: bool) -> str:
 
 def tool_name(format_name: str, call: ToolCallPart) -> str:
     """Return the call's name, in the letters that providers allow unless this one chose it."""
-    if format_name in call.extra:
+    if format_name in call.extra and call.name:
         return call.name
     return re.sub(r"[^A-Za-z0-9_-]", "_", call.name)[:64] or "tool"
 
@@ -110,7 +129,13 @@ def file_part(url: str | None, name: str | None, extra: Json) -> FilePart:
 
 
 def data_url(mime: str, data: str) -> str:
-    return data if data.startswith("data:") else f"data:{mime};base64,{data}"
+    """Return base64 as a URL. Hosts also take a URL in its place, and base64 has no colon."""
+    return data if ":" in data else f"data:{mime};base64,{data}"
+
+
+def file_url(data: str, name: str | None) -> str:
+    """Return the URL for OpenAI's `file_data`."""
+    return data_url(mimetypes.guess_type(name or "")[0] or "application/pdf", data)
 
 
 def _mime_in(url: str) -> str | None:
@@ -161,7 +186,41 @@ def as_text(part: Part) -> str | None:
     """Return the part for a place that takes only text, or None if it has nothing to say."""
     if isinstance(part, ImagePart | FilePart):
         return Media(part).as_text()
+    if isinstance(part, UnknownPart):
+        found = own("anthropic", part)
+        if found.get("type") != "search_result":
+            return None
+        texts = [block.get("text", "") for block in found.get("content") or ()]
+        return "\n".join([f"[Search result: {found.get('title')}, {found.get('source')}]", *texts])
     return part.text if isinstance(part, TextPart) else None
+
+
+def one_text(parts: Iterable[Part]) -> str:
+    """Return the parts' texts as written, with a line break where two would run together.
+
+    Anthropic cuts its sentences around each claim that it cites, and those do run together.
+    """
+    texts: list[str] = []
+    was_cited = False
+    for part in parts:
+        if text := as_text(part):
+            is_cited = bool(own("anthropic", part).get("citations"))
+            if texts and not (
+                was_cited or is_cited or texts[-1][-1].isspace() or text[0].isspace()
+            ):
+                texts.append("\n")
+            texts.append(text)
+            was_cited = is_cited
+    return "".join(texts)
+
+
+def paragraphs(text: str, lengths: Sequence[int]) -> list[str]:
+    """Return the texts of those lengths that blank lines joined, or all of it if it was edited."""
+    texts, start = [], 0
+    for length in lengths:
+        texts.append(text[start : start + length])
+        start += length + 2
+    return texts if "\n\n".join(texts) == text else [text]
 
 
 def compact(blocks: list[Json], text_type: str = "text") -> Any:

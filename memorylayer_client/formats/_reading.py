@@ -42,6 +42,18 @@ def read_each(
     return converted
 
 
+def one_or_many(given: Any, reply_key: str) -> Any:
+    """Return a list of a whole reply, which is known by that key, and anything else as it is."""
+    is_reply = reply_key in given if isinstance(given, Mapping) else hasattr(given, reply_key)
+    return [given] if is_reply else given
+
+
+def reply_meta(reply: Json, stop_reason: Any) -> Json:
+    """Return what a message's `meta` keeps of a whole reply. A stored format."""
+    meta = {"model": reply.get("model"), "usage": reply.get("usage"), "stop_reason": stop_reason}
+    return {key: value for key, value in meta.items() if value}
+
+
 def new_message(role: str, parts: Iterable[Part], meta: Json | None = None) -> ChatMessage:
     """Return a message with a random id. Providers' ids repeat, and so does honest content."""
     blank = ChatMessage.user()

@@ -1,0 +1,3 @@
+"""OpenAI Chat Completions, and the many hosts that copy it."""
+
+NAME = "openai"
