@@ -59,7 +59,7 @@ async def answer(
             reply = await client.chat.completions.create(
                 model="scripted", messages=to_openai(context), tools=TOOLS
             )
-            new = from_openai([reply.choices[0].message])
+            new = from_openai(reply)
         # If another worker has moved the thread on, this step is dropped and the next starts there.
         with contextlib.suppress(StaleHistoryError):
             await store.save_history(thread_id, context + new, exclusive=True)

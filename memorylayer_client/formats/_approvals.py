@@ -29,9 +29,8 @@ def refusals(messages: Sequence[ChatMessage]) -> dict[CallKey, str]:
                 requests[part.id] = call
                 words = {"denied": denial(part.reason), "expired": _EXPIRED}
                 refused[call] = words.get(part.status)
-            elif isinstance(part, ControlPart) and part.kind in ("approve", "deny"):
-                if call := requests.get(part.request_id):
-                    refused[call] = _DENIED if part.kind == "deny" else None
+            elif isinstance(part, ControlPart) and (call := requests.get(part.request_id)):
+                refused[call] = {"deny": _DENIED, "approve": None}.get(part.kind, refused[call])
     return {call: text for call, text in refused.items() if text}
 
 

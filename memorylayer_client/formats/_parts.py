@@ -195,23 +195,28 @@ def as_text(part: Part) -> str | None:
     return part.text if isinstance(part, TextPart) else None
 
 
-def one_text(parts: Iterable[Part]) -> str:
-    """Return the parts' texts as written, with a line break where two would run together.
+def runs_on(earlier: Part, later: Part) -> bool:
+    """Whether two texts read as one, with space between them or in mid-sentence.
 
-    Anthropic cuts its sentences around each claim that it cites, and those do run together.
+    Anthropic cuts its sentences around each claim that it cites.
     """
-    texts: list[str] = []
-    was_cited = False
+    if not (isinstance(earlier, TextPart) and isinstance(later, TextPart)):
+        return False
+    is_spaced = not (earlier.text[-1:].strip() and later.text[:1].strip())
+    return is_spaced or any(own("anthropic", part).get("citations") for part in (earlier, later))
+
+
+def passages(parts: Iterable[Part]) -> list[str]:
+    """Return what the parts say, with the texts that run on joined as they were written."""
+    runs: list[list[str]] = []
+    previous = None
     for part in parts:
         if text := as_text(part):
-            is_cited = bool(own("anthropic", part).get("citations"))
-            if texts and not (
-                was_cited or is_cited or texts[-1][-1].isspace() or text[0].isspace()
-            ):
-                texts.append("\n")
-            texts.append(text)
-            was_cited = is_cited
-    return "".join(texts)
+            if previous is None or not runs_on(previous, part):
+                runs.append([])
+            runs[-1].append(text)
+            previous = part
+    return ["".join(run) for run in runs]
 
 
 def paragraphs(text: str, lengths: Sequence[int]) -> list[str]:

@@ -75,7 +75,10 @@ def check_anthropic(request):
     validate(list[BetaMessageParam], request["messages"])
     validate(str | list[BetaTextBlockParam], request["system"])
     messages = [message for message in request["messages"] if "content" in message]
-    assert re.fullmatch(r"(us*a)*(us*)?", "".join(message["role"][0] for message in messages))
+    roles = "".join(message["role"][0] for message in messages)
+    # A system message that only sets options may stand anywhere, also within a turn.
+    is_split = len(messages) < len(request["messages"])
+    assert re.fullmatch(r"(u+s*a+)*(u+s*)?" if is_split else r"(us*a)*(us*)?", roles)
     for message in messages:
         blocks = message["content"]
         blocks = [{"type": "text", "text": blocks}] if isinstance(blocks, str) else blocks

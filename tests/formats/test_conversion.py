@@ -64,7 +64,7 @@ def test_the_sdks_objects_convert_as_their_dicts_do():
 
     reply = anthropic.types.Message.model_validate(CLAUDE_REPLY)
     expected = content(from_anthropic([CLAUDE_REPLY]))
-    assert content(from_anthropic([reply])) == expected
+    assert content(from_anthropic([reply])) == content(from_anthropic(reply)) == expected
     assert content(from_anthropic([{"role": "assistant", "content": reply.content}])) == expected
     items = [*RESPONSES[2:6], RESPONSES[-1]]
     output = TypeAdapter(list[ResponseOutputItem]).validate_python(items)

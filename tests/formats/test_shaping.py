@@ -1,6 +1,16 @@
+import re
+
 import pytest
 
-from memorylayer_client import ChatMessage, FeedbackPart, ToolCallPart, ToolResultPart
+from memorylayer_client import (
+    ApprovalRequestPart,
+    ChatMessage,
+    ControlPart,
+    FeedbackPart,
+    ToolCallPart,
+    ToolFailure,
+    ToolResultPart,
+)
 from memorylayer_client.formats import for_model
 
 user, assistant, tool = ChatMessage.user, ChatMessage.assistant, ChatMessage.tool
@@ -58,3 +68,41 @@ def test_a_result_answers_the_latest_attempt_that_used_its_id():
     assert "interrupted" in closed.content[0].output_text
     assert repeated.content[0].id == answer.content[0].call_id != "a"
     assert answer.content[0].output_text == "1"
+
+
+def asked(status, **fields):
+    return ApprovalRequestPart(id="p", tool="look", status=status, **fields)
+
+
+@pytest.mark.parametrize(
+    ("later", "told"),
+    [
+        ([assistant(asked("denied", extra={"call_id": "b"}))], "denied"),
+        ([assistant(asked("denied", args={"q": 2}, reason="Private"))], "denied.*Private"),
+        ([assistant(asked("expired", args={"q": 2}))], "did not run"),
+        (
+            [
+                assistant(asked("pending", args={"q": 2})),
+                user(ControlPart(kind="deny", request_id="p")),
+            ],
+            "denied",
+        ),
+        (
+            [
+                assistant(
+                    ToolResultPart(call_id="b", error=ToolFailure(type="denied", message="No"))
+                )
+            ],
+            "denied.*No",
+        ),
+        ([assistant(asked("approved", args={"q": 2}))], "may or may not"),
+        ([assistant(asked("denied"))], "may or may not"),
+        ([assistant(asked("denied", args={"q": 2})), tool("b", "Ran anyway")], "Ran anyway"),
+    ],
+)
+def test_a_model_is_told_of_a_denial_only_for_the_call_that_was_denied(later, told):
+    calls = [ToolCallPart(id=name, name="look", args={"q": n}) for n, name in enumerate("ab", 1)]
+    _, *results = for_model([assistant(*calls), *later])
+    texts = {message.content[0].call_id: message.content[0].output_text for message in results}
+    assert re.search(told, texts["b"])
+    assert "may or may not" in texts["a"]

@@ -52,7 +52,7 @@ OPENAI = [
             function("a", '{"q":"é"}', extra_content={"google": {"thought_signature": "sig"}}),
             function("b", '{"q": 1, "r": 2}'),
             function("functions.look:2", '{\n "q": 1.50}'),
-            function("d", '{"q": "cut sho'),
+            function("d", "{}"),
             {"id": "e", "type": "custom", "custom": {"name": "run", "input": "ls -l"}},
         ],
     },
@@ -122,6 +122,21 @@ RESPONSES = [
         ],
     },
 ]
+
+LOCAL_SHELL = {
+    "type": "local_shell_call",
+    "id": "lsh_1",
+    "call_id": "a",
+    "status": "completed",
+    "action": {"type": "exec", "command": ["ls"], "env": {}},
+}
+TOOL_SEARCH = {
+    "type": "tool_search_call",
+    "id": "tsc_1",
+    "call_id": "a",
+    "execution": "client",
+    "arguments": {"query": "refunds"},
+}
 
 _IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PNG}}
 ANTHROPIC = {
@@ -214,6 +229,13 @@ _converted = [
     *from_responses(RESPONSES),
     *from_anthropic(ANTHROPIC),
     *from_ui_messages(UI),
+    *from_openai([{"role": "assistant", "tool_calls": [function("d", '{"q": "cut sho')]}]),
+    *from_responses([RESPONSES[2]]),
+    *from_responses([RESPONSES[2], {"type": "computer_call", "id": "cu_1", "call_id": "a"}]),
+    *from_responses([LOCAL_SHELL]),
+    *from_responses([TOOL_SEARCH]),
+    *from_anthropic([{"role": "system", "content": "Hurry.", "clear_at": "next_user_message"}]),
+    *from_anthropic([{"role": "system", "output_config": {"effort": "low"}}]),
 ]
 _call_ids = st.sampled_from(["a", "b", "c", "", "fs.read:1", "x" * 70])
 _texts = st.sampled_from(["", " \n", "Hi", "Ends in a space "])

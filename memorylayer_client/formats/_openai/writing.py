@@ -80,7 +80,7 @@ def _reply_content(parts: list[Part], blocks: list[Json]) -> Any:
     """Many hosts take only a string from the assistant, and a refusal must stand alone."""
     is_lone_refusal = [block["type"] for block in blocks] == ["refusal"]
     is_plain = all(block.keys() <= {"type", "text", "refusal"} for block in blocks)
-    return _parts.one_text(parts) if is_plain and not is_lone_refusal else blocks
+    return "\n".join(_parts.passages(parts)) if is_plain and not is_lone_refusal else blocks
 
 
 def _write_results(messages: Iterable[ChatMessage]) -> Iterator[Json]:
@@ -112,7 +112,11 @@ def _write_block(part: Part, role: str) -> Json | None:
         return kept | {"thinking": [{"type": "text", "text": text} for text in texts]}
     if isinstance(part, UnknownPart) and kept:
         return kept
-    if isinstance(part, ImagePart | FilePart) and role == "user" and (block := _write_media(part, kept)):
+    if (
+        isinstance(part, ImagePart | FilePart)
+        and role == "user"
+        and (block := _write_media(part, kept))
+    ):
         return block
     text = _parts.as_text(part)
     return {"type": "text", "text": text} if text else None

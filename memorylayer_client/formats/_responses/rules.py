@@ -19,6 +19,8 @@ _ANSWERS = {
     "video_metadata_call": "video_metadata_call_output",
     "video_read_call": "video_read_call_output",
 }
+_NEED_NO_ID = ("message", *TEXT_CALLS, *TEXT_CALLS.values())
+_BUILT_IN_HALVES = (*BUILT_IN_CALLS, *BUILT_IN_CALLS.values())
 _UNDER_WAY = ("in_progress", "searching", "interpreting", "calling")
 
 
@@ -41,7 +43,7 @@ def valid_items(items: list[Json]) -> list[Json]:
             valid += [] if is_untied else [items[thought] for thought in thoughts]
             thoughts = []
         is_untied = is_untied and _is_models(item)
-        if (is_untied or at in refused) and item.get("type") in ("message", *TEXT_CALLS):
+        if (is_untied or at in refused) and item.get("type") in _NEED_NO_ID:
             valid += _without_id(item)
         elif at not in refused:
             valid.append(item)
@@ -60,7 +62,7 @@ def _led_to(reasoning: Json, item: Json) -> bool:
 
 
 def _without_id(item: Json) -> list[Json]:
-    """Return a call or a message as a caller could have written it, unless it says nothing."""
+    """Return the item as a caller could have written it, unless it says nothing."""
     if item["type"] != "message":
         return [others(item, "id", "status")]
     text = "".join(block.get("text") or block.get("refusal", "") for block in item["content"])
@@ -74,7 +76,7 @@ def _repeated_or_unfinished(items: list[Json]) -> set[int]:
     refused = set()
     for at, item in enumerate(items):
         kind = item.get("type")
-        if item.get("execution") != "server" and (kind in BUILT_IN_CALLS or kind in CALLS.values()):
+        if kind in _BUILT_IN_HALVES and item.get("execution") != "server":
             continue  # Its other half has to stay.
         is_repeat = "id" in item and first.setdefault(item["id"], at) != at
         is_spent = kind == "compaction_trigger" and at < len(items) - 1

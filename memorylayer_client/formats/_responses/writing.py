@@ -52,12 +52,21 @@ def to_responses(messages: Iterable[ChatMessage]) -> list[Any]:
 
 
 def _call_kinds(history: list[ChatMessage]) -> dict[str, str]:
-    """Return each call's type: a function's, if its own has no shape for the result it got."""
+    """Return each call's type.
+
+    A built-in tool's call goes as a function's if its result does not fit its kind of output, or if
+    its item's id, which it cannot do without, has been used.
+    """
     kinds: dict[str, str] = {}
+    holders: dict[str, str] = {}
     for message in history:
         for part in message.content:
             if isinstance(part, ToolCallPart):
-                kinds[part.id] = own(NAME, part).get("type", "function_call")
+                kept = own(NAME, part)
+                kind = kinds[part.id] = kept.get("type", "function_call")
+                is_repeat = "id" in kept and holders.setdefault(kept["id"], part.id) != part.id
+                if kind in BUILT_IN_CALLS and is_repeat:
+                    kinds[part.id] = "function_call"
             elif isinstance(part, ToolResultPart):
                 kind = kinds[part.call_id]
                 if kind in BUILT_IN_CALLS and not _built_in_output(kind, message):
@@ -110,10 +119,12 @@ def _write_media(media: Media, kept: Json) -> Json | None:
 
 def _write_output(parts: Sequence[Part], kinds: dict[str, str]) -> list[Json]:
     items: list[Json] = []
-    given = [part for part in parts if own(NAME, part) or not _is_private(part)]
+    # Reasoning and opaque parts go back only to the format that they came from.
+    given = [p for p in parts if own(NAME, p) or not isinstance(p, ReasoningPart | UnknownPart)]
     for labels, run in itertools.groupby(given, _labels_of_bare_text):
         if labels is not None:
-            items.append({"role": "assistant", "content": _parts.one_text(run)} | labels)
+            texts = _parts.passages(run)
+            items += [{"role": "assistant", "content": text} | labels for text in texts]
             continue
         for part in run:
             kept = own(NAME, part)
@@ -125,11 +136,6 @@ def _write_output(parts: Sequence[Part], kinds: dict[str, str]) -> list[Json]:
                 items.append({"type": "message", "status": "completed", **item, "content": []})
             items[-1]["content"].append(_write_output_text(part, kept))
     return items
-
-
-def _is_private(part: Part) -> bool:
-    """Whether it goes back only to the format that it came from."""
-    return isinstance(part, ReasoningPart | UnknownPart)
 
 
 def _labels_of_bare_text(part: Part) -> Json | None:
@@ -150,7 +156,9 @@ def _write_item(part: Part, kept: Json, kinds: dict[str, str]) -> Json:
         return kept | {"type": "reasoning", "summary": summary}
     if isinstance(part, ImagePart):
         # Requests have been refused for `action`, though the SDK's type has it.
-        return others(kept | {"revised_prompt": part.alt_text}, "action") | {"result": Media(part).base64}
+        return others(kept | {"revised_prompt": part.alt_text}, "action") | {
+            "result": Media(part).base64
+        }
     return kept
 
 
