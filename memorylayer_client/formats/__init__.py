@@ -7,7 +7,7 @@ from ._openai.writing import to_openai
 from ._responses.reading import from_responses
 from ._responses.writing import to_responses
 from ._shaping import for_model
-from ._ui import from_ui_messages, to_ui_messages
+from ._ui import from_ui_messages, to_ui_events, to_ui_messages
 
 __all__ = [
     "for_model",
@@ -18,5 +18,6 @@ __all__ = [
     "to_anthropic",
     "to_openai",
     "to_responses",
+    "to_ui_events",
     "to_ui_messages",
 ]
