@@ -23,7 +23,7 @@ from .._messages.parts import (
     ToolResultPart,
     UnknownPart,
 )
-from ._reading import Json
+from ._reading import Json, blocks_of
 
 IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 FAILED = "The tool failed."
@@ -190,7 +190,7 @@ def as_text(part: Part) -> str | None:
         found = own("anthropic", part)
         if found.get("type") != "search_result":
             return None
-        texts = [block.get("text", "") for block in found.get("content") or ()]
+        texts = [block.get("text", "") for block in blocks_of(found.get("content"))]
         return "\n".join([f"[Search result: {found.get('title')}, {found.get('source')}]", *texts])
     return part.text if isinstance(part, TextPart) else None
 

@@ -1,7 +1,7 @@
 """Anthropic's messages and replies, as messages."""
 
 import base64
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..._messages.message import ChatMessage
@@ -25,7 +25,7 @@ from .._reading import (
 from . import NAME, OPTIONS, THINKING
 
 
-def from_anthropic(messages: Any) -> list[ChatMessage]:
+def from_anthropic(messages: Iterable[Any] | Mapping[str, Any]) -> list[ChatMessage]:
     """Return a reply, or a list of Anthropic messages, as messages with new ids.
 
     It takes dicts or the SDK's objects, and also a mapping of `system` and `messages`. Each tool

@@ -1,6 +1,6 @@
 """Chat Completions messages, as hosts and the SDKs' stream accumulators give them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..._messages.message import ChatMessage
@@ -22,7 +22,7 @@ _SAID_KEYS = ("content", "refusal", "tool_calls", "images")
 _READ_KEYS = (*_SAID_KEYS, "role", "annotations", "tool_call_id", "function_call")
 
 
-def from_openai(messages: Any) -> list[ChatMessage]:
+def from_openai(messages: Iterable[Any]) -> list[ChatMessage]:
     """Return a completion, or a list of Chat Completions messages, as messages with new ids.
 
     It takes dicts or the SDK's objects. A completion's `model`, `usage` and `stop_reason` go in

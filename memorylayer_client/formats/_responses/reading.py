@@ -20,7 +20,7 @@ from .._reading import Json, blocks_of, new_message, one_or_many, read_each, rep
 from . import BUILT_IN_CALLS, CALLS, NAME, SCREENSHOT, TEXT_CALLS
 
 
-def from_responses(items: Any) -> list[ChatMessage]:
+def from_responses(items: Iterable[Any]) -> list[ChatMessage]:
     """Return a response, or a list of Responses items, as messages with new ids.
 
     The items that the model gave in a row become one assistant message. A response's `model`,
