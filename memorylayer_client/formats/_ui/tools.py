@@ -6,11 +6,11 @@ import attrs
 
 from ..._core.ids import digest
 from ..._messages.message import ChatMessage
+from .._approvals import denial
 from .._reading import Json
 from .._shaping import INTERRUPTED
 from .parts import NAME, kept, without
 
-_DENIED = "The user denied this tool call."
 _KEYS = ("type", "toolName", "toolCallId", "state", "input", "output", "errorText", "approval")
 _OPEN_STATES = ("input-streaming", "input-available", "approval-requested", "approval-responded")
 
@@ -113,7 +113,7 @@ def _read_result(data: Json) -> Json:
     if state == "output-error":
         return result | {"is_error": True, "error": {"message": data["errorText"]}}
     if state == "output-denied":
-        reason = (data.get("approval") or {}).get("reason") or _DENIED
+        reason = (data.get("approval") or {}).get("reason") or denial(None)
         return result | {"is_error": True, "error": {"type": "denied", "message": reason}}
     raise ValueError(f"a tool's part cannot have the state {state!r:.40}")
 
