@@ -365,24 +365,14 @@ def test_an_address_typed_with_a_percent_sign_opens_that_thread(open_tab, elsewh
     expect(open_tab(thread_id).texts).to_have_text(["text 1"])
 
 
-@pytest.mark.parametrize(
-    ("method", "path", "left"), [("DELETE", "messages", []), ("PUT", "messages/m1", ["edited"])]
-)
-def test_a_reply_that_lands_during_a_clear_or_an_edit_goes_too(
-    direct, portal, workspace, monkeypatch, method, path, left
-):
-    monkeypatch.syspath_prepend(EXAMPLE)
-    routes = runpy.run_path(EXAMPLE / "app.py")["app"]
-    store = Store(direct, workspace=workspace)
-    portal.call(store.append_messages, "t", numbered(1))
-    reply = ChatMessage.assistant("late")
-    overtaken = overtaken_by(direct, store.append_messages, "t", [reply])
-    routes.state.store = Store(overtaken, workspace=workspace)
-    request = httpx.Request(
-        method, f"http://app/threads/t/{path}", json={"id": "a", "text": "edited"}
-    )
-    assert portal.call(httpx.ASGITransport(routes).handle_async_request, request).status_code == 204
-    assert texts(portal.call(store.load_history, "t")) == left
+def test_an_edit_ends_the_answer_to_the_old_text(open_tab, elsewhere):
+    tab = open_tab()
+    tab.say("old " * 200)
+    expect(tab.draft).to_contain_text("old")
+    tab.begin_edit("new")
+    tab.click("Replace")
+    expect(tab.answers).to_have_text(["That was 1 word."])
+    assert len(elsewhere("load_history", tab.thread)) == 2
 
 
 @pytest.mark.parametrize(
@@ -490,6 +480,7 @@ def test_a_phone_has_room_to_type_and_shows_titles_whole_in_their_direction(open
     link = tab.link(tab.thread)
     expect(link).to_contain_text("wrap!")
     expect(tab.page.get_by_role("link", name="Empty thread")).to_have_count(0)
+    expect(tab.page.get_by_role("button", name="Stop")).to_be_visible()
     assert tab.box.bounding_box()["width"] > 260
     assert link.evaluate("link => link.scrollWidth <= link.clientWidth")
     for text in link, tab.questions:

@@ -69,11 +69,6 @@ async def edit(request: Request) -> Response:
     if (old_id := request.path_params["message"]) not in ids:
         raise StaleHistoryError(thread_id, "it has no such question")
     await store.replace_messages(thread_id, ids[ids.index(old_id) :], [question])
-    # Only the named messages go, and an answer to one may have begun since they were read.
-    async for message in store.messages(thread_id, newest_first=True, page_size=PAGE_SIZE):
-        if message.role != "assistant" or message.id in ids:
-            break
-        await store.remove_messages(thread_id, [message.id])
     if old_id == ids[0]:  # The title quotes the old text.
         await store.rename_thread(thread_id, "")
         await store.touch_thread(thread_id, question.text)
