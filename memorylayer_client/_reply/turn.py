@@ -1,5 +1,6 @@
 """Taking a thread's turn, which is to store an empty draft that no rival can also store."""
 
+import functools
 from itertools import pairwise, takewhile
 
 import anyio
@@ -13,6 +14,7 @@ from .._transcript.rows.revisions import read_revision
 from .._transcript.rows.roles import keeps_its_place
 from .._transcript.rows.row import Row
 from .._transcript.write.changes import distinct
+from .._transcript.write.standing import is_same
 from .access import ThreadAccess
 from .draft import DraftWriter, can_replace
 from .pace import LONGEST_LEASE
@@ -23,38 +25,52 @@ _WATCH_INTERVAL = 0.5
 async def take_turn(
     thread: ThreadAccess, writer: DraftWriter, context: list[ChatMessage], lease: float
 ) -> None:
-    source, old_ids = thread.source, writer.old_ids
-    await check_new_thread_id(thread.api, source.thread_id)
-    context = [m for m in distinct(context) if not is_draft(m) and m.id not in old_ids]
-    now = await _when_nobody_is_replying(thread, old_ids)
-
-    def is_new(message: ChatMessage) -> bool:
-        return not (now.knows(message.id) or read_revision(message, source.scope))
-
-    # A prompt that the caller has added, or anything among stored messages, is for the model alone.
-    new = [m for m in takewhile(is_new, reversed(context)) if m.role != "system"][::-1]
-    stored = [message for message in context if not is_new(message)]
-    given = {message.id for message in stored}
+    thread_id = thread.source.thread_id
+    await check_new_thread_id(thread.api, thread_id)
+    context = [message for message in distinct(context) if not is_draft(message)]
+    last = next((message for message in reversed(context) if message.role != "system"), None)
+    now = await _when_nobody_is_replying(thread, writer.old_ids)
+    # A frontend may keep a question's id when it is edited. Then it changes in its place.
+    edited = None
+    if last and last.role == "user" and last.id in writer.old_ids:
+        writer.old_ids = [name for name in writer.old_ids if name != last.id]
+        row = now.live.get(last.id)
+        edited = last if row and not (row.message and is_same(row.message, last)) else None
+    old_ids = writer.old_ids
+    context = [message for message in context if message.id not in old_ids]
+    stored, new = _stored_and_new(context, now, thread.source.scope)
+    writer.answers = next((m.id for m in reversed(stored + new) if m.role != "system"), None)
+    new, given = [edited] if edited else new, {message.id for message in stored}
     if missed := None if old_ids else _reply_that_ended_late(now, given):
-        raise StaleHistoryError(source.thread_id, f"the reply {missed!r} has been finished")
+        raise StaleHistoryError(thread_id, f"the reply {missed!r} has been finished")
     abandoned = None if new else _draft_to_take_over(now, given, old_ids)
     draft = writer.first_version(abandoned or writer.message, lease)
-    writer.answers = next((m.id for m in reversed(stored + new) if m.role != "system"), None)
     async with thread.writing() as changes:
+        save = functools.partial(changes.save, exclusive=True, strict=True)
         if abandoned:
-            await changes.save(stored, update=False, exclusive=True, strict=True)
+            await save(stored, update=False)
             await changes.swap(abandoned, [draft], [])
         elif old_ids and new:  # The old answer does not fit a question that has been edited.
-            left = _what_follows_the_question(now, old_ids)
-            if left and not is_draft(left):
-                reason = f"message {left.id!r} answers what is replaced, and is not in `replacing`"
-                raise StaleHistoryError(source.thread_id, reason)
-            await changes.replace([*old_ids, left.id] if left else old_ids, [*new, draft])
+            await changes.replace(_with_a_dead_answer(now, old_ids, thread_id), [*new, draft])
             writer.old_ids = []
         elif old_ids:
             await changes.put_behind(old_ids, draft)
+        elif edited:
+            await save([edited, draft], update=True)
         else:
-            await changes.save([*stored, *new, draft], update=False, exclusive=True, strict=True)
+            await save([*stored, *new, draft], update=False)
+
+
+def _stored_and_new(
+    context: list[ChatMessage], now: Transcript, scope: str
+) -> tuple[list[ChatMessage], list[ChatMessage]]:
+    """A prompt that the caller has added, or anything among stored messages, is in neither."""
+
+    def is_new(message: ChatMessage) -> bool:
+        return not (now.knows(message.id) or read_revision(message, scope))
+
+    new = [message for message in takewhile(is_new, reversed(context)) if message.role != "system"]
+    return [message for message in context if not is_new(message)], new[::-1]
 
 
 async def _when_nobody_is_replying(thread: ThreadAccess, names: list[str]) -> Transcript:
@@ -87,11 +103,15 @@ def _reply_that_ended_late(now: Transcript, given: set[str]) -> str | None:
     return message.id if is_whole and has_no_answer and row.index > asked[-1][0].position else None
 
 
-def _what_follows_the_question(now: Transcript, old_ids: list[str]) -> ChatMessage | None:
-    """Return the answer to the last of the old messages, if that is a user's and has one."""
+def _with_a_dead_answer(now: Transcript, old_ids: list[str], thread_id: str) -> list[str]:
+    """If the old messages end with a question, its answer must go too. No context has a draft."""
     pairs = pairwise(message for _, message in _conversation(now))
-    last = [(old, after) for old, after in pairs if old.id in old_ids and after.id not in old_ids]
-    return next((b for a, b in last[-1:] if a.role == "user" and b.role == "assistant"), None)
+    ends = [(old, after) for old, after in pairs if old.id in old_ids and after.id not in old_ids]
+    answer = next((b for a, b in ends[-1:] if a.role == "user" and b.role == "assistant"), None)
+    if answer and not is_draft(answer):
+        reason = f"message {answer.id!r} answers what is replaced, and is not in `replacing`"
+        raise StaleHistoryError(thread_id, reason)
+    return [*old_ids, answer.id] if answer else old_ids
 
 
 def _draft_to_take_over(now: Transcript, given: set[str], old_ids: list[str]) -> ChatMessage | None:

@@ -172,3 +172,16 @@ async def test_an_edit_leaves_no_answer_to_the_old_question(store, new_store, tr
     await killed_while_replying(new_store, transport, [question("y")], "y", replacing=["q", "a"])
     assert await answer(store, [question("z")], "z", replacing=["y"])
     assert await said(store) == ["z?", "z"]
+
+
+@pytest.mark.parametrize("old", [["q", "a"], ["q"]])
+async def test_an_edit_may_keep_the_questions_id(store, new_store, old):
+    await answered(store)
+    await store.remove_messages("t", {"a"} - set(old))
+    edits = [answer(new_store(), [ChatMessage.user(n, id="q")], n, replacing=old) for n in "xy"]
+    won = await gather(*edits)
+    assert await said(store) == (["x", "x"] if won[0] else ["y", "y"])
+    assert sum(won) == 1
+    same, last = await store.load_context("t")
+    assert await answer(store, [same], "again", replacing=["q", last.id])
+    assert await said(store) == [same.text, "again"]
