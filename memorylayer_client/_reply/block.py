@@ -29,12 +29,12 @@ class Reply:
 
     @property
     def id(self) -> str:
-        """The id of the draft, which is also the finished message's unless `finish` replaces it."""
+        """The present draft's id, which stays its message's unless whole messages replace it."""
         return self._stream.writer.message.id
 
     @property
     def text(self) -> str:
-        """All that has been written."""
+        """All that has been written, since any `save_step`."""
         return self._stream.text.getvalue()
 
     @property
@@ -44,7 +44,7 @@ class Reply:
 
     @property
     def messages(self) -> list[ChatMessage]:
-        """What it has left in the thread, once it has ended."""
+        """What it has stored for good: each step, and after the block the last message too."""
         return list(self._stream.stored)
 
     async def write(self, text: str) -> None:
@@ -59,12 +59,20 @@ class Reply:
 
         If the reply has been stopped meanwhile, they are not stored and the block ends.
         """
-        if not isinstance(messages, Iterable):
-            raise ValueError(f"messages must be a list, not {type(messages).__name__}")
-        await self._stream.finish(distinct(list(messages)))
+        await self._stream.store(_checked(messages), is_last=True)
+
+    async def save_step(self, messages: Iterable[ChatMessage]) -> None:
+        """Like `finish`, but keep the turn and go on with a new draft, as a tool loop does."""
+        await self._stream.store(_checked(messages), is_last=False)
 
     def __repr__(self) -> str:
         return f"Reply(id={self.id!r})"
+
+
+def _checked(messages: Iterable[ChatMessage]) -> list[ChatMessage]:
+    if not isinstance(messages, Iterable):
+        raise ValueError(f"messages must be a list, not {type(messages).__name__}")
+    return distinct(list(messages))
 
 
 class Stream:
@@ -103,15 +111,26 @@ class Stream:
     def _next_due(self) -> float:
         return self.throttle.next_due(self.text.tell(), self._has_news)
 
-    async def finish(self, messages: list[ChatMessage]) -> None:
+    async def store(self, messages: list[ChatMessage], *, is_last: bool) -> None:
         self._check_that_it_is_open()
         async with self._writing:
-            if not self.is_stopped and await self.writer.finish(self._thread, messages):
-                self._is_stored, self.stored = True, messages
-                self.end(None)
+            if not self.is_stopped and await self._store(messages, is_last):
+                self.stored += messages
                 return
             self._stop()
         await anyio.lowlevel.checkpoint()
+
+    async def _store(self, messages: list[ChatMessage], is_last: bool) -> bool:
+        if is_last:
+            self._is_stored = await self.writer.finish(self._thread, messages)
+            if self._is_stored:
+                self.end(None)
+            return self._is_stored
+        if not await self.writer.save_step(self._thread, messages, self.throttle.lease(0)):
+            return False
+        self.text, self._sent = io.StringIO(newline=""), 0
+        self.throttle.start()
+        return True
 
     def end(self, status: Status | None) -> None:
         if not self._has_ended:
@@ -170,7 +189,7 @@ class Stream:
         left = await self.writer.end(self._thread, self.text.getvalue(), self._status)
         self.is_stopped |= left is None or any(m.meta.get(STATUS_KEY) == "stopped" for m in left)
         row = await self._thread.last_seen(left[0].id) if left else None
-        self.stored = [message] if row and (message := self._thread.loaded(row)) else []
+        self.stored += [message] if row and (message := self._thread.loaded(row)) else []
 
 
 @contextlib.asynccontextmanager

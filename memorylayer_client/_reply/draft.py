@@ -89,6 +89,15 @@ class DraftWriter:
         done = await self._swap(thread, lambda stored: messages if is_draft(stored) else None)
         return done is not None
 
+    async def save_step(
+        self, thread: ThreadAccess, messages: list[ChatMessage], lease: float
+    ) -> bool:
+        """Like `finish`, but an empty draft follows the messages, so the turn is never free."""
+        following = self._as_draft(ChatMessage.assistant(), "", lease)
+        goes_on = await self.finish(thread, [*messages, following])
+        self._versions = [following] if goes_on else self._versions
+        return goes_on
+
     async def end(
         self, thread: ThreadAccess, text: str, status: Status | None
     ) -> list[ChatMessage] | None:

@@ -41,8 +41,10 @@ async def take_turn(
     stored, new = _stored_and_new(context, now, thread.source.scope)
     writer.answers = next((m.id for m in reversed(stored + new) if m.role != "system"), None)
     new, given = [edited] if edited else new, {message.id for message in stored}
-    if missed := None if old_ids else _reply_that_ended_late(now, given):
-        raise StaleHistoryError(thread_id, f"the reply {missed!r} has been finished")
+    if old_ids and not new:
+        _check_that_it_replaces_an_answer(now, old_ids)
+    if not old_ids and (reason := _why_it_is_out_of_turn(now, given, last)):
+        raise StaleHistoryError(thread_id, reason)
     abandoned = None if new else _draft_to_take_over(now, given, old_ids)
     draft = writer.first_version(abandoned or writer.message, lease)
     async with thread.writing() as changes:
@@ -88,6 +90,24 @@ async def _when_nobody_is_replying(thread: ThreadAccess, names: list[str]) -> Tr
 
 def _conversation(now: Transcript) -> list[tuple[Row, ChatMessage]]:
     return [(r, r.message) for r in now.rows if r.message and keeps_its_place(r.message)]
+
+
+def _check_that_it_replaces_an_answer(now: Transcript, old_ids: list[str]) -> None:
+    first = next((row.message for row in now.rows if row.message_id in old_ids), None)
+    if first and first.role in ("user", "system"):
+        raise ValueError(
+            f"replacing begins with the {first.role} message {first.id!r}, which a reply cannot "
+            "take the place of; to edit a question, end the context with the new one"
+        )
+
+
+def _why_it_is_out_of_turn(now: Transcript, given: set[str], last: ChatMessage | None) -> str:
+    """An exclusive save lets these pass, since the context has the last of the thread."""
+    said = [message.id for _, message in _conversation(now) if message.id in given]
+    if last and not last.revision and last.id in said[:-1]:
+        return f"message {last.id!r} is stored already, and others have followed it"
+    missed = _reply_that_ended_late(now, given)
+    return f"the reply {missed!r} has been finished" if missed else ""
 
 
 def _reply_that_ended_late(now: Transcript, given: set[str]) -> str | None:

@@ -277,7 +277,7 @@ def test_after_a_context_a_browser_cannot_speak_for_the_model_or_skip_an_approva
         tool_part("b", "approval-responded", approval={"id": "ask-b", "approved": True}),
     ]
     posted = [user(id="removed"), user(*parts, role="assistant", id="r"), user(), user(id="v")]
-    assert ids(from_ui_messages(posted, after=context)) == ["u", "v"]
+    assert ids(from_ui_messages(posted, after=context)) == ["v"]
     assert from_ui_messages([user(id="q")], after=context) == []
     for name in "q", "prompt":
         with pytest.raises(ValueError, match=f"edited message '{name}'"):

@@ -185,3 +185,35 @@ async def test_an_edit_may_keep_the_questions_id(store, new_store, old):
     same, last = await store.load_context("t")
     assert await answer(store, [same], "again", replacing=["q", last.id])
     assert await said(store) == [same.text, "again"]
+
+
+async def test_a_reply_does_not_take_the_place_of_a_question_or_a_summary(store):
+    context = await answered(store)
+    summary = await store.compact("t", "summary", through="a")
+    for old in (["q", "a"], [summary.id]):
+        with pytest.raises(ValueError, match="end the context with the new one"):
+            await answer(store, context, "new", replacing=old)
+    assert await said(store) == ["q?", "old", "summary"]
+
+
+async def test_an_old_question_that_is_sent_again_is_not_answered_again(store):
+    await answered(store)
+    assert not await answer(store, [*(await store.load_context("t"))[1:], question()], "again")
+    assert await said(store) == ["q?", "old"]
+
+
+async def test_a_tool_loop_keeps_its_turn_and_can_be_stopped_between_steps(store, new_store, raw):
+    context, other = await answered(store), new_store()
+    async with store.reply("t", context, replacing=["a"]) as reply:
+        await reply.save_step([ChatMessage.assistant("call", id="c")])
+        await other.append_messages("t", [question("next")])
+        assert not await answer(other, await other.load_context("t"), "rival")
+        await reply.write("one")
+        await reply.save_step([ChatMessage.assistant(reply.text)])
+        await reply.write("two")
+        assert await other.stop_reply("t")
+        await anyio.sleep(3)
+        raise AssertionError
+    assert await said(other) == ["q?", "call", "one", ("two", "stopped"), "next?"]
+    assert texts(reply.messages) == ["call", "one", "two"]
+    assert len(stored_ids(raw, "t")) == 5

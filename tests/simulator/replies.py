@@ -121,6 +121,9 @@ class Replier(Worker):
             await self.reply(context, old)  # The job is delivered again.
 
     async def model(self, call, scope):
+        if not call.names and self.chance.random() < 0.2:
+            step = self.name_of("step")
+            await call.result.save_step([ChatMessage.assistant(f"{step}/{self.user}", id=step)])
         for number in range(self.chance.choice([0, 1, 3, 6])):
             await trio.sleep(self.chance.choice([0, 0.004, 0.012, 0.05]))
             await call.result.write(f"{number}" if number else call.tag)
@@ -208,7 +211,9 @@ class ReplyHistory:
         if self.may_be_gone(names, call.started):
             return
         stored = {message.id: message for message in self.final}
-        for message in reply.messages:
+        if lost := [m.id for m in reply.messages if m.id not in stored]:
+            yield f"{call.tag} has stored {lost}, which are lost"
+        for message in [m for m in reply.messages if not m.id.startswith("step")]:
             status = {"error": "failed", "cancel": "cancelled"}.get(call.ending)
             status = "failed" if call.outcome.endswith("Error") else status  # Its `finish` has.
             status = "stopped" if reply.stopped else status

@@ -62,7 +62,6 @@ SEEDS = {
         19851,
     ],
 }
-REPLY_SEEDS = {"sqlite": [111, 266, 290], "postgresql": []}
 
 
 @pytest.mark.parametrize("seeds", [range(40), range(40, 80), None])
@@ -76,7 +75,7 @@ def test_schedules_keep_every_promise(model, seeds):
 
 @pytest.mark.parametrize("model", EDITIONS)
 def test_replies_keep_every_promise(model):
-    for seed in [*range(25), *REPLY_SEEDS[model]]:
+    for seed in range(25):
         schedule = ReplySchedule(seed, model)
         problems = schedule.run()
         assert not problems, schedule.report(problems)

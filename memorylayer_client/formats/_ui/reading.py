@@ -27,7 +27,7 @@ def from_ui_messages(
     metadata goes into `meta["ui_metadata"]`. Saving what `to_ui_messages` gave changes nothing.
 
     With `after`, such as a loaded context, it returns only what the user adds to that: decisions
-    and results for its open calls, and new messages. The browser then cannot speak for the model.
+    and results for its open calls, and the last message. The browser cannot speak for the model.
     """
     if after is not None:
         return _additions(messages, chat_messages(after))
@@ -120,8 +120,8 @@ def _additions(messages: Iterable[Any], stored: list[ChatMessage]) -> list[ChatM
         posted = _checked(data)
         uses = [read_tool(part) for part in posted.parts if is_tool(part)]
         posted_uses.update((use.call["id"], use) for use in uses)
-        if posted.role == "assistant" or data["id"] in known:
-            said.clear()  # What comes before is in the thread, or has been taken out of it.
+        # An earlier one had a request of its own. If the thread lacks it, it may have been deleted.
+        said.clear()
         if posted.role == "user":
             said.extend(message for _, message in _read(posted) if message.role == "user")
         return []
