@@ -108,3 +108,24 @@ async def test_a_removal_ends_the_block_and_keeps_nothing(
         assert await new_store().get_thread("t") is None
     else:
         assert [text for row in stored_rows(raw, "t") if (text := text_of(row))] == left
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+async def test_a_stop_that_races_with_a_step_is_not_lost(new_store, transport, is_first):
+    async def send(request):
+        if is_append(request) and others:
+            await others.pop()()
+        return await transport.send(request)
+
+    others, step = [], [ChatMessage.assistant("call")]
+    writer, stopper = new_store(Via(send)), new_store(Via(send))
+    async with writer.reply("t", [question()]) as reply:
+        if is_first:
+            others.append(lambda: stopper.stop_reply("t"))
+            await reply.save_step(step)
+        else:
+            others.append(lambda: reply.save_step(step))
+            assert await stopper.stop_reply("t")
+            await anyio.sleep(3)
+        raise AssertionError
+    assert await said(new_store()) == ["q?", *["call"] * (not is_first), ("", "stopped")]

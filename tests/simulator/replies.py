@@ -211,6 +211,8 @@ class ReplyHistory:
         if self.may_be_gone(names, call.started):
             return
         stored = {message.id: message for message in self.final}
+        if reply.id not in stored and self.was_finished_late(reply.id):
+            return
         if lost := [m.id for m in reply.messages if m.id not in stored]:
             yield f"{call.tag} has stored {lost}, which are lost"
         for message in [m for m in reply.messages if not m.id.startswith("step")]:
@@ -230,6 +232,13 @@ class ReplyHistory:
         if had_text_to_keep and not (reply.messages or call.names):
             yield f"the text of {call.tag} is lost"
 
+    def was_finished_late(self, name):
+        """A request with whole messages was given up on, and landed after a stop."""
+        return any(
+            exchange.doubtful and f'"retires":{{"{name}"'.encode() in exchange.request.body
+            for exchange in self.exchanges
+        )
+
     def stays_gone(self, call):
         for other in self.calls if self.left_by(call) else ():
             is_wipe = other.kind in ("clear", "delete")
@@ -241,8 +250,8 @@ class ReplyHistory:
         for stop in self.calls:
             is_within = call.entered < stop.started and stop.ended < call.left
             if stop.kind == "stop" and stop.outcome == "ok" and is_within:
-                if not stop.result or call.ending == "finish":
-                    continue  # It may have been removed, or `finish` may have been under way.
+                if not stop.result or self.was_finished_late(call.result.id):
+                    continue
                 statuses = [message.meta.get("reply_status") for message in self.left_by(call)]
                 if statuses not in ([], ["stopped"]):
                     yield f"{call.tag} is {statuses} after the stop at {stop.started:.4f}"

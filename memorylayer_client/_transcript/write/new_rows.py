@@ -1,5 +1,6 @@
 """Which rows to append, with which marks, and under which ids."""
 
+from ..read.copy import OVERLAP_ROWS
 from ..rows.roles import is_summary
 from ..rows.row import Row, row_id
 from .removals import clearing, keeping_marks, retiring, stale_summaries
@@ -8,7 +9,7 @@ from .replacing import name_behind, places_of_the_new, race_name, unfinished_riv
 from .situation import Situation
 from .standing import Standing
 from .steps import SUSPICIOUS_REFUSALS, NewRow
-from .versions import first_version, next_version
+from .versions import first_version, name_over, next_version
 
 _MAX_RESENDS = 3
 
@@ -27,8 +28,10 @@ def new_rows(now: Situation) -> list[NewRow]:
         found.insert(0, _in_turn(now, first))
     elif now.wanted.behind and now.absent:
         found[0] = found[0]._replace(name=name_behind(now), owned=False)
-    elif now.wanted.expects and found and found[0].over:
-        pass  # It keeps an update's name, for which it races with other changes to that version.
+    elif expected := now.wanted.expects:
+        # Its first row has an update's name, for which it races with other changes to that version.
+        if found and not now.held and (row := now.thread.live.get(expected.id)):
+            found[0] = found[0]._replace(name=name_over(row), owned=False)
     elif now.wanted.replaces and victims and found and (name := race_name(now)):
         found[0] = found[0]._replace(name=name, owned=False)
     if victims := list(dict.fromkeys(victims + stale_summaries(now))):
@@ -45,7 +48,13 @@ def id_for(new_row: NewRow, now: Situation) -> str:
     home, cleared = now.wanted.home, now.thread.cleared
     owner = now.cached.owner if new_row.owned else None
     chosen, number = row_id(*home, new_row.name, owner, cleared), 0
-    while chosen in now.cached.spent or chosen in now.dead_ids:
+    # A replacement that failed half-way can have left its first row under an update's name.
+    taken = (
+        {row.id for row in now.thread.rows[-OVERLAP_ROWS:]}
+        if new_row.over and not new_row.is_copy
+        else ()
+    )
+    while chosen in now.cached.spent or chosen in now.dead_ids or chosen in taken:
         number += 1
         chosen = row_id(*home, ["again", new_row.name, number], owner, cleared)
     return chosen

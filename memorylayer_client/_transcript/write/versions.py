@@ -24,5 +24,9 @@ def next_version(
 ) -> NewRow:
     retires = {name: said for name, said in row.mark.retires.items() if name in now.thread.retired}
     mark = Mark(row.mark.life, row.mark.version + 1, place or row.place, row.index, retires)
-    # Those who race to supersede one row derive the same id, so the server takes one at a time.
-    return NewRow(message, ["over", row.id, row.time.isoformat()], mark, row, is_copy=is_copy)
+    return NewRow(message, name_over(row), mark, row, is_copy=is_copy)
+
+
+def name_over(row: Row) -> list[object]:
+    """Those who race to supersede one row derive the same id, so the server takes one at a time."""
+    return ["over", row.id, row.time.isoformat()]
