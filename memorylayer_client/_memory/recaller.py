@@ -1,7 +1,8 @@
 """Searching a workspace's memories, and adding to them."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, Literal
 
 from .._core.api import Client
@@ -24,10 +25,12 @@ from .._resources.views.claims import note_holder
 from .._threads import records as threads
 from .._threads.creation import create_thread
 from .._transport.protocol import Authority, Transport
-from . import erasing, listing, marks, requests, searching, unconditional, writing
+from . import erasing, listing, marks, prompt, requests, searching, unconditional, writing
 from .hits import MemoryHit, MemoryType, to_hit
 from .lineage import Lineage
 from .selection import Selection, check_types, clean_tags, owner_for
+from .tools import make_tools
+from .words import telling_words
 
 
 def _check_text(text: str) -> str:
@@ -36,6 +39,11 @@ def _check_text(text: str) -> str:
     if not text.strip():
         raise ValueError("the text to remember must not be blank")
     return str(jsonable(text.strip(), "text"))
+
+
+def _check_query(query: str) -> None:
+    if not isinstance(query, str):
+        raise ValueError(f"query must be text, not {type(query).__name__}")
 
 
 def _check_fraction(name: str, value: float) -> None:
@@ -89,8 +97,7 @@ class Recaller(Client):
         unless it names a `user_id` or passes `all_users`. For a user, either is a `ValueError`.
         """
         check_count("limit", limit, requests.MAX_HITS)
-        if not isinstance(query, str):
-            raise ValueError(f"query must be text, not {type(query).__name__}")
+        _check_query(query)
         if min_relevance is not None:
             _check_fraction("min_relevance", min_relevance)
         wanted = Selection(
@@ -102,6 +109,48 @@ class Recaller(Client):
             return await listing.newest(wanted, limit)
         exists = await self._has_workspace()
         return await searching.search(wanted, query, limit, min_relevance, exists=exists)
+
+    async def context(self, query: str, *, max_tokens: int, user_id: str | None = None) -> str:
+        """Return the memories that bear on `query` as text for a system prompt, or else "".
+
+        They are quoted as data, whole and best first, within `max_tokens` as `Store.load_context`
+        estimates them. Give the text to the model beside the transcript, and do not save it.
+        """
+        check_count("max_tokens", max_tokens)
+        _check_query(query)
+        limit = min(prompt.most_memories(max_tokens), requests.MAX_HITS)
+        hits = await self._relevant(query, limit, user_id)
+        return prompt.within_budget([hit.content for hit in hits], max_tokens)
+
+    def tools(self, *, user_id: str | None = None) -> list[Callable[..., Awaitable[str]]]:
+        """Return the functions `remember`, `recall` and `forget`, for a model to call.
+
+        They reach only this user's memories, or with no user the shared ones. Each answers in
+        words, also to bad arguments. A failure of the server is raised.
+        """
+
+        async def search(query: str, limit: int) -> list[MemoryHit]:
+            if query.strip():
+                return await self._relevant(query, limit, user_id)
+            return await self.recall("", limit=limit, user_id=user_id)
+
+        async def forget_own(memory_id: str) -> bool:
+            # With no user, `forget` itself would take anyone's.
+            owner = await owner_for(self._api, user_id)
+            head = await requests.memories(self._api).find(memory_id)
+            is_own = head is not None and head["user_id"] == owner
+            return is_own and await self.forget(memory_id, user_id=user_id)
+
+        return make_tools(partial(self.remember, user_id=user_id), search, forget_own)
+
+    async def _relevant(self, query: str, limit: int, user_id: str | None) -> list[MemoryHit]:
+        wanted = Selection(self._api, (), (), user_id, include_shared=False, include_global=False)
+        await wanted.identify()
+        # For the server one word in common is a match, even "the".
+        if not (words := telling_words(query)):
+            return []
+        exists = await self._has_workspace()
+        return await searching.search(wanted, words, limit, exists=exists, strict=True)
 
     async def _has_workspace(self) -> bool:
         api = self._api

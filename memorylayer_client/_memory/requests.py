@@ -122,7 +122,7 @@ class Search:
         That tier of the PostgreSQL edition ignores users, filters and deletes, and its copies name
         no user. They are added after the search proper, so they have no signals either.
         """
-        if raw["user_id"] is not None or _signals(raw):
+        if raw["user_id"] is not None or signals(raw):
             return raw
         head = await memories(attrs.evolve(self.api, workspace=raw["workspace_id"])).find(raw["id"])
         if head is None or head["deleted_at"] or head["content"] != raw["content"]:
@@ -150,7 +150,8 @@ def searchable(tags: Iterable[str]) -> list[str]:
     return [tag for tag in tags if tag.isascii() and tag.isprintable() and not {*'"\\'} & {*tag}]
 
 
-def _signals(raw: Json) -> set[str]:
+def signals(raw: Json) -> set[str]:
+    """Return how the server found a hit, such as by "vector" or by "keyword"."""
     # A server before 0.2 has no such field, and matches by vector alone.
     return set(raw.get("match_signals", ["vector"]) or ())
 

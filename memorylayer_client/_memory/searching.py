@@ -11,7 +11,7 @@ from .._core.revisions import Json
 from .hits import MemoryHit, to_hit
 from .lineage import Lineage
 from .listing import list_all, pieces_of
-from .requests import MAX_HITS, Search, list_active, memories, searchable
+from .requests import MAX_HITS, Search, list_active, memories, searchable, signals
 from .selection import Selection
 from .words import beyond_ascii, by_words
 
@@ -20,14 +20,27 @@ _STALE_PIECES_BEFORE_LISTING = 3
 
 
 async def search(
-    wanted: Selection, query: str, limit: int, min_relevance: float | None, *, exists: bool = True
+    wanted: Selection,
+    query: str,
+    limit: int,
+    min_relevance: float | None = None,
+    *,
+    exists: bool = True,
+    strict: bool = False,
 ) -> list[MemoryHit]:
-    """Return up to `limit` hits, best first. Without `exists`, only global ones can be found."""
+    """Return up to `limit` hits, best first. Without `exists`, only global ones can be found.
+
+    `strict` leaves out those that match by chance.
+    """
     # On SQLite a search would create the workspace that it names.
     if not exists and not wanted.include_global:
         return []
     home = wanted.api if exists else attrs.evolve(wanted.api, workspace="_global")
-    found = await _Finder(wanted, home, query, limit, min_relevance, Lineage(wanted.api)).find()
+    lineage = Lineage(wanted.api)
+    rows = await _Finder(wanted, home, query, limit, min_relevance, lineage).find()
+    if strict:
+        rows = await _without_chance_hits(home, query, rows)
+    found = [to_hit(raw, archived=await lineage.is_archived(raw)) for raw in rows]
     # A keyword match gets past the server's floor.
     hits = [hit for hit in found if (hit.relevance or 0) >= (min_relevance or 0)]
     best: dict[str, MemoryHit] = {}
@@ -48,7 +61,7 @@ class _Finder:
     lineage: Lineage
     _is_crowded: bool = False  # Other users' memories outrank the shared ones.
 
-    async def find(self) -> list[MemoryHit]:
+    async def find(self) -> list[Json]:
         wanted = self.wanted
         # The server searches one user's memories or everyone's, and a user's own for a user.
         is_confined = await has_user(self.home)
@@ -61,8 +74,7 @@ class _Finder:
             for home in wanted.homes:
                 rows = await list_all(home, wanted.owners).collect()
                 found += by_words(unread, await self._counting(rows))
-        found = found or await self._overwritten_by_words()
-        return [to_hit(raw, archived=await self.lineage.is_archived(raw)) for raw in found]
+        return found or await self._overwritten_by_words()
 
     async def _ranked(self, owner: str | None, is_among_all: bool) -> list[Json]:
         """Return the server's hits that count, asking for more in place of those that do not."""
@@ -127,11 +139,30 @@ class _Finder:
         return [raw for raw in admitted if raw and await self.lineage.counts(raw)]
 
 
-async def _embeds_only_ascii(api: Api) -> bool:
-    """Whether the server may have its default embedder, which counts the ASCII words of a text.
+async def _without_chance_hits(api: Api, query: str, rows: list[Json]) -> list[Json]:
+    """Keep the hits that have a word of the query, and those that a model finds near in meaning."""
+    kept = {raw["id"] for raw in by_words(query, rows)}
+    # The keyword search knows English stems, but it takes "España" for "Espa" and "a".
+    if query.isascii():
+        kept |= {raw["id"] for raw in rows if "keyword" in signals(raw)}
+    near = [raw["id"] for raw in rows if raw["id"] not in kept and "vector" in signals(raw)]
+    vector = await _vector_of(api, near[0]) if near else []
+    # The default embedder gives some unrelated words the same place in its vectors.
+    if not (vector and _counts_words(vector)):
+        kept.update(near)
+    return [raw for raw in rows if raw["id"] in kept]
 
-    A model's vectors have negative numbers too, and then listing the workspace would be a waste.
-    """
+
+async def _embeds_only_ascii(api: Api) -> bool:
+    """Whether the server may have its default embedder, which counts the ASCII words of a text."""
     listed = (await list_active(api, page_size=1).page()).items
-    sample = await memories(api).find(listed[0]["id"]) if listed else None
-    return all(number >= 0 for number in (sample or {}).get("embedding") or ())
+    return _counts_words(await _vector_of(api, listed[0]["id"]) if listed else [])
+
+
+async def _vector_of(api: Api, memory_id: str) -> list[float]:
+    return (await memories(api).find(memory_id) or {}).get("embedding") or []
+
+
+def _counts_words(vector: list[float]) -> bool:
+    """A model's vectors have negative numbers too."""
+    return all(number >= 0 for number in vector)

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 
 from .._core.revisions import Json
+from .filler import FILLER
 
 # The server's score for a memory is about this many times its relevance.
 _SCORE_PER_RELEVANCE = 1.5
@@ -18,6 +19,12 @@ _SHORTEST_STEM, _LONGEST_STEM = 4, 5
 def beyond_ascii(query: str) -> str:
     """Return the words that the server's keyword search and default embedder cannot read."""
     return " ".join(word[0] for word in _WORD.finditer(query) if not word[0].isascii())
+
+
+def telling_words(text: str) -> str:
+    """Return the words that say what a text is about."""
+    words = (word[0] for word in _WORD.finditer(text.replace("_", " ")))
+    return " ".join(word for word in words if word.casefold() not in FILLER)
 
 
 def _terms(query: str) -> set[str]:

@@ -59,3 +59,5 @@ async def test_a_model_matches_by_meaning_and_spares_a_listing_of_the_workspace(
         meter.reset()
         assert await texts(recaller, "машина") == ["drives a 2019 Honda"]
         assert len(meter.requests) <= 3
+        context = await recaller.context("What car does she have?", max_tokens=100)
+        assert context.splitlines()[2:-1] == ['"drives a 2019 Honda"']

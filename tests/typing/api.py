@@ -19,6 +19,7 @@ from memorylayer_client import (
     MessageRemoved,
     ProxyRequest,
     ProxyTransport,
+    Recaller,
     Response,
     Retry,
     Store,
@@ -80,3 +81,10 @@ async def followers_can_be_closed_and_only_a_cursor_brings_a_reset(
         assert_type((await anext(resumed)).cursor, str)
     async with aclosing(store.follow_threads()) as threads:
         assert_type(await anext(threads), ThreadUpdated | ThreadRemoved)
+
+
+async def a_context_is_text_and_tools_answer_in_text(recaller: Recaller) -> None:
+    assert_type(await recaller.context("question", max_tokens=500), str)
+    await recaller.context("question")  # type: ignore[call-arg]
+    remember, _recall, _forget = recaller.tools()
+    assert_type(await remember("fact"), str)
