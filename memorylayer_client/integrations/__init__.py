@@ -1,1 +1,1 @@
-"""One module for each agent framework. Each needs the extra of the same name."""
+"""One module or folder for each agent framework. Each needs the extra of the same name."""

@@ -70,11 +70,13 @@ async def test_of_exclusive_appends_one_wins(conversation):
 
 
 async def test_an_append_after_a_clear_is_refused(conversation):
-    await conversation().append(said("a"))
-    last = (await conversation().load()).last
+    writer, appended = conversation(), NOTES.encode({})
+    await writer.append([appended])
+    loaded = (await writer.load()).last
     await conversation().clear()
-    with pytest.raises(StaleHistoryError):
-        await conversation().append(said("b"), after=last)
+    for last in (appended, loaded):
+        with pytest.raises(StaleHistoryError):
+            await writer.append(said("b"), after=last)
 
 
 async def test_an_update_does_not_undo_anothers(conversation):

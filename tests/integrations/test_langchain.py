@@ -17,6 +17,7 @@ from langchain.agents.middleware import (
     after_model,
     before_agent,
     before_model,
+    wrap_model_call,
     wrap_tool_call,
 )
 from langchain.agents.structured_output import ToolStrategy
@@ -30,19 +31,20 @@ from langchain_core.messages import (
     SystemMessage,
 )
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
+from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
-from langgraph.types import Command
+from langgraph.types import Command, interrupt
 from pydantic import BaseModel
 
 from memorylayer_client import ChatMessage, ImagePart, ToolCallPart, ToolResultPart
 from memorylayer_client.integrations.langchain import MemoryLayerMiddleware
 from memorylayer_client.integrations.langgraph import MemoryLayerSaver
 from tests.integrations.comparison import Run, compare, transcript
-from tests.support import gather, stored_rows
+from tests.support import Meter, gather, stored_rows
 
 pytestmark = pytest.mark.anyio
 
@@ -235,7 +237,7 @@ async def test_a_summary_in_mid_run_loses_nothing(check, side, store):
         await say(run, "a", *calls, "A", **{side: [summariser(run, keep=1)]})
         await say(run, "b", "B")
 
-    steps = [*WEATHER, *WEATHER, SUMMARY, *WEATHER, *WEATHER, SUMMARY, *WEATHER]
+    steps = [*WEATHER * 3, SUMMARY, *WEATHER * 2, SUMMARY]
     await check(scenario, ["user: a", *steps, "assistant: A", *turn("b")])
 
 
@@ -480,6 +482,123 @@ async def test_the_thread_ends_with_what_a_guardrail_let_through(check, side, gu
     await check(scenario, [*turn("a", "Blocked"), *turn("b")])
 
 
+def refuse(state, runtime):
+    raise PermissionError("blocked")
+
+
+@either_order
+@with_or_without
+@pytest.mark.parametrize("guardrail", [by_id, refuse])
+async def test_a_reply_that_a_guardrail_blocks_is_never_sent(
+    storage, beside, new_store, transport, store, side, guardrail
+):
+    meter, ours = Meter(transport), storage(beside)
+    run = Run(lambda: ours(new_store(meter)))
+    with pytest.raises(PermissionError) if guardrail is refuse else contextlib.nullcontext():
+        await say(run, "a", "rude", **{side: [after_agent(guardrail)]})
+    await say(run, "b", "B")
+    first = ["user: a"] if guardrail is refuse else turn("a", "Blocked")
+    assert await transcript(store) == [*first, *turn("b")]
+    assert "rude" not in str([last_input(run), *(request.body for request in meter.requests)])
+
+
+@checkpointed
+@pytest.mark.parametrize("is_blocking", [False, True])
+@pytest.mark.parametrize("stop", ["pause", "failure"])
+async def test_a_reply_is_stored_once_its_last_guardrail_is_resumed(run, store, stop, is_blocking):
+    @after_agent
+    def review(state, runtime):
+        if stop == "pause":
+            interrupt("Fit to send?")
+        elif not is_resumed:
+            raise OSError
+        return by_id(state, runtime)
+
+    async def invoke(given):
+        graph = agent(run, "rude", before=[review])
+        if is_blocking:
+            return await asyncio.to_thread(graph.invoke, given, CONFIG)
+        return await graph.ainvoke(given, CONFIG)
+
+    is_resumed = False
+    with contextlib.suppress(OSError):
+        await invoke({"messages": "a"})
+    assert await transcript(store) == ["user: a"]
+    is_resumed = True
+    await invoke(Command(resume=True) if stop == "pause" else None)
+    assert await transcript(store) == turn("a", "Blocked")
+
+
+@alone
+async def test_a_run_that_returns_no_messages_stores_its_reply_or_says_why_not(run, store):
+    async def invoke(**options):
+        await agent(run, "rude", **options).ainvoke({"messages": "a"}, CONFIG, output_keys=[])
+
+    await invoke(after=[after_agent(by_id)])
+    with pytest.raises(ValueError, match="list MemoryLayerMiddleware first"):
+        await invoke(before=[after_agent(by_id)])
+    assert await transcript(store) == [*turn("a", "Blocked"), "user: a"]
+
+
+@checkpointed
+async def test_a_redaction_outlasts_a_guardrails_rewrite_in_the_checkpoint(run, store):
+    await say(run, "a", "rude", before=[after_agent(by_id)])
+    _, reply = await store.load_history("t")
+    await store.update_message("t", attrs.evolve(reply, content="Redacted"))
+    await say(run, "b", "B")
+    assert await transcript(store) == [*turn("a", "Redacted"), *turn("b")]
+    assert mentions(last_input(run), "'a'", "'Redacted'", "'b'")
+
+
+@pytest.mark.parametrize(
+    ("beside", "when"), [("alone", "runs"), ("InMemorySaver", "runs"), ("InMemorySaver", "waits")]
+)
+async def test_a_reply_that_is_removed_while_its_tool_runs_or_waits_stays_gone(run, store, when):
+    async def remove_the_reply():
+        await store.remove_messages("t", [(await store.load_history("t"))[-1].id])
+
+    @tool("pay")
+    async def slow_pay(amount: int):
+        """Stands for a moderator too."""
+        if when == "runs":
+            await remove_the_reply()
+        return "Paid"
+
+    options = {"tools": [slow_pay], "after": [HumanInTheLoopMiddleware({"pay": when == "waits"})]}
+    await say(run, "a", calling("pay", amount=9), "A", **options)
+    if when == "waits":
+        await remove_the_reply()
+        await say(run, Command(resume={"decisions": [{"type": "approve"}]}), "A", **options)
+    await say(run, "b", "B")
+    assert await transcript(store) == ["user: a", "tool: Paid", "assistant: A", *turn("b")]
+    assert mentions(last_input(run), "'a'", "'A'", "'b'")
+
+
+@checkpointed
+async def test_what_a_failed_run_left_in_its_checkpoint_does_not_outlast_a_clear(run, store):
+    with pytest.raises(OSError):
+        await say(run, "a", calling("weather"), OSError())
+    await store.delete_history("t")
+    await say(run, "b", "B")
+    assert await transcript(store) == turn("b")
+
+
+@with_or_without
+@pytest.mark.parametrize("earlier", [0, 300])
+async def test_a_turn_with_no_tools_takes_at_most_eight_requests(
+    storage, beside, new_store, transport, earlier
+):
+    meter, ours = Meter(transport), storage(beside)
+    store = new_store(meter)
+    run, costs = Run(lambda: ours(store)), []
+    await store.save_history("t", [ChatMessage.user(str(number)) for number in range(earlier)])
+    for text in "abc":
+        meter.reset()
+        await say(run, text, text.upper())
+        costs.append(len(meter.requests))
+    assert max(costs) <= 8
+
+
 @checkpointed
 @either_order
 async def test_a_reply_rewritten_in_place_stays_so_though_a_checkpointer_misses_it(
@@ -528,7 +647,7 @@ async def test_redacted_text_is_never_sent_and_lost_replies_change_nothing(
     assert lossy.faults["lose_reply"] >= 3
 
 
-@alone
+@with_or_without
 async def test_input_that_a_guardrail_refuses_is_not_stored(run, store):
     with pytest.raises(Exception, match="email"):
         await say(run, "al@example.com", after=[PIIMiddleware("email", strategy="block")])
@@ -632,6 +751,16 @@ async def test_retries_store_one_attempt(check, side):
         await say(run, "b", "B")
 
     await check(scenario, ["user: a", *WEATHER, "assistant: A", *turn("b")])
+
+
+@alone
+async def test_a_hook_finds_its_run_from_inside_another_middlewares_runnable(run, store):
+    @wrap_model_call
+    async def nest(request, handler):
+        return await RunnableLambda(handler, name="model").ainvoke(request)
+
+    await say(run, "a", calling("weather"), "A", before=[nest])
+    assert await transcript(store) == ["user: a", *WEATHER, "assistant: A"]
 
 
 class Forecast(BaseModel):
@@ -774,13 +903,15 @@ async def test_the_stored_format_is_pinned(run, store):
     await say(run, given, reply, before=[drop_the_oldest])
     ledger = (await agent(run).aget_state(CONFIG)).values["memorylayer_ledger"]
     seen, lineage = ledger.pop("seen"), ledger.pop("lineage")
+    assert list(ledger.pop("waiting")) == ["4"]
     assert ledger == {"thread_id": "t", "floor": None, "borrowed": [], "ends": {}}
-    assert (list(seen), {len(digest) for digest in seen.values()}) == (["2", "3", "4"], {16})
+    assert (list(seen), {len(digest) for digest in seen.values()}) == (["1", "2", "3"], {16})
     *_, asked, answered = [message.meta for message in await store.load_history("t")]
     assert json.loads(asked.pop("langchain")["json"])["type"] == "human"
     assert list(json.loads(answered.pop("langchain")["json"])) == ["serde", "base64", "data"]
     assert asked == {"langchain_lineage": lineage}
-    assert answered == {"langchain_lineage": lineage, "langchain_hidden": ["1"]}
+    hides = {"format": 1, "framework": "langchain", "hides": ["1"], "items": "[]", "said": None}
+    assert answered == {"langchain_lineage": lineage, "memorylayer_hides": hides}
 
 
 async def test_a_thread_id_is_needed_and_may_be_fixed(store):

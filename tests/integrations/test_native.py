@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from memorylayer_client import ChatMessage, DecodeError, ImagePart, TextPart, ToolResultPart
-from memorylayer_client.integrations._native import showable, unwrap, wrap
+from memorylayer_client.integrations._conversation.native import showable, unwrap, wrap
 
 values = st.recursive(
     st.sampled_from([None, True, 1, 1.0, "", "Hi", "\ud83d", "\\\ud83d", "Я" * 70, float("inf")]),

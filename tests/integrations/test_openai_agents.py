@@ -19,8 +19,10 @@ from agents import (
     function_tool,
     output_guardrail,
 )
+from agents.extensions.memory import EncryptedSession
 from agents.memory import OpenAIResponsesCompactionSession, Session
 from agents.testing import ScriptedModel, assistant_message, function_call
+from cryptography.fernet import InvalidToken
 
 from memorylayer_client import ChatMessage, ToolCallPart, ToolResultPart, TransportError
 from memorylayer_client.formats import to_anthropic
@@ -342,10 +344,11 @@ async def test_a_worker_that_dies_during_compaction_leaves_one_whole_history(
     assert items == (COMPACTED if lands else ITEMS)
     if lands:
         *said, marker = await store.load_history("t")
-        assert marker.meta["openai_agents_compaction"] == {
+        assert len(marker.meta["memorylayer_hides"].pop("said")) == 32
+        assert marker.meta["memorylayer_hides"] == {
             "format": 1,
+            "framework": "openai_agents",
             "hides": [message.id for message in said],
-            "is_whole": True,
             "items": json.dumps(items),
         }
 
@@ -426,8 +429,11 @@ async def test_a_pop_takes_one_item_of_a_message_that_has_several(store):
     assert [await session.pop_item() for _ in range(6)] == [*items[::-1], None]
 
 
-async def test_a_limit_works_under_an_sdk_that_lacks_the_window_hook(store, monkeypatch):
-    monkeypatch.delattr("agents.memory.SessionABC._take_history_window")
-    session = MemoryLayerSession(store, "t")
-    await session.add_items(ITEMS)
-    assert await session.get_items(1) == ITEMS[-1:]
+async def test_a_pop_with_the_wrong_key_raises_and_keeps_every_item(store):
+    def encrypted(key):
+        return EncryptedSession("t", MemoryLayerSession(store, "t"), key)
+
+    await encrypted("right").add_items(COMPACTED)
+    with pytest.raises(InvalidToken):
+        await encrypted("wrong").pop_item()
+    assert [await encrypted("right").pop_item() for _ in range(3)] == [*COMPACTED[::-1], None]

@@ -1,9 +1,10 @@
-"""The SDK's compaction where it finds no hook, and so clears a session and refills it."""
+"""The SDK's compaction of a subclass or a wrapper, which it would clear and refill."""
 
 import asyncio
 
 import pytest
-from agents import RunConfig, Runner
+from agents import RunConfig, Runner, UserError
+from agents.extensions.memory import EncryptedSession
 
 from memorylayer_client import ChatMessage, TransportError
 from memorylayer_client.integrations.openai_agents import MemoryLayerSession
@@ -24,8 +25,16 @@ class Subclass(MemoryLayerSession):
         await super().clear_session()
 
 
+class Shielding(MemoryLayerSession):
+    async def add_items(self, items):
+        await asyncio.shield(super().add_items(items))
+
+    async def clear_session(self):
+        await asyncio.shield(super().clear_session())
+
+
 class Wrapper:
-    """Passes on only the public methods, as `EncryptedSession` does."""
+    """Passes on only the public methods."""
 
     def __init__(self, store, session_id):
         self.session_id, self.session_settings = session_id, None
@@ -41,16 +50,16 @@ class Wrapper:
         return await self.inner.pop_item()
 
     async def clear_session(self):
-        await self.inner.clear_session()
+        await asyncio.shield(self.inner.clear_session())
 
 
-@pytest.fixture(params=["no hooks", Subclass, Wrapper])
-def session_on(request, monkeypatch):
-    if request.param != "no hooks":
-        return lambda store: request.param(store, "t")
-    for hook in ("_get_compaction_snapshot", "_atomic_replace_items"):
-        monkeypatch.delattr(MemoryLayerSession, hook)
-    return lambda store: MemoryLayerSession(store, "t")
+@pytest.fixture(params=[Subclass, Shielding])
+def session_on(request):
+    return lambda store: request.param(store, "t")
+
+
+def encrypted(session):
+    return EncryptedSession("t", session, "key")
 
 
 async def said(store):
@@ -77,8 +86,54 @@ async def test_what_another_writer_adds_during_a_compaction_stays_in_the_thread(
     assert await said(store) == ["Sure?", "Yes.", "Also", "One", "Two"]
 
 
+@pytest.mark.parametrize("budget", [None, 10])
+@pytest.mark.parametrize("wrapper", ["plain", "encrypted"])
+async def test_a_compaction_through_a_wrapper_is_refused_and_a_users_clear_is_not(
+    store, wrapper, budget
+):
+    session = Wrapper(store, "t") if wrapper == "plain" else encrypted(Subclass(store, "t"))
+    wrapped = compacting(session, max_rollback_items=budget)
+    await session.add_items(SAID)
+    for _ in range(2):
+        with pytest.raises(UserError, match="the MemoryLayerSession itself"):
+            await wrapped.run_compaction({"force": True})
+    assert await session.get_items() == SAID
+    await wrapped.clear_session()
+    assert await store.load_history("t") == []
+
+
+async def test_a_refused_compaction_is_not_rolled_back_over_anothers_message(store):
+    class Overtaken(Wrapper):
+        async def clear_session(self):
+            await store.append_messages("t", [ChatMessage.user("Also")])
+            await super().clear_session()
+
+    session = Overtaken(store, "t")
+    await session.add_items(SAID)
+    with pytest.raises(UserError):
+        await compacting(session).run_compaction({"force": True})
+    assert await said(store) == ["One", "Two", "Also"]
+
+
+async def test_encryption_around_the_compaction_works(store):
+    session = encrypted(compacting(MemoryLayerSession(store, "t")))
+    await session.add_items(SAID)
+    await session.run_compaction({"force": True})
+    assert await session.get_items() == COMPACTED
+    assert len(await store.load_history("t")) == len(SAID) + 1
+
+
+async def test_a_clear_after_a_read_erases(store):
+    session = MemoryLayerSession(store, "t")
+    for limit in (None, 50):
+        await session.add_items(SAID)
+        await session.get_items(limit)
+        await session.clear_session()
+        assert await said(store) == []
+
+
 @pytest.mark.parametrize("clears_first", [False, True])
-async def test_the_restore_after_a_failed_clear_neither_deletes_nor_doubles(store, clears_first):
+async def test_a_failed_clear_neither_deletes_nor_doubles(store, clears_first):
     class FailsOnce(MemoryLayerSession):
         has_failed = False
 
@@ -94,22 +149,12 @@ async def test_the_restore_after_a_failed_clear_neither_deletes_nor_doubles(stor
     await session.add_items(SAID)
     with pytest.raises(OSError):
         await compacting(session).run_compaction({"force": True})
-    assert await session.get_items() == SAID
+    assert await session.get_items() == [*SAID, {"role": "user", "content": "Also"}]
     assert await said(store) == ["One", "Two", "Also"]
 
 
-async def test_compaction_works_if_the_sdk_drops_its_snapshot_class(store, monkeypatch):
-    monkeypatch.delattr("agents.memory.session._CompactionSnapshot")
-    session, config = MemoryLayerSession(store, "t"), RunConfig(tracing_disabled=True)
-    await Runner.run(agent_that("Yes."), "Sure?", session=compacting(session), run_config=config)
-    assert await session.get_items() == COMPACTED
-    assert await said(store) == ["Sure?", "Yes."]
-
-
 @pytest.mark.parametrize("lands", [False, True])
-async def test_a_failed_refill_and_the_sdks_restore_delete_nothing(
-    store, new_store, transport, session_on, lands
-):
+async def test_a_failed_refill_deletes_nothing(store, new_store, transport, session_on, lands):
     async def send(request):
         if not is_append(request):
             return await transport.send(request)
@@ -121,12 +166,12 @@ async def test_a_failed_refill_and_the_sdks_restore_delete_nothing(
     meter = Meter(Via(send))
     with pytest.raises(TransportError):
         await compacting(session_on(new_store(meter, retry=ONCE))).run_compaction({"force": True})
-    assert await session_on(store).get_items() == SAID
+    assert await session_on(store).get_items() == (COMPACTED if lands else SAID)
     assert await said(store) == ["One", "Two"]
     assert not [request for request in meter.requests if request.method == "DELETE"]
 
 
-async def test_a_cancelled_refill_is_taken_back(store, new_store, transport, session_on):
+async def test_a_cancelled_refill_finishes_first(store, new_store, transport, session_on):
     async def send(request):
         if is_append(request):
             task.cancel()
@@ -137,7 +182,7 @@ async def test_a_cancelled_refill_is_taken_back(store, new_store, transport, ses
     task = asyncio.create_task(compacting(session).run_compaction({"force": True}))
     with pytest.raises(asyncio.CancelledError):
         await task
-    assert await session.get_items() == SAID
+    assert await session.get_items() == COMPACTED
     assert await said(store) == ["One", "Two"]
 
 

@@ -12,6 +12,7 @@ from pydantic_ai import (
     RunContext,
     Tool,
     ToolReturn,
+    UserError,
 )
 from pydantic_ai import messages as pai
 from pydantic_ai.capabilities import ProcessHistory
@@ -367,16 +368,36 @@ async def test_a_save_stopped_before_its_commit_shows_once_when_retried(
     assert await transcript(store, "c") == FORECAST
 
 
-async def test_a_thread_that_a_frontend_began_gets_the_scope_of_its_first_save(fresh, store):
+async def test_a_thread_that_a_frontend_began_is_in_no_scope_until_it_is_claimed(fresh, store):
     await store.save_history("c", [ChatMessage.user("Weather?")])
-    alices, bobs = [await fresh().load("c", scope=name) for name in ("alice", "bob")]
-    await fresh().update("c", title="Title", scope="alice")
-    await fresh().save(await AGENT.run(conversation=alices), scope="alice")
-    with pytest.raises(ConversationConflict):
-        await fresh().save(await AGENT.run(conversation=bobs), scope="bob")
     assert await fresh().load("c", scope="bob") is None
-    assert [record.title for record in await fresh().list_conversations(scope="alice")] == ["Title"]
+    await fresh().delete("c", scope="bob")
+    with pytest.raises(ConversationConflict):
+        await fresh().save(Conversation(conversation_id="c"), scope="bob")
+    for _ in range(2):
+        assert (await fresh().claim("c", scope="alice")).scope == "alice"
+    with pytest.raises(ConversationConflict, match="another scope"):
+        await fresh().claim("c", scope="bob")
+    with pytest.raises(UserError, match="not in the store"):
+        await fresh().claim("unknown", scope="bob")
+    alices = await fresh().load("c", scope="alice")
+    await fresh().save(await AGENT.run(conversation=alices), scope="alice")
+    assert await fresh().load("c", scope="bob") is None
+    assert len(await fresh().list_conversations(scope="alice")) == 1
     assert await transcript(store, "c") == FORECAST
+
+
+async def test_a_save_does_not_undo_a_claim_that_overtakes_it(fresh, overtaken):
+    await turn(fresh())
+    await turn(fresh(overtaken(lambda: fresh().claim("c", scope="alice"))))
+    assert (await fresh().read_record("c")).scope == "alice"
+
+
+async def test_a_draft_is_no_part_of_the_conversation(fresh, store):
+    await turn(fresh())
+    draft = ChatMessage.assistant("Hal", meta={"reply_status": "streaming"})
+    await store.append_messages("c", [draft])
+    assert len((await fresh().load("c")).messages) == 4
 
 
 async def test_another_writers_thread_is_made_valid(fresh, store):

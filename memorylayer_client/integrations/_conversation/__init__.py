@@ -32,12 +32,14 @@ from ..._core.retry import logger, summary
 from ..._extras import needs_extra
 from .codec import NOTHING_TO_SHOW, Codec, StoredItem
 from .conversation import Conversation, History
+from .hiding import Hiding
 from .native import showable
 
 __all__ = [
     "NOTHING_TO_SHOW",
     "Codec",
     "Conversation",
+    "Hiding",
     "History",
     "StoredItem",
     "digest",

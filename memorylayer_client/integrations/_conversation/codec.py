@@ -76,8 +76,12 @@ class Codec(abc.ABC, Generic[Item]):
 
     def decode(self, message: ChatMessage) -> Item | None:
         """Return the message's item, or None if something else wrote or edited it."""
-        value = native.unwrap(self.name, message)
+        value = self.json_in(message)
         return None if value is None else self.from_json(value)
+
+    def json_in(self, message: ChatMessage) -> Any:
+        """Return what `decode` would give to `from_json`, or None."""
+        return native.unwrap(self.name, message)
 
     def read(
         self, messages: Iterable[ChatMessage], *, own_only: bool = False

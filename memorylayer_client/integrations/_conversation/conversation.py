@@ -70,15 +70,15 @@ class Conversation(Generic[Item]):
     ) -> list[str]:
         """Store those of the messages whose ids are new, and return their ids.
 
-        A repeat stores nothing, and what someone has removed stays gone. `after` is a message that
-        this Store has loaded or appended, or a loaded one from `to_dict`. With it, a thread that
-        was cleared or deleted since raises `StaleHistoryError`. With `exclusive`, so does one that
-        no longer ends with `after`, or without `after` one that is not empty.
+        A repeat stores nothing, and what someone has removed stays gone. `after` is a message of
+        the thread, which takes a read unless it is a loaded one. If it has gone, as after a clear
+        or a delete, this raises `StaleHistoryError`. With `exclusive`, so does a thread that no
+        longer ends with `after`, or without `after` one that is not empty.
         """
         new = list(messages)
         if not new:
             return []
-        listed = [after, *new] if after else new
+        listed = [await self._as_loaded(after), *new] if after else new
         result = await self.store.save_history(
             self.thread_id, listed, update=False, exclusive=exclusive, strict=False
         )
@@ -123,6 +123,17 @@ class Conversation(Generic[Item]):
     async def clear(self) -> None:
         """Remove every message, and keep the thread."""
         await self.store.delete_history(self.thread_id)
+
+    async def _as_loaded(self, message: ChatMessage) -> ChatMessage:
+        """Without a revision, a save could take it for a greeting that opens the thread again."""
+        if message.revision:
+            return message
+        async for stored in self.store.messages(
+            self.thread_id, newest_first=True, page_size=_SLACK
+        ):
+            if stored.id == message.id:
+                return stored
+        raise StaleHistoryError(self.thread_id, f"message {message.id!r} is no longer in it")
 
     async def _load_end(self, limit: int, own_only: bool) -> History[Item] | None:
         """Return more than `limit` items or all there are, or None if that takes all the thread."""

@@ -32,8 +32,8 @@ class Hiding:
     def of(cls, message: ChatMessage, framework: str) -> "Hiding | None":
         """Return what the message hides from this framework, also in the formats of 0.2."""
         meta = message.meta
-        if framework == "langchain" and "langchain_hidden" in meta and _KEY not in meta:
-            return cls(framework, meta["langchain_hidden"])
+        if hidden := meta.get(f"{framework}_hidden"):
+            return cls(framework, hidden)
         stored = meta.get(_KEY, meta.get(f"{framework}_compaction"))
         if stored is None:
             return None
@@ -57,7 +57,8 @@ class Hiding:
             "items": to_json(self.instead),
             "said": self.said,
         }
-        meta = {k: v for k, v in message.meta.items() if k != f"{self.framework}_compaction"}
+        older = f"{self.framework}_compaction", f"{self.framework}_hidden"
+        meta = {key: value for key, value in message.meta.items() if key not in older}
         return attrs.evolve(message, meta=meta | {_KEY: stored})
 
 

@@ -5,50 +5,45 @@ import uuid
 
 import attrs
 from langchain_core.messages import BaseMessage
-from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from ..._messages.message import ChatMessage
-from .. import _native
-from .ledger import FIRST_KEPT, HIDDEN, LINEAGE, THROUGH, Ledger, State, fingerprint
-from .messages import FRAMEWORK, dump, from_parts, load
+from .._conversation import Hiding
+from ._codec import LangChainCodec
+from ._ledger import FIRST_KEPT, LINEAGE, THROUGH, Ledger, State, fingerprint
 
 
 @attrs.frozen
 class _Loaded:
-    """`as_stored` is the fingerprint before loading could change a type, or None if borrowed."""
-
     message: BaseMessage
     row: ChatMessage
+    is_own: bool
     fingerprint: str
-    as_stored: str | None
 
 
 class Context:
     """Stored messages, shaped for a model and converted."""
 
-    def __init__(self, rows: list[ChatMessage], serde: SerializerProtocol) -> None:
-        self._rows, self._serde = rows, serde
+    def __init__(self, rows: list[ChatMessage], codec: LangChainCodec) -> None:
+        self.rows, self._codec = rows, codec
         self._loaded: dict[str, _Loaded] = {}
-        by_id = {row.id: row for row in rows}
-        for one in _native.shape(_native.read(FRAMEWORK, row) for row in rows):
-            message = load(one.native, serde) if one.native else from_parts(one.message)
-            # A result that only closes a call has no source. The model alone is given those.
-            if message is not None and one.source is not None:
-                message.id = one.message.id
-                prints = fingerprint(dump(message, serde)), one.native and fingerprint(one.native)
-                self._loaded[message.id] = _Loaded(message, by_id[one.source], *prints)
+        for one in codec.read(rows):
+            # A result that only closes a call has no row. The model alone is given those.
+            if row := one.message:
+                one.item.id = name = row.id if one.is_own else str(one.item.id)
+                now = fingerprint(codec.to_json(one.item))
+                self._loaded[name] = _Loaded(one.item, row, one.is_own, now)
 
     def first_ledger(self, thread_id: str, state: State, *, is_fork: bool) -> Ledger:
         """Return the ledger of a graph that has none, and whose input may repeat the thread."""
-        lineages = [row.meta[LINEAGE] for row in self._rows if LINEAGE in row.meta]
+        lineages = [row.meta[LINEAGE] for row in self.rows if LINEAGE in row.meta]
         # Time travel to a thread's first checkpoints goes back to before its ledger.
         lineage = lineages[-1] if is_fork and lineages else uuid.uuid4().hex
-        earlier = list(itertools.takewhile(lambda r: r.meta.get(LINEAGE) != lineage, self._rows))
+        earlier = list(itertools.takewhile(lambda r: r.meta.get(LINEAGE) != lineage, self.rows))
         found = {name: self._loaded[name] for name in state if name in self._loaded}
         ledger = _ledger(thread_id, lineage, earlier[-1].id if earlier else None, found)
-        if found and any(THROUGH in row.meta for row in self._rows):
+        if found and any(THROUGH in row.meta for row in self.rows):
             covered = itertools.takewhile(lambda name: name not in found, state)
-            seen = {name: fingerprint(dump(state[name], self._serde)) for name in covered}
+            seen = {name: fingerprint(self._codec.to_json(state[name])) for name in covered}
             ledger["seen"] = seen | ledger["seen"]
         return ledger
 
@@ -59,11 +54,11 @@ class Context:
         unwanted = self._unwanted(None if is_first else ledger["floor"])
         if is_nested:
             # Where the parent graph has the conversation, it decides what of LangChain's is in it.
-            shared = itertools.dropwhile(lambda row: row.id not in state, self._rows)
-            unwanted.update(row.id for row in shared if FRAMEWORK in row.meta)
+            shared = itertools.dropwhile(lambda row: row.id not in state, self.rows)
+            unwanted.update(row.id for row in shared if self._codec.name in row.meta)
         merged = {}
         for name, one in self._loaded.items():
-            if name in state and (seen := ledger["seen"][name]) in (one.fingerprint, one.as_stored):
+            if name in state and self._is_as_seen(one, seen := ledger["seen"][name]):
                 merged[name] = attrs.evolve(one, message=state[name], fingerprint=seen)
             elif name in state or unwanted.isdisjoint([name, one.row.id]):
                 merged[name] = one
@@ -74,18 +69,23 @@ class Context:
         after = _ledger(ledger["thread_id"], ledger["lineage"], ledger["floor"], merged)
         return {name: one.message for name, one in merged.items()}, after
 
+    def _is_as_seen(self, one: _Loaded, seen: str) -> bool:
+        # Loading can change a message's type, and with that its fingerprint.
+        return seen == one.fingerprint or seen == fingerprint(self._codec.json_in(one.row))
+
     def _unwanted(self, floor: str | None) -> set[str]:
         """Return the ids of what a state that lacks it should not be given."""
-        unwanted = {name for row in self._rows for name in row.meta.get(HIDDEN, ())}
-        ids = [row.id for row in self._rows]
-        for at, row in enumerate(self._rows):
+        hidings = filter(None, (Hiding.of(row, self._codec.name) for row in self.rows))
+        unwanted = {name for hiding in hidings for name in hiding.ids}
+        ids = [row.id for row in self.rows]
+        for at, row in enumerate(self.rows):
             if FIRST_KEPT in row.meta:
                 # A context keeps the opening system messages under a summary. LangChain does not.
                 end = ids.index(row.meta[FIRST_KEPT]) if row.meta[FIRST_KEPT] in ids else at
                 unwanted.update(ids[:at], ids[at + 1 : end])
             elif row.id == floor:
                 # These were outside the window when the graph began.
-                unwanted.update(one.id for one in self._rows[:at] if THROUGH not in one.meta)
+                unwanted.update(one.id for one in self.rows[:at] if THROUGH not in one.meta)
         return unwanted
 
 
@@ -96,6 +96,6 @@ def _ledger(thread_id: str, lineage: str, floor: str | None, loaded: dict[str, _
         "lineage": lineage,
         "floor": floor,
         "seen": {name: one.fingerprint for name, one in loaded.items()},
-        "borrowed": [name for name, one in loaded.items() if one.as_stored is None],
+        "borrowed": [name for name, one in loaded.items() if not one.is_own],
         "ends": {name: end for name, end in ends.items() if end != name},
     }

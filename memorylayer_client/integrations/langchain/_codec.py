@@ -19,32 +19,54 @@ from ..._messages.parts import (
     ToolResultPart,
 )
 from ...formats import for_model, to_openai
-from .. import _native
-
-FRAMEWORK = "langchain"
+from .._conversation import Codec, showable
 
 
-def dump(message: lc.BaseMessage, serde: SerializerProtocol) -> dict[str, Any]:
-    """Return a message as JSON. A stored format.
+class LangChainCodec(Codec[lc.BaseMessage]):
+    name = "langchain"
 
-    It is `message_to_dict` where that loses nothing. Otherwise a checkpointer's serialiser has the
-    message, less any content that is JSON, which stays outside for the parts to share.
-    """
-    if type(message).__module__.startswith("langchain_core.") and _is_json(dict(message)):
-        return lc.message_to_dict(message)
-    outside = {"content": message.content} if _is_json(message.content) else {}
-    kind, data = serde.dumps_typed(message.model_copy(update=dict.fromkeys(outside, "")))
-    return {"serde": kind, "base64": base64.b64encode(data).decode(), "data": outside}
+    def __init__(self, serde: SerializerProtocol) -> None:
+        self._serde = serde
 
+    def to_json(self, item: lc.BaseMessage) -> dict[str, Any]:
+        """A stored format: `message_to_dict`, where that loses nothing.
 
-def load(native: dict[str, Any], serde: SerializerProtocol) -> lc.BaseMessage:
-    if "serde" not in native:
-        return lc.messages_from_dict([native])[0]
-    message = serde.loads_typed((native["serde"], base64.b64decode(native["base64"])))
-    if isinstance(message, lc.BaseMessage):
-        return message.model_copy(update=native["data"])
-    # The serialiser gives the fields of a class that it may not build.
-    return load({"type": message["type"], "data": message | native["data"]}, serde)
+        Otherwise a checkpointer's serialiser has the message, less any content that is JSON, which
+        stays outside for the parts to share.
+        """
+        if type(item).__module__.startswith("langchain_core.") and _is_json(dict(item)):
+            return lc.message_to_dict(item)
+        outside = {"content": item.content} if _is_json(item.content) else {}
+        kind, data = self._serde.dumps_typed(item.model_copy(update=dict.fromkeys(outside, "")))
+        return {"serde": kind, "base64": base64.b64encode(data).decode(), "data": outside}
+
+    def from_json(self, value: Any) -> lc.BaseMessage:
+        if "serde" not in value:
+            return lc.messages_from_dict([value])[0]
+        message = self._serde.loads_typed((value["serde"], base64.b64decode(value["base64"])))
+        if isinstance(message, lc.BaseMessage):
+            return message.model_copy(update=value["data"])
+        # The serialiser gives the fields of a class that it may not build.
+        return self.from_json({"type": message["type"], "data": message | value["data"]})
+
+    def show(self, item: lc.BaseMessage) -> tuple[str, Sequence[Part]]:
+        parts = list(_parts(item))
+        if isinstance(item, lc.ToolMessage):
+            output = str(item.text) or (None if parts else showable(item.content))
+            failed = item.status == "error"
+            result = ToolResultPart(
+                call_id=item.tool_call_id, name=item.name, output=output, is_error=failed
+            )
+            return "tool", [result, *(part for part in parts if not isinstance(part, TextPart))]
+        if isinstance(item, lc.AIMessage):
+            return "assistant", [*parts, *_calls(item)]
+        if isinstance(item, lc.ChatMessage) and item.role in ("user", "assistant"):
+            return item.role, parts
+        is_a_persons = isinstance(item, lc.HumanMessage) and source_of(item) is None
+        return "user" if is_a_persons else "system", parts
+
+    def adopt(self, piece: ChatMessage, paired: Sequence[ChatMessage]) -> list[lc.BaseMessage]:
+        return [message] if (message := _from_parts(piece)) else []
 
 
 def _is_json(value: object) -> bool:
@@ -58,26 +80,6 @@ def _is_json(value: object) -> bool:
 def source_of(message: lc.BaseMessage) -> str | None:
     """Return the feature that wrote a message, such as the summariser, if it was not a person."""
     return message.additional_kwargs.get("lc_source")
-
-
-def to_stored(message: lc.BaseMessage, native: dict[str, Any]) -> ChatMessage:
-    role, parts = "system", list(_parts(message))
-    if isinstance(message, lc.ToolMessage):
-        output = str(message.text) or (None if parts else _native.showable(message.content))
-        result = ToolResultPart(
-            call_id=message.tool_call_id,
-            name=message.name,
-            output=output,
-            is_error=message.status == "error",
-        )
-        role, parts = "tool", [result, *(part for part in parts if not isinstance(part, TextPart))]
-    elif isinstance(message, lc.AIMessage):
-        role, parts = "assistant", [*parts, *_calls(message)]
-    elif isinstance(message, lc.HumanMessage) and source_of(message) is None:
-        role = "user"
-    elif isinstance(message, lc.ChatMessage) and message.role in ("user", "assistant"):
-        role = message.role
-    return _native.wrap(FRAMEWORK, native, role, parts, message.id)
 
 
 def _parts(message: lc.BaseMessage) -> Iterator[Part]:
@@ -101,12 +103,10 @@ def _calls(message: lc.AIMessage) -> Iterator[ToolCallPart]:
     calls: list[Any] = [*message.tool_calls, *message.invalid_tool_calls]
     for call in calls:
         args = call["args"] if isinstance(call["args"], dict) else {"input": call["args"]}
-        yield ToolCallPart(
-            id=call["id"] or "", name=call["name"] or "", args=_native.showable(args)
-        )
+        yield ToolCallPart(id=call["id"] or "", name=call["name"] or "", args=showable(args))
 
 
-def from_parts(piece: ChatMessage) -> lc.BaseMessage | None:
+def _from_parts(piece: ChatMessage) -> lc.BaseMessage | None:
     """Return another writer's message, once `for_model` has shaped it, unless it says nothing."""
     said = [part for part in piece.content if isinstance(part, TextPart | ImagePart | FilePart)]
     if isinstance(result := piece.content[0], ToolResultPart):
@@ -139,7 +139,7 @@ def with_calls_closed(messages: Sequence[lc.BaseMessage]) -> list[Any]:
         [_outline(name, message) for name, message in outlines.items()],
         keep=lambda outline: outline.role == "assistant",
     )
-    return [outlines[piece.id] if piece.id in outlines else from_parts(piece) for piece in shaped]
+    return [outlines[piece.id] if piece.id in outlines else _from_parts(piece) for piece in shaped]
 
 
 def _outline(name: str, message: lc.BaseMessage) -> ChatMessage:

@@ -7,14 +7,12 @@ from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
-from .._errors import StaleHistoryError
-from .._extras import needs_extra
-from .._messages.message import ChatMessage
-from .._store import Store
+from ..._errors import StaleHistoryError
+from ..._messages.message import ChatMessage
+from ..._store import Store
+from .._conversation import Conversation, needs_extra
 
 with needs_extra("pydantic-ai"):
-    from pydantic_ai import AgentRunResult
-    from pydantic_ai.conversation import Conversation
     from pydantic_ai.conversation_store import (
         ConversationConflict,
         ConversationDetails,
@@ -22,9 +20,10 @@ with needs_extra("pydantic-ai"):
         ConversationRecord,
         ConversationStore,
     )
+    from pydantic_ai.exceptions import UserError
 
-    from ._pydantic_log import UNSAVED, Links, Log, is_commit
-    from ._pydantic_messages import to_messages
+    from ._codec import CODEC, to_messages
+    from ._log import Links, Log, is_commit
 
 __all__ = ["MemoryLayerConversationStore"]
 
@@ -39,34 +38,28 @@ class MemoryLayerConversationStore(ConversationStore):
     """Keeps each conversation in the thread of the same id. Of two racing saves, one conflicts.
 
     A fork gets its own copy of the messages, and a delete removes the thread with all of them. A
-    thread that something else began is open to every scope, until a save gives it one.
+    thread that something else began is in no scope until `claim` gives it one.
     """
 
     def __init__(self, store: Store) -> None:
         self._store = store
 
-    async def save(
-        self, conversation: Conversation | AgentRunResult[Any], *, scope: str | None = None
-    ) -> list[ConversationEntry]:
-        """Store the messages that are new, and return their entries."""
-        given = (
-            conversation if isinstance(conversation, Conversation) else conversation.conversation
-        )
-        if scope is not None and given.revision and given.revision.startswith(UNSAVED):
-            # If another has it by now, the save itself says so.
-            with contextlib.suppress(ConversationConflict):
-                claim, unclaimed = {"scope": scope}, {"scope": None}
-                await self._amend(given.conversation_id, claim, given.revision, unclaimed)
-        return await super().save(conversation, scope=scope)
+    async def claim(self, conversation_id: str, *, scope: str) -> ConversationRecord:
+        """Put a conversation that has no scope, such as one that a frontend began, in this one.
 
-    async def _read_record(
-        self, conversation_id: str, *, scope: str | None
-    ) -> ConversationRecord | None:
-        """The base class's check of the scope. Were it not called, more would be refused."""
-        record = await self.read_record(conversation_id)
-        if record and record.scope is None and record.revision.startswith(UNSAVED):
-            return dataclasses.replace(record, scope=scope)
-        return record if record and scope in (None, record.scope) else None
+        Call it once you know whose the thread is. It raises `ConversationConflict` if another
+        scope has it, and `UserError` if there is no such conversation.
+        """
+        while record := await self.read_record(conversation_id):
+            if record.scope == scope:
+                return record
+            if record.scope is not None:
+                message = f"Conversation {conversation_id!r} belongs to another scope."
+                raise ConversationConflict(conversation_id, message=message)
+            with contextlib.suppress(ConversationConflict):
+                changes, unclaimed = {"scope": scope}, {"scope": None}
+                return await self._amend(conversation_id, changes, record.revision, unclaimed)
+        raise UserError(f"Conversation {conversation_id!r} is not in the store.")
 
     async def read_record(self, conversation_id: str) -> ConversationRecord | None:
         """Return the record, whose head takes in what frontends have written since."""
@@ -135,9 +128,8 @@ class MemoryLayerConversationStore(ConversationStore):
             await self._append(name, log, messages)
             while not won:
                 if stored := _current(name, log, expected_revision):
-                    record = dataclasses.replace(
-                        record, title=stored.title, metadata=stored.metadata
-                    )
+                    kept = {key: getattr(stored, key) for key in ("title", "metadata", "scope")}
+                    record = dataclasses.replace(record, **kept)
                 won, log = await self._commit(name, log, record, links)
         except ConversationConflict:
             await self._take_back(name, log, messages)
@@ -199,12 +191,11 @@ class MemoryLayerConversationStore(ConversationStore):
     async def _append(self, name: str, log: Log, messages: list[ChatMessage]) -> None:
         """Save behind the last commit, so that a thread that was cleared or deleted stays so."""
         try:
-            if messages and log.last_commit:
-                listed = [log.last_commit, *messages]
-                if not (await self._store.save_history(name, listed, update=False)).replaced:
-                    return
-            # Unlike a save, this also stores what an earlier attempt took back.
-            await self._store.append_messages(name, messages)
+            conversation = Conversation(self._store, name, CODEC)
+            stored = await conversation.append(messages, after=log.last_commit)
+            if len(stored) < len(messages):
+                # Unlike that, this also stores what an earlier attempt took back.
+                await self._store.append_messages(name, messages)
         except StaleHistoryError:
             raise ConversationConflict(name) from None
 

@@ -5,21 +5,27 @@ checkpointed, and so forks, with them. Comparing with it tells who did what:
 
 - In the state and not in the ledger: new, so it is stored. Different from the ledger: edited.
 - In the ledger and not in the state: trimmed or summarised. People still see it, and a later
-  message lists it as hidden from the model.
+  message names it as hidden from the model.
 - In the ledger and not in the thread: removed through the Store, so it leaves the state too.
 - In the thread alone: another writer's, so it joins the state. But if it has the ledger's own
   lineage and follows all that the ledger knows, then this graph wrote it on a branch that time
-  travel or a guardrail has abandoned, and it is replaced.
+  travel has abandoned, and it is replaced.
+
+A run's input and its replies wait for the guardrails, and the last is stored when the state can no
+longer change. So the ledger lists them as `waiting`. The run that they belong to stores them, also
+once it is resumed. A later run counts them as seen: if the thread lacks them, they were blocked or
+removed, and they leave the state.
 """
 
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from langchain_core.messages import BaseMessage
 
-from ..._core.ids import digest
+from .._conversation import digest
 
+LEDGER = "memorylayer_ledger"  # Its key in the state.
 # Keys of a stored message's `meta`. They and the ledger are stored formats.
-LINEAGE, HIDDEN = "langchain_lineage", "langchain_hidden"
+LINEAGE = "langchain_lineage"
 # On a summary: the last row that it covers, and the first message that the state kept after it.
 THROUGH, FIRST_KEPT = "summary_through", "langchain_first_kept"
 
@@ -34,6 +40,7 @@ class Ledger(TypedDict):
     floor: str | None
     # A fingerprint of each message, by id, in the state's order.
     seen: dict[str, str]
+    waiting: NotRequired[dict[str, str]]
     # The messages made from other writers' rows, which are never saved back.
     borrowed: list[str]
     # For a summary or a piece of a row, the last row that it stands for.

@@ -4,12 +4,12 @@ import itertools
 
 import attrs
 from langchain_core.messages import ToolMessage
-from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from ..._messages.message import ChatMessage
 from ..._messages.parts import ToolResultPart
-from .ledger import FIRST_KEPT, HIDDEN, LINEAGE, THROUGH, Ledger, State, fingerprint
-from .messages import FRAMEWORK, dump, source_of, to_stored, unanswered_calls
+from .._conversation import Hiding
+from ._codec import LangChainCodec, source_of, unanswered_calls
+from ._ledger import FIRST_KEPT, LINEAGE, THROUGH, Ledger, State, fingerprint
 
 # The end of a thread by id, newest first.
 Tail = dict[str, ChatMessage]
@@ -25,15 +25,16 @@ class Writes:
 class Changes:
     """What became of the messages since a ledger. `after` is the ledger once that is stored."""
 
-    def __init__(self, state: State, ledger: Ledger, serde: SerializerProtocol) -> None:
+    def __init__(self, state: State, ledger: Ledger, codec: LangChainCodec) -> None:
         seen, borrowed = ledger["seen"], set(ledger["borrowed"])
-        self._state, self._before = state, ledger
-        self._own = {name: dump(one, serde) for name, one in state.items() if name not in borrowed}
-        now = {name: fingerprint(native) for name, native in self._own.items()}
+        self._state, self._before, self._codec = state, ledger, codec
+        self._own = [name for name in state if name not in borrowed]
+        now = {name: fingerprint(codec.to_json(state[name])) for name in self._own}
         self.edited = [name for name in now if name in seen and seen[name] != now[name]]
         ends = {name: end for name, end in ledger["ends"].items() if name in state}
         self.after = ledger | {
             "seen": {name: now.get(name) or seen[name] for name in state},
+            "waiting": {},
             "borrowed": [name for name in state if name in borrowed],
             "ends": ends | self._new_summaries(),
         }
@@ -42,19 +43,20 @@ class Changes:
         """`tail` must reach a message of the ledger or its floor, and each edited message."""
         abandoned = self._abandoned(tail)
         new = self._new(tail, is_other_branch=bool(abandoned))
-        appended = [self._row(name, tail) for name in new]
-        updated = {n: self._row(n, tail) for n in self.edited if n in tail and n not in new}
+        updated = {n: self._row(n, tail) for n in self.edited + new if self._differs(n, tail)}
+        appended = [updated.get(name) or tail.get(name) or self._row(name, tail) for name in new]
         dropped = [name for name in self._before["seen"] if name not in self._state]
-        ours = [row for row in tail.values() if FRAMEWORK in row.meta and row.id not in abandoned]
-        if dropped and appended:
-            appended[0] = _hiding(appended[0], dropped)
-        elif dropped and ours:
-            updated[ours[0].id] = _hiding(updated.get(ours[0].id, ours[0]), dropped)
-        # A reply's calls are stored before the ledger hears of them, and need not be sent again.
-        last = [(row.id, row.meta) for row in tail.values()][: len(appended)]
-        if last == [(row.id, row.meta) for row in reversed(appended)]:
-            appended = []
+        ours = (row for row in tail.values() if LINEAGE in row.meta and row.id not in abandoned)
+        if dropped and appended and appended[0].id not in tail:
+            appended[0] = self._hiding(appended[0], dropped)
+        elif dropped and (last := next(ours, None)):
+            updated[last.id] = self._hiding(updated.get(last.id, last), dropped)
         return Writes(list(updated.values()), abandoned, appended)
+
+    def _differs(self, name: str, tail: Tail) -> bool:
+        """What someone has made of a message through the Store, such as a redaction, stays."""
+        stored = self._codec.json_in(tail[name]) if name in tail else None
+        return stored is not None and fingerprint(stored) != self.after["seen"][name]
 
     def _new_summaries(self) -> dict[str, str]:
         """Return for each the last row before the first message that the state has kept."""
@@ -94,17 +96,22 @@ class Changes:
                 if isinstance(self._state[name], ToolMessage):
                     # LangChain answers a malformed call late, and what followed has to make way.
                     in_place.clear()
+        # A summary opens the state, but must not part a stored call from its results.
+        results = list(itertools.takewhile(lambda n: self._state[n].type == "tool", new[1:]))
+        if new and source_of(self._state[new[0]]) == "summarization":
+            new.insert(len(results), new.pop(0))
         return new
 
     def _row(self, name: str, tail: Tail) -> ChatMessage:
-        row = to_stored(self._state[name], self._own[name])
-        meta = {LINEAGE: self._before["lineage"]} | (tail[name].meta if name in tail else {})
+        old = tail.get(name)
+        meta = {LINEAGE: self._before["lineage"]} | (old.meta if old else {})
         if name in self.after["ends"]:
             meta[THROUGH] = self.after["ends"][name]
             meta[FIRST_KEPT] = next((other for other in self._state if other != name), None)
-        return attrs.evolve(row, meta=meta | row.meta)
+        row = self._codec.encode(self._state[name], id=name, meta=meta)
+        return attrs.evolve(old or row, role=row.role, content=row.content, meta=row.meta)
 
-
-def _hiding(row: ChatMessage, names: list[str]) -> ChatMessage:
-    hidden = list(dict.fromkeys([*row.meta.get(HIDDEN, ()), *names]))
-    return attrs.evolve(row, meta=row.meta | {HIDDEN: hidden})
+    def _hiding(self, row: ChatMessage, names: list[str]) -> ChatMessage:
+        earlier = Hiding.of(row, self._codec.name)
+        hidden = dict.fromkeys([*(earlier.ids if earlier else ()), *names])
+        return Hiding(self._codec.name, list(hidden)).on(row)

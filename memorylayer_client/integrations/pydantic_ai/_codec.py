@@ -10,8 +10,8 @@ from typing import Any
 from pydantic_ai import messages as pai
 from pydantic_ai.conversation_store import ConversationEntry
 
-from .._messages.message import ChatMessage
-from .._messages.parts import (
+from ..._messages.message import ChatMessage
+from ..._messages.parts import (
     FilePart,
     ImagePart,
     Part,
@@ -20,22 +20,47 @@ from .._messages.parts import (
     ToolCallPart,
     ToolResultPart,
 )
-from ..formats import from_responses, to_openai
-from . import _native
+from ...formats import from_responses, to_openai
+from .._conversation import NOTHING_TO_SHOW, Codec, showable
 
-FRAMEWORK = "pydantic_ai"
 # Ends the id of the first half of an entry that is stored as two messages.
 RESULTS = ".results"
 
 _LINKS: dict[str, Any] = {"image": pai.ImageUrl, "audio": pai.AudioUrl, "video": pai.VideoUrl}
 
 
+class PydanticCodec(Codec[pai.ModelMessage]):
+    name = "pydantic_ai"
+
+    def to_json(self, item: pai.ModelMessage) -> Any:
+        return json.loads(pai.ModelMessagesTypeAdapter.dump_json([item]))
+
+    def from_json(self, value: Any) -> pai.ModelMessage:
+        return pai.ModelMessagesTypeAdapter.validate_json(json.dumps(value))[0]
+
+    def show(self, item: pai.ModelMessage) -> tuple[str, Sequence[Part]]:
+        pairs = zip(self.to_json(item)[0]["parts"], item.parts, strict=True)
+        parts = [one for part, original in pairs for one in _show(part, original)]
+        if not parts:
+            return NOTHING_TO_SHOW
+        if isinstance(item, pai.ModelResponse):
+            return "assistant", parts
+        return "tool" if any(isinstance(part, ToolResultPart) for part in parts) else "user", parts
+
+    def adopt(self, piece: ChatMessage, paired: Sequence[ChatMessage]) -> list[pai.ModelMessage]:
+        message = _as_response(piece) if piece.role == "assistant" else _as_request(piece)
+        return [message] if message.parts else []
+
+
+CODEC = PydanticCodec()
+
+
 def to_messages(
     entries: Sequence[ConversationEntry], parent: ChatMessage | None
 ) -> list[ChatMessage]:
     """Return one save's entries as messages. What a history processor made up shows nothing."""
-    before = _native.unwrap(FRAMEWORK, parent) if parent else None
-    runs = [before and before[0].get("run_id"), *(entry.message.run_id for entry in entries)]
+    before = CODEC.decode(parent) if parent else None
+    runs = [before.run_id if before else None, *(entry.message.run_id for entry in entries)]
     messages = []
     later: pai.ModelRequest | None = None
     for entry, earlier_run in reversed(list(zip(entries, runs, strict=False))):
@@ -44,12 +69,11 @@ def to_messages(
         if not is_made_up and isinstance(message, pai.ModelRequest):
             later = message if message.run_id else later
             if message.run_id != earlier_run and _has_results_and_prompt(message):
-                messages.append(_wrap(name, dataclasses.replace(message, parts=message.parts[-1:])))
-                name, message = (
-                    name + RESULTS,
-                    dataclasses.replace(message, parts=message.parts[:-1]),
-                )
-        messages.append(_wrap(name, message, is_shown=not is_made_up))
+                prompt = dataclasses.replace(message, parts=message.parts[-1:])
+                messages.append(CODEC.encode(prompt, id=name))
+                name += RESULTS
+                message = dataclasses.replace(message, parts=message.parts[:-1])
+        messages.append(CODEC.encode(message, id=name, is_shown=not is_made_up))
     return messages[::-1]
 
 
@@ -61,13 +85,6 @@ def _has_results_and_prompt(request: pai.ModelRequest) -> bool:
     return isinstance(last, pai.UserPromptPart) and isinstance(last.content, str)
 
 
-def _wrap(name: str, message: pai.ModelMessage, *, is_shown: bool = True) -> ChatMessage:
-    native = json.loads(pai.ModelMessagesTypeAdapter.dump_json([message]))
-    pairs = zip(native[0]["parts"], message.parts, strict=True)
-    parts = [one for part, original in pairs if is_shown for one in _show(part, original)]
-    return _native.wrap(FRAMEWORK, native, _role(message, parts), parts, name)
-
-
 def _was_put_before(message: pai.ModelMessage, request: pai.ModelRequest) -> bool:
     """A summary is saved as if it were a turn, but it is newer than the request that follows it."""
     made, asked = _times(message), _times(request)
@@ -77,14 +94,6 @@ def _was_put_before(message: pai.ModelMessage, request: pai.ModelRequest) -> boo
 def _times(message: pai.ModelMessage) -> list[float]:
     stamped: Sequence[Any] = message.parts if isinstance(message, pai.ModelRequest) else [message]
     return [one.timestamp.timestamp() for one in stamped if getattr(one, "timestamp", None)]
-
-
-def _role(message: pai.ModelMessage, parts: list[Part]) -> str:
-    if not parts:
-        return "system"
-    if isinstance(message, pai.ModelResponse):
-        return "assistant"
-    return "tool" if any(isinstance(part, ToolResultPart) for part in parts) else "user"
 
 
 def _show(part: dict[str, Any], original: Any) -> list[Part]:
@@ -108,7 +117,7 @@ def _show(part: dict[str, Any], original: Any) -> list[Part]:
             is_file = list(map(pai.is_multi_modal_content, original.content_items()))
             files = [item for at, item in enumerate(items) if is_file[at]]
             content = [item for at, item in enumerate(items) if not is_file[at]] or None
-        call_id, name, output = part["tool_call_id"], part["tool_name"], _native.showable(content)
+        call_id, name, output = part["tool_call_id"], part["tool_name"], showable(content)
         result = ToolResultPart(call_id=call_id, name=name, output=output, is_error=failed)
         return [result, *filter(None, map(_show_content, files))]
     if kind in ("user-prompt", "file"):
@@ -129,25 +138,21 @@ def _show_content(item: Any) -> Part | None:
     return FilePart(mime=mime) if item["kind"] == "uploaded-file" else None
 
 
-def from_reading(reading: _native.Reading) -> pai.ModelMessage:
-    """Return the framework's own message, or what a piece of another writer's comes to."""
-    if reading.native is not None:
-        return pai.ModelMessagesTypeAdapter.validate_json(json.dumps(reading.native))[0]
-    piece = reading.message
-    time = time_of(piece)
-    if piece.role == "assistant":
-        said: list[Any] = [
-            pai.ToolCallPart(part.name, copy.deepcopy(part.args), part.id)
-            if isinstance(part, ToolCallPart)
-            else pai.TextPart(_as_text(part))
-            for part in piece.content
-            if isinstance(part, ToolCallPart | TextPart | ImagePart | FilePart)
-        ]
-        return pai.ModelResponse(said, timestamp=time)
-    parts: list[Any] = []
+def _as_response(piece: ChatMessage) -> pai.ModelResponse:
+    said: list[Any] = [
+        pai.ToolCallPart(part.name, part.args, part.id)
+        if isinstance(part, ToolCallPart)
+        else pai.TextPart(_as_text(part))
+        for part in piece.content
+        if isinstance(part, ToolCallPart | TextPart | ImagePart | FilePart)
+    ]
+    return pai.ModelResponse(copy.deepcopy(said), timestamp=time_of(piece))
+
+
+def _as_request(piece: ChatMessage) -> pai.ModelRequest:
+    time, parts = time_of(piece), list[Any]()
     if isinstance(result := piece.content[0], ToolResultPart):
-        failure = "failed" if reading.source else "interrupted"
-        outcome: Any = failure if result.is_error else "success"
+        outcome: Any = "failed" if result.is_error else "success"
         name, text = result.name or "", result.output_text
         parts = [pai.ToolReturnPart(name, text, result.call_id, timestamp=time, outcome=outcome)]
     shown = [part for part in piece.content if isinstance(part, TextPart | ImagePart | FilePart)]

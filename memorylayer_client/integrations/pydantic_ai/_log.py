@@ -19,15 +19,10 @@ import attrs
 from pydantic import TypeAdapter
 from pydantic_ai.conversation_store import ConversationEntry, ConversationRecord
 
-from .._errors import DecodeError
-from .._messages.message import ChatMessage
-from .._messages.parts import DynamicPart, ToolResultPart
-from ..formats import for_model
-from . import _native
-from ._pydantic_messages import FRAMEWORK, RESULTS, from_reading, time_of
-
-# How the revision begins while no save has been made to a thread that something else began.
-UNSAVED = "begun-by-"
+from ..._errors import DecodeError
+from ..._messages.message import ChatMessage
+from ..._messages.parts import DynamicPart, ToolResultPart
+from ._codec import CODEC, RESULTS, time_of
 
 _COMMIT, _SHELVED = "pydantic_ai.commit", "pydantic_ai.shelved"
 _FORMAT = 1
@@ -50,10 +45,10 @@ def is_commit(message: ChatMessage) -> bool:
 
 
 def _is_another_writers_turn(message: ChatMessage) -> bool:
-    if FRAMEWORK in message.meta or "summary_through" in message.meta:
+    if CODEC.name in message.meta or "summary_through" in message.meta:
         return False
     has_result = any(isinstance(part, ToolResultPart) for part in message.content)
-    return has_result or bool(for_model([message]))
+    return has_result or bool(CODEC.read([message]))
 
 
 class Log:
@@ -90,7 +85,7 @@ class Log:
         return ConversationRecord(
             conversation_id=self._id,
             head_id=self._head,
-            revision=UNSAVED + next(iter(self.parents)),
+            revision=f"begun-by-{next(iter(self.parents))}",
             updated_at=time_of(self.messages[self._head]),
         )
 
@@ -117,19 +112,20 @@ class Log:
         entries: list[ConversationEntry] = []
         pieces: dict[str, int] = {}
         source = ""
-        for reading in _native.shape(_native.read(FRAMEWORK, message) for message in line):
-            first: Any = reading.message.content[:1]
-            if reading.source is None and first[0].call_id in waiting:
+        for stored in CODEC.read(line):
+            message: Any = stored.item
+            if stored.message is not None:
+                source = stored.message.id
+            elif message.parts[0].tool_call_id in waiting:
                 continue
-            message, source = from_reading(reading), reading.source or source
-            if reading.native is not None and entries and entries[-1].id == source + RESULTS:
-                parts: Any = [*entries.pop().message.parts, *message.parts]
-                message = dataclasses.replace(message, parts=parts)
-            if message.parts or reading.native is not None:
-                pieces[source] = number = pieces.get(source, -1) + 1
-                name = f"{source}#{number}" if number else source
-                parent_id = entries[-1].id if entries else None
-                entries.append(ConversationEntry(id=name, parent_id=parent_id, message=message))
+            else:
+                message.parts[0].outcome = "interrupted"
+            if stored.is_own and entries and entries[-1].id == source + RESULTS:
+                message.parts = [*entries.pop().message.parts, *message.parts]
+            pieces[source] = number = pieces.get(source, -1) + 1
+            name = f"{source}#{number}" if number else source
+            parent_id = entries[-1].id if entries else None
+            entries.append(ConversationEntry(id=name, parent_id=parent_id, message=message))
         return entries
 
     def _deferred_calls(self) -> set[str]:
@@ -140,7 +136,7 @@ class Log:
 
     def uncommitted(self) -> list[ChatMessage]:
         """Return the entries of saves that failed, or are still under way."""
-        own = (message for message in self.messages.values() if FRAMEWORK in message.meta)
+        own = (message for message in self.messages.values() if CODEC.name in message.meta)
         return [message for message in own if message.id not in self.committed]
 
     def reshelved(self) -> Iterator[ChatMessage]:

@@ -1,1 +1,0 @@
-"""The parts of the LangChain middleware. `ledger` has the theory."""

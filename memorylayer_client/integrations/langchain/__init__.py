@@ -1,0 +1,141 @@
+"""Agent middleware for LangChain. Needs the `[langchain]` extra."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from ..._store import Store
+from .._blocking import block_on
+from .._conversation import needs_extra
+
+with needs_extra("langchain"):
+    from langchain.agents.middleware.types import (
+        AgentMiddleware,
+        ExtendedModelResponse,
+        ModelRequest,
+        ModelResponse,
+        ToolCallRequest,
+    )
+    from langchain_core.messages import ToolMessage
+    from langgraph.checkpoint.serde.base import SerializerProtocol
+    from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+    from langgraph.types import Command, Overwrite
+
+    from ._codec import LangChainCodec, with_calls_closed
+    from ._hooks import RunHooks
+    from ._ledger import LEDGER
+    from ._mirror import Mirror
+
+__all__ = ["MemoryLayerMiddleware"]
+
+_Request = ModelRequest[Any]
+_Response = ModelResponse[Any]
+_ToolResult = ToolMessage | Command[Any]
+
+
+class MemoryLayerMiddleware(AgentMiddleware[Any, Any]):
+    """Gives an agent a thread's history, and stores each step of its run in the thread.
+
+    The thread is `thread_id`, or else the `thread_id` in the run's `configurable`. `serde` stores
+    whatever in a message is not JSON. The default builds only the types that LangGraph lists as
+    safe, since anyone who can write to the thread decides what it is given.
+    """
+
+    def __init__(
+        self, store: Store, thread_id: str | None = None, *, serde: SerializerProtocol | None = None
+    ) -> None:
+        super().__init__()
+        self._store = store
+        self._thread_id = thread_id
+        self._codec = LangChainCodec(serde or JsonPlusSerializer(allowed_msgpack_modules=None))
+        self._runs = RunHooks(self._new_mirror)
+        self.state_schema = self._runs.state_schema
+
+    async def abefore_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
+        """Bring the thread's messages into the state."""
+        if (mirror := self._runs.mirror(state)) is None:
+            return None
+        messages = await mirror.open(state["messages"])
+        update = {LEDGER: mirror.ledger_for(messages)}
+        if list(map(id, messages)) == list(map(id, state["messages"])):
+            return update
+        # A plain list would be streamed to the caller as if it had just been said.
+        return {"messages": Overwrite(messages), **update}
+
+    async def awrap_model_call(
+        self, request: _Request, handler: Callable[[_Request], Awaitable[_Response]]
+    ) -> ExtendedModelResponse[Any]:
+        """Store what the model is about to see, and close for it any call that has no result."""
+        mirror = await self._save(request.state)
+        response = await handler(request.override(messages=with_calls_closed(request.messages)))
+        update = _ledger_update(mirror, request.state, *response.result)
+        return ExtendedModelResponse(response, Command(update=update))
+
+    async def awrap_tool_call(
+        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[_ToolResult]]
+    ) -> _ToolResult:
+        """Store the call before the tool runs."""
+        return _noted(await self._save(request.state), request, await handler(request))
+
+    async def aafter_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
+        """Note the reply. It is stored as the run returns, when every guardrail has seen it."""
+        if mirror := self._runs.mirror(state):
+            mirror.final = list(state["messages"])
+        update = _ledger_update(mirror, state)
+        # A guardrail may have rewritten the reply in place, which a checkpointer misses unless the
+        # channel is written to. The next run would then take the old text for an edit.
+        return update and update | {"messages": []}
+
+    def before_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
+        """The synchronous `abefore_agent`."""
+        return block_on(self.abefore_agent(state, runtime))
+
+    def wrap_model_call(
+        self, request: _Request, handler: Callable[[_Request], _Response]
+    ) -> ExtendedModelResponse[Any]:
+        """The synchronous `awrap_model_call`."""
+        mirror = block_on(self._save(request.state))
+        response = handler(request.override(messages=with_calls_closed(request.messages)))
+        update = _ledger_update(mirror, request.state, *response.result)
+        return ExtendedModelResponse(response, Command(update=update))
+
+    def wrap_tool_call(
+        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], _ToolResult]
+    ) -> _ToolResult:
+        """The synchronous `awrap_tool_call`."""
+        return _noted(block_on(self._save(request.state)), request, handler(request))
+
+    def after_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
+        """The synchronous `aafter_agent`."""
+        return block_on(self.aafter_agent(state, runtime))
+
+    async def _save(self, state: Any) -> Mirror | None:
+        if mirror := self._runs.mirror(state):
+            await mirror.save(state["messages"])
+        return mirror
+
+    def _new_mirror(self, state: Any, place: Mapping[str, Any]) -> Mirror | None:
+        """`place` is the metadata of a node's run."""
+        callers = place.get("langgraph_checkpoint_ns", "").split("|")[:-1]
+        if not self._thread_id and any(caller.startswith("tools:") for caller in callers):
+            # An agent that a tool calls inherits the thread id, but it is not talking to the user.
+            return None
+        if (thread_id := self._thread_id or place.get("thread_id")) is None:
+            raise ValueError("give a thread_id, to the middleware or in the run's configurable")
+        # A graph that runs inside another inherits its metadata, and so the id of its checkpoint.
+        is_fork = bool(place.get("checkpoint_id")) and not place.get("checkpoint_ns")
+        ledger, is_nested = state.get(LEDGER), bool(callers)
+        return Mirror(self._store, str(thread_id), self._codec, ledger, is_fork, is_nested)
+
+
+def _ledger_update(mirror: Mirror | None, state: Any, *replies: Any) -> dict[str, Any] | None:
+    # A run that skipped `before_agent` has not loaded the thread, so the next one must.
+    if mirror is None or not mirror.has_loaded:
+        return None
+    return {LEDGER: mirror.ledger_for([*state["messages"], *replies])}
+
+
+def _noted(mirror: Mirror | None, request: ToolCallRequest, result: _ToolResult) -> _ToolResult:
+    is_the_answer = request.tool and request.tool.return_direct  # Guardrails have yet to see it.
+    if mirror and isinstance(result, ToolMessage) and not is_the_answer:
+        mirror.results[result.tool_call_id] = result
+    return result

@@ -1,0 +1,174 @@
+"""The requests that keep a thread and one run of a graph in step."""
+
+import itertools
+from collections.abc import Sequence
+
+import anyio
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+
+from ..._errors import MemoryLayerError, StaleHistoryError
+from ..._messages.message import ChatMessage
+from ..._store import Store
+from .._conversation import Conversation, logger, summary
+from ._codec import LangChainCodec, unanswered_calls
+from ._ledger import LINEAGE, Ledger, State, fingerprint
+from ._loading import Context
+from ._saving import Changes, Tail, Writes
+
+Messages = Sequence[BaseMessage]
+
+_PAGE = 8
+
+
+class Mirror:
+    """A run's view of a thread. It may start from a named checkpoint, or be a node of a graph."""
+
+    _ledger: Ledger  # Set by the first request, if the state has none.
+
+    def __init__(
+        self,
+        store: Store,
+        thread_id: str,
+        codec: LangChainCodec,
+        ledger: Ledger | None,
+        is_fork: bool,
+        is_nested: bool,
+    ) -> None:
+        self._conversation, self._codec = Conversation(store, thread_id, codec), codec
+        self._store, self._thread_id = store, thread_id
+        self._is_fork, self._is_nested = is_fork, is_nested
+        # Checkpoints that were copied to another thread say nothing about its transcript.
+        self.has_loaded = bool(ledger and ledger["thread_id"] == thread_id)
+        if ledger and self.has_loaded:
+            self._ledger = ledger
+        self._tail: Tail | None = None  # As this run has read and written it.
+        self._saved: Messages = []
+        self._turns = anyio.Lock()  # For tools that run at once.
+        self.results: dict[str, ToolMessage] = {}  # By call, in case the run fails.
+        self.final: Messages = []  # What `after_agent` saw.
+
+    async def open(self, messages: Messages) -> Messages:
+        """Return the messages that a run starts from: the thread's, and then its new input."""
+        state, is_first, context = _by_id(messages), not self.has_loaded, None
+        if is_first:
+            context = await self._begin(state)
+        else:
+            seen = self._ledger["seen"] | self._ledger.get("waiting", {})
+            self._ledger = self._ledger | {"seen": seen}
+        # The newest input waits for the first model call, by when guardrails have redacted it.
+        waiting = [state.pop(name) for name in list(state)[-1:] if name not in self._ledger["seen"]]
+        if context is None or state or self._is_fork:
+            await self._save(state, is_opening=True)
+            context = await self._context(state, self._ledger["lineage"])
+        state, self._ledger = context.merge(
+            state, self._ledger, is_first=is_first, is_nested=self._is_nested
+        )
+        self._tail, self.has_loaded = {row.id: row for row in reversed(context.rows)}, True
+        return list((state | _by_id(waiting)).values())
+
+    async def save(self, messages: Messages) -> None:
+        """Make the thread show what became of the messages, unless it was erased under the run."""
+        async with self._turns:
+            self._saved = list(messages)
+            if not (self.has_loaded or self._tail is not None):
+                await self._begin(_by_id(messages))
+            await self._save(_by_id(messages))
+
+    def ledger_for(self, messages: Messages) -> Ledger:
+        """Return the ledger for a state with these messages, of which some are not yet stored."""
+        new = {n: one for n, one in _by_id(messages).items() if n not in self._ledger["seen"]}
+        waiting = {name: fingerprint(self._codec.to_json(one)) for name, one in new.items()}
+        return self._ledger | {"waiting": waiting}
+
+    async def pause(self, messages: Messages) -> None:
+        """Store the calls that a run waits on, but no answer that guardrails have yet to see."""
+        stored = self._ledger["seen"] if self.has_loaded else {}
+        replies = [n for n, one in enumerate(messages) if isinstance(one, AIMessage)]
+        if replies and messages[replies[-1]].id not in stored and not unanswered_calls(messages):
+            messages = messages[: replies[-1]]
+        await self.save(messages)
+
+    async def fail(self) -> None:
+        """Store the results that tools gave before the run failed."""
+        calls = [call for call in unanswered_calls(self._saved) if call in self.results]
+        try:
+            if calls:
+                await self.save([*self._saved, *(self.results[str(call)] for call in calls)])
+        except MemoryLayerError as error:
+            # The caller is about to get the run's own error, which this one must not replace.
+            logger.warning("the last step of a failed run was not stored: %s", summary(error))
+
+    async def _begin(self, state: State) -> Context:
+        context = await self._context(state, None)
+        self._ledger = context.first_ledger(self._thread_id, state, is_fork=self._is_fork)
+        return context
+
+    async def _save(self, state: State, *, is_opening: bool = False) -> None:
+        changes = Changes(state, self._ledger, self._codec)
+        tail, is_fresh = self._tail, False
+        if tail is None or changes.edited:
+            tail, is_fresh = await self._read_tail(changes.edited), True
+        while True:
+            writes = changes.writes(tail)
+            if not writes.abandoned and self._is_erased(tail):
+                if not is_opening:
+                    logger.warning("thread %r was erased during a run", self._thread_id)
+                    break
+                # The input opens the thread again, but not the results that a failed run left.
+                said = itertools.dropwhile(lambda row: row.role == "tool", writes.appended)
+                writes = Writes([], [], list(said))
+            try:
+                tail = await self._write(writes, tail)
+                break
+            except StaleHistoryError:
+                # If a message has changed or gone, another read shows what is left to do.
+                before, tail = tail, await self._read_tail(changes.edited)
+                if is_fresh and before.items() <= tail.items():
+                    raise
+                is_fresh = True
+        self._ledger, self._tail = changes.after, tail
+
+    async def _write(self, writes: Writes, tail: Tail) -> Tail:
+        """Return the tail as it then is. Revisions refuse what another's change has overtaken."""
+        for row in writes.updated:
+            await self._store.save_history(self._thread_id, [row], update=True)
+        new = {row.id: row for row in reversed(writes.appended)}
+        if writes.abandoned:
+            await self._store.replace_messages(self._thread_id, writes.abandoned, writes.appended)
+        elif list(new) != list(tail)[: len(new)]:
+            earlier = [row for row in tail.values() if row.id not in new]
+            after = next((row for row in earlier if row.revision), earlier[0] if earlier else None)
+            await self._conversation.append(writes.appended, after=after)
+        kept = tail | {row.id: row for row in writes.updated}
+        return new | {n: row for n, row in kept.items() if n not in (*new, *writes.abandoned)}
+
+    async def _read_tail(self, edited: list[str]) -> Tail:
+        rows, is_met = Tail(), False
+        async for row in self._store.messages(self._thread_id, newest_first=True, page_size=_PAGE):
+            rows[row.id] = row
+            is_met = is_met or row.id in self._ledger["seen"] or row.id == self._ledger["floor"]
+            if is_met and all(name in rows for name in edited):
+                break
+        return rows
+
+    async def _context(self, state: State, lineage: str | None) -> Context:
+        """Return the Store's window of the thread, widened by what the graph has already had."""
+
+        def count(row: ChatMessage) -> int:
+            return 0 if row.id in state or (lineage and row.meta.get(LINEAGE) == lineage) else 1
+
+        store = self._store
+        rows = await store.load_context(
+            self._thread_id, max_tokens=store.window, count_tokens=count
+        )
+        return Context(rows, self._codec)
+
+    def _is_erased(self, tail: Tail) -> bool:
+        """Whether the thread has lost all that the graph had seen in it."""
+        ledger = self._ledger
+        known = [*ledger["seen"], *ledger["ends"].values(), ledger["floor"]]
+        return bool(ledger["seen"]) and tail.keys().isdisjoint(known)
+
+
+def _by_id(messages: Messages) -> State:
+    return {str(message.id): message for message in messages}
