@@ -108,6 +108,14 @@ async def test_users_with_odd_ids_are_kept_apart(subject, new_memory, make):
     assert found == [[], *([f"I live at {n} Elm Street"] for n in range(1, len(owners)))]
 
 
+async def test_another_users_memories_do_not_crowd_out_a_match(memory):
+    mine = "Some years ago I sold a boat to a neighbour of mine"
+    await memory.add_session_to_memory(session_of(mine, "Lunch"))
+    crowd = session_of(*(f"boat boat {n}" for n in range(35)), app_name="shop", user_id="bob")
+    await memory.add_session_to_memory(crowd)
+    assert await texts(memory, "boat") == [mine]
+
+
 async def test_a_similar_text_that_the_server_merges_in_reaches_no_user(memory, raw, workspace):
     mine = "My home address is 12 Elm Street in the old town of Springfield near the park"
     await memory.add_session_to_memory(session_of(mine))
