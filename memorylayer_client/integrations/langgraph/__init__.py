@@ -1,19 +1,20 @@
 """A checkpointer for LangGraph. Needs the `[langgraph]` extra."""
 
+import copy
 import functools
 import itertools
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
-from .._core.api import Client
-from .._core.ids import digest
-from .._core.retry import DEFAULT_RETRY, Retry
-from .._core.workspaces import companion
-from .._extras import needs_extra
-from .._store import Store
-from .._transport.protocol import Authority, Transport
-from ._blocking import block_on, is_blocking_call
+from anyio import to_thread
+
+from ..._core.api import Unset
+from ..._core.retry import Retry
+from ..._store import Store
+from ..._transport.protocol import Authority, Transport
+from .._blocking import block_on
+from .._conversation import digest, needs_extra
 
 with needs_extra("langgraph"):
     from langchain_core.runnables import RunnableConfig
@@ -30,11 +31,12 @@ with needs_extra("langgraph"):
     from langgraph.checkpoint.serde.base import CipherProtocol, SerializerProtocol
     from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
-    from ._checkpoints.chunks import Chunks, split
-    from ._checkpoints.log import Log, Memory
-    from ._checkpoints.reader import Reader, config_for
-    from ._checkpoints.rows import Record
-    from ._checkpoints.window import Window
+    from ._backlog import Backlogs, run_of
+    from ._chunks import Chunks, split
+    from ._log import FIRST_READ, CheckpointLog, LogState
+    from ._reader import CheckpointReader, config_for, is_built_on_its_parent
+    from ._rows import Entries, SavedRecord
+    from ._window import LogWindow
 
 __all__ = ["MemoryLayerSaver"]
 
@@ -42,9 +44,10 @@ T = TypeVar("T")
 
 _PREFIX = "langgraph-"
 _REMEMBERED_THREADS = 512
+_DEFAULT_RETRY = Retry()
 
 
-class MemoryLayerSaver(Client, BaseCheckpointSaver[Any]):
+class MemoryLayerSaver(BaseCheckpointSaver[Any]):
     """Keeps a graph's checkpoints in the workspace `<workspace>.checkpoints`, apart by user.
 
     `serde` is LangGraph's serialiser, and `verify` is as for a `Store`. Every method has an async
@@ -57,21 +60,36 @@ class MemoryLayerSaver(Client, BaseCheckpointSaver[Any]):
         *,
         workspace: str,
         authority: Authority | None = None,
-        retry: Retry = DEFAULT_RETRY,
+        retry: Retry = _DEFAULT_RETRY,
         verify: bool = True,
         serde: SerializerProtocol | None = None,
     ) -> None:
-        Client.__init__(self, transport, workspace=workspace, authority=authority, retry=retry)
-        BaseCheckpointSaver.__init__(self, serde=serde)
-        # A synchronous call may be holding up the very loop on which an async one has a Store's
-        # lock, so each kind has a Store of its own.
-        self._async_store, self._sync_store = (
-            Store(
-                transport, workspace=workspace, retry=retry, verify=verify, extract_memories=False
-            )
-            for _ in range(2)
-        )
-        self._memory_of = functools.lru_cache(_REMEMBERED_THREADS)(lambda *_place: Memory())
+        super().__init__(serde=serde)
+        self._store = Store(
+            transport,
+            workspace=workspace,
+            authority=authority,
+            retry=retry,
+            verify=verify,
+            extract_memories=False,
+        ).using(workspace=_companion(workspace))
+        self._workspace, self._authority = workspace, authority
+        self._state_of = functools.lru_cache(_REMEMBERED_THREADS)(lambda *_place: LogState())
+        self._backlogs = Backlogs()
+
+    def using(
+        self, *, workspace: str | None = None, authority: Authority | Unset | None = Unset.UNSET
+    ) -> Self:
+        """Return a cheap copy for another workspace or user. `authority=None` drops the user."""
+        clone = copy.copy(self)
+        clone._workspace = self._workspace if workspace is None else workspace
+        clone._authority = self._authority if isinstance(authority, Unset) else authority
+        checked = self._store.using(workspace=clone._workspace, authority=clone._authority)
+        clone._store = checked.using(workspace=_companion(clone._workspace))
+        return clone
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(workspace={self._workspace!r})"
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         """Return the checkpoint that `config` names, or else the latest of its thread."""
@@ -90,16 +108,17 @@ class MemoryLayerSaver(Client, BaseCheckpointSaver[Any]):
         wanted = place.get("checkpoint_ns"), place.get("checkpoint_id")
         before_id = get_checkpoint_id(before) if before else None
 
-        def search(reader: Reader) -> tuple[Reader, Sequence[Record]]:
+        def search(reader: CheckpointReader) -> tuple[CheckpointReader, Sequence[SavedRecord]]:
             return reader, [*itertools.islice(reader.search(*wanted, before_id, filter), limit)]
 
         for log in [self._log(config)] if config and "thread_id" in place else await self._logs():
             if limit is not None and limit <= 0:
                 return
-            reader, found = await self._read(log, search)
+            needs_all = limit is None and not any(wanted)
+            reader, found = await self._read(log, search, None if needs_all else FIRST_READ)
             limit = None if limit is None else limit - len(found)
             for record in found:
-                yield reader.load(record)
+                yield await to_thread.run_sync(reader.load, record)
 
     async def aput(
         self,
@@ -115,9 +134,18 @@ class MemoryLayerSaver(Client, BaseCheckpointSaver[Any]):
             ("metadata", get_checkpoint_metadata(config, metadata)),
             *checkpoint["channel_values"].items(),
         ]
-        return await self._put(
-            config, checkpoint["id"], values, parent_id=get_checkpoint_id(config)
-        )
+        place, parent_id = config["configurable"], get_checkpoint_id(config)
+        namespace = place.get("checkpoint_ns", "")
+
+        def make() -> Entries:
+            entries = self._entries(config, checkpoint["id"], values, parent_id=parent_id)
+            # Outside a run, as when a history is copied, the parent may be yet to come.
+            if parent_id and run_of(config) and is_built_on_its_parent(metadata):
+                entries.parents.add((namespace, parent_id))
+            return entries
+
+        await self._backlogs.put(config, checkpoint["id"], make, self._log(config).append)
+        return config_for(str(place["thread_id"]), namespace, checkpoint["id"])
 
     async def aput_writes(
         self,
@@ -128,7 +156,10 @@ class MemoryLayerSaver(Client, BaseCheckpointSaver[Any]):
     ) -> None:
         """Store what a task wrote after the checkpoint that `config` names."""
         checkpoint_id = config["configurable"]["checkpoint_id"]
-        await self._put(config, checkpoint_id, writes, task_id=task_id, task_path=task_path)
+        with self._backlogs.writing(config):
+            await self._log(config).append(
+                self._entries(config, checkpoint_id, writes, task_id=task_id, task_path=task_path)
+            )
 
     async def adelete_thread(self, thread_id: str) -> None:
         """Erase a thread's checkpoints and writes. A transcript of the same id stays."""
@@ -236,28 +267,31 @@ class MemoryLayerSaver(Client, BaseCheckpointSaver[Any]):
         """The synchronous `aget_delta_channel_history`."""
         return block_on(self.aget_delta_channel_history(config=config, channels=channels))
 
-    async def _put(
+    def _entries(
         self,
         config: RunnableConfig,
         checkpoint_id: str,
         values: Iterable[tuple[str, Any]],
         **details: Any,
-    ) -> RunnableConfig:
+    ) -> Entries:
         place = config["configurable"]
         address = str(place["thread_id"]), place.get("checkpoint_ns", ""), checkpoint_id
         serde, _ = self._serde_and_cipher()
         chunks: Chunks = {}
         trees = [(name, split(*serde.dumps_typed(value), chunks)) for name, value in values]
         size = sum(map(len, chunks.values()))
-        record = Record(os.urandom(8), *address, trees, size, **details)
-        await self._log(config).append([record], chunks)
-        return config_for(*address)
+        return Entries([SavedRecord(os.urandom(8), *address, trees, size, **details)], chunks)
 
-    async def _read(self, log: Log, ask: Callable[[Reader], T]) -> T:
-        return await log.read(lambda window: ask(self._reader(window)))
+    async def _read(
+        self,
+        log: CheckpointLog,
+        ask: Callable[[CheckpointReader], T],
+        size: int | None = FIRST_READ,
+    ) -> T:
+        return await log.read(lambda window: ask(self._reader(window)), size)
 
-    def _reader(self, window: Window) -> Reader:
-        return Reader(window, self.serde)
+    def _reader(self, window: LogWindow) -> CheckpointReader:
+        return CheckpointReader(window, self.serde)
 
     def _serde_and_cipher(self) -> tuple[SerializerProtocol, CipherProtocol | None]:
         # Ciphertexts share no chunks, so the cipher is applied to whole rows instead of to values.
@@ -265,26 +299,27 @@ class MemoryLayerSaver(Client, BaseCheckpointSaver[Any]):
             return self.serde.serde, self.serde.cipher
         return self.serde, None
 
-    def _store(self) -> Store:
-        store = self._sync_store if is_blocking_call() else self._async_store
-        workspace = companion(self._api.workspace, "checkpoints")
-        return store.using(workspace=workspace, authority=self._api.authority)
-
-    def _log(self, config: RunnableConfig) -> Log:
+    def _log(self, config: RunnableConfig) -> CheckpointLog:
         return self._log_of(config["configurable"]["thread_id"])
 
-    def _log_of(self, thread_id: object) -> Log:
+    def _log_of(self, thread_id: object) -> CheckpointLog:
         # LangGraph takes any id, and the server's routes do not.
         return self._named_log(_PREFIX + digest(str(thread_id)))
 
-    def _named_log(self, name: str) -> Log:
-        memory = self._memory_of(self._api.workspace, self._api.authority, name)
-        return Log(self._store(), name, self._serde_and_cipher()[1], memory)
+    def _named_log(self, name: str) -> CheckpointLog:
+        state = self._state_of(self._workspace, self._authority, name)
+        return CheckpointLog(self._store, name, self._serde_and_cipher()[1], state)
 
-    async def _logs(self) -> Iterable[Log]:
-        threads = self._store().list_threads(include_archived=True, max_items=None)
+    async def _logs(self) -> Iterable[CheckpointLog]:
+        threads = self._store.list_threads(include_archived=True, max_items=None)
         names = [thread.id async for thread in threads if thread.id.startswith(_PREFIX)]
         return map(self._named_log, names)
+
+
+def _companion(workspace: str) -> str:
+    """Return the workspace in which `Store.delete_workspace` and an export look for checkpoints."""
+    stem = workspace if len(workspace) <= 100 else f"{workspace[:80]}-{digest(workspace)}"
+    return f"{stem}.checkpoints"
 
 
 def _as_text(name: str, ids: Iterable[object]) -> Sequence[str]:

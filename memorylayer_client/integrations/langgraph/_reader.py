@@ -1,14 +1,22 @@
 """A window of a log, in LangGraph's terms."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import WRITES_IDX_MAP, BaseCheckpointSaver, CheckpointTuple
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from .rows import Address, Record
-from .window import Window
+from ._rows import Address, SavedRecord
+from ._window import LogWindow
+
+# The metadata's key for those `DeltaChannel`s whose value a checkpoint lacks.
+_DELTA_CHANNELS = "counters_since_delta_snapshot"
+
+
+def is_built_on_its_parent(metadata: Mapping[str, Any]) -> bool:
+    """Whether a checkpoint needs its ancestors. A thread's first has the step -1."""
+    return bool(metadata.get(_DELTA_CHANNELS)) and metadata.get("step", -1) >= 0
 
 
 def config_for(thread_id: str, namespace: str, checkpoint_id: str) -> RunnableConfig:
@@ -16,10 +24,10 @@ def config_for(thread_id: str, namespace: str, checkpoint_id: str) -> RunnableCo
     return {"configurable": place}
 
 
-class Reader(BaseCheckpointSaver[int]):
+class CheckpointReader(BaseCheckpointSaver[int]):
     """It is a saver itself, so that LangGraph's own walk through ancestors needs no requests."""
 
-    def __init__(self, window: Window, serde: SerializerProtocol) -> None:
+    def __init__(self, window: LogWindow, serde: SerializerProtocol) -> None:
         super().__init__(serde=serde)
         self._window = window
 
@@ -34,10 +42,10 @@ class Reader(BaseCheckpointSaver[int]):
         checkpoint_id: str | None = None,
         before: str | None = None,
         metadata: dict[str, Any] | None = None,
-    ) -> Iterator[Record]:
+    ) -> Iterator[SavedRecord]:
         """Yield the checkpoints that match, newest first, each with all its writes at hand."""
         if namespace is not None and checkpoint_id and not before:
-            found: Iterator[Record] = filter(
+            found: Iterator[SavedRecord] = filter(
                 None, [self._window.checkpoint((namespace, checkpoint_id))]
             )
         else:
@@ -49,7 +57,7 @@ class Reader(BaseCheckpointSaver[int]):
                 self._window.writes(record.address)
                 yield record
 
-    def load(self, record: Record) -> CheckpointTuple:
+    def load(self, record: SavedRecord) -> CheckpointTuple:
         values = [
             (name, self.serde.loads_typed(data)) for name, data in self._window.values(record)
         ]
@@ -74,8 +82,8 @@ class Reader(BaseCheckpointSaver[int]):
         outdated = {record.address for record in checkpoints}
         for latest in {record.namespace: record for record in reversed(checkpoints)}.values():
             # A DeltaChannel is rebuilt from its writes, back to the last ancestor with its value.
-            lacking = set(self._metadata(latest).get("counters_since_delta_snapshot") or ())
-            needed: Record | None = latest
+            lacking = set(self._metadata(latest).get(_DELTA_CHANNELS) or ())
+            needed: SavedRecord | None = latest
             while needed:
                 outdated.discard(needed.address)
                 lacking -= {name for name, _ in needed.values[2:]}
@@ -84,7 +92,7 @@ class Reader(BaseCheckpointSaver[int]):
                 needed = self._window.checkpoint((needed.namespace, needed.parent_id))
         return outdated
 
-    def _metadata(self, record: Record) -> Any:
+    def _metadata(self, record: SavedRecord) -> Any:
         ((_, data),) = self._window.values(record._replace(values=record.values[1:2]))
         return self.serde.loads_typed(data)
 

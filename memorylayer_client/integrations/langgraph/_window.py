@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator
 
-from .chunks import Chunks, join, name_of
-from .rows import Address, Record, Row
+from ._chunks import Chunks, join, name_of
+from ._rows import Address, LogRow, SavedRecord
 
 
 class TooShortError(Exception):
     """The answer may depend on rows before the window."""
 
 
-class Window:
+class LogWindow:
     """Rows by message id, oldest first. `whole` says that the log has no others."""
 
-    def __init__(self, rows: dict[str, Row], *, whole: bool) -> None:
+    def __init__(self, rows: dict[str, LogRow], whole: bool) -> None:
         self.rows = rows
         self.damaged: set[Address] = set()
         self._whole = whole
@@ -23,13 +23,13 @@ class Window:
             raise TooShortError
         self.mark = marks[-1] if marks else None
         self._highest_unread = {} if whole else marks[0].highest
-        records: dict[bytes, Record] = {}
-        self._by_address: dict[Address, list[Record]] = {}
+        records: dict[bytes, SavedRecord] = {}
+        self._by_address: dict[Address, list[SavedRecord]] = {}
         for record in sorted(filter(None, (row.record for row in rows.values())), key=_is_original):
             if records.setdefault(record.id, record) is record:
                 self._by_address.setdefault(record.address, []).append(record)
 
-    def all_records(self) -> list[Record]:
+    def all_records(self) -> list[SavedRecord]:
         self._require(None, "")
         return [record for records in self._by_address.values() for record in records]
 
@@ -37,12 +37,14 @@ class Window:
         """Return the highest checkpoint id that the log mentions in each namespace."""
         return dict(sorted([*self._highest_unread.items(), *self._by_address]))
 
-    def checkpoint(self, address: Address) -> Record | None:
+    def checkpoint(self, address: Address) -> SavedRecord | None:
         self._require(*address)
         puts = (r for r in reversed(self._by_address.get(address, [])) if r.task_id is None)
         return next(filter(self.is_intact, puts), None)
 
-    def checkpoints(self, namespace: str | None, before: str | None = None) -> Iterator[Record]:
+    def checkpoints(
+        self, namespace: str | None, before: str | None = None
+    ) -> Iterator[SavedRecord]:
         """Yield the checkpoints of one namespace, or of all, from the highest id down."""
         for address in sorted(self._by_address, key=lambda address: address[1], reverse=True):
             if namespace in (None, address[0]) and not (before and address[1] >= before):
@@ -51,21 +53,21 @@ class Window:
                     yield record
         self._require(namespace, "")
 
-    def writes(self, address: Address) -> list[Record]:
+    def writes(self, address: Address) -> list[SavedRecord]:
         """Return the writes to a checkpoint that `checkpoint` has given, oldest first."""
         return [r for r in self._by_address[address] if r.task_id is not None and self.is_intact(r)]
 
-    def values(self, record: Record) -> list[tuple[str, tuple[str, bytes]]]:
+    def values(self, record: SavedRecord) -> list[tuple[str, tuple[str, bytes]]]:
         return [(name, join(tree, self._chunks, {})) for name, tree in record.values]
 
-    def chunks_of(self, records: list[Record]) -> Chunks:
+    def chunks_of(self, records: list[SavedRecord]) -> Chunks:
         used: Chunks = {}
         for record in records:
             for _, tree in record.values:
                 join(tree, self._chunks, used)
         return used
 
-    def is_intact(self, record: Record) -> bool:
+    def is_intact(self, record: SavedRecord) -> bool:
         try:
             self.chunks_of([record])
         except KeyError:
@@ -83,5 +85,5 @@ class Window:
                 raise TooShortError
 
 
-def _is_original(record: Record) -> bool:
+def _is_original(record: SavedRecord) -> bool:
     return not record.is_copy

@@ -7,12 +7,13 @@ import base64
 import zlib
 from typing import NamedTuple
 
+import attrs
 import ormsgpack
 from langgraph.checkpoint.serde.base import CipherProtocol
 
 from ..._errors import DecodeError
 from ..._messages.message import ChatMessage
-from .chunks import Tree
+from ._chunks import Chunks, Tree
 
 VERSION = 1
 _KEY = "langgraph"
@@ -21,7 +22,7 @@ _KEY = "langgraph"
 Address = tuple[str, str]
 
 
-class Record(NamedTuple):
+class SavedRecord(NamedTuple):
     """A checkpoint or, if it has a `task_id`, a task's writes to one.
 
     A checkpoint's `values` are its own fields, its metadata, and then its channels. A copy keeps
@@ -44,24 +45,41 @@ class Record(NamedTuple):
         return self.namespace, self.checkpoint_id
 
 
-class Mark(NamedTuple):
+@attrs.define
+class Entries:
+    """Records to store, with every chunk that they name.
+
+    `parents` are the checkpoints without which some of them would load with the wrong state.
+    """
+
+    records: list[SavedRecord] = attrs.Factory(list)
+    chunks: Chunks = attrs.Factory(dict)
+    parents: set[Address] = attrs.Factory(set)
+
+    def add(self, later: "Entries") -> None:
+        self.records += later.records
+        self.chunks |= later.chunks
+        self.parents |= later.parents
+
+
+class SegmentMark(NamedTuple):
     """Starts a segment: the highest checkpoint id of each namespace, up to the row `through`."""
 
     through: str
     highest: dict[str, str]
 
 
-class Row(NamedTuple):
+class LogRow(NamedTuple):
     """`position` is how many rows its writer knew to precede it in the segment."""
 
     era: int
     position: int
     chunks: list[bytes]
-    record: Record | None
-    mark: Mark | None
+    record: SavedRecord | None
+    mark: SegmentMark | None
 
 
-def encode(row: Row, cipher: CipherProtocol | None) -> ChatMessage:
+def encode(row: LogRow, cipher: CipherProtocol | None) -> ChatMessage:
     data, cipher_name = zlib.compress(ormsgpack.packb(row, default=tuple)), None
     if cipher is not None:
         cipher_name, data = cipher.encrypt(data)
@@ -70,7 +88,7 @@ def encode(row: Row, cipher: CipherProtocol | None) -> ChatMessage:
     return ChatMessage.system(meta={_KEY: stored})
 
 
-def decode(message: ChatMessage, cipher: CipherProtocol | None) -> Row:
+def decode(message: ChatMessage, cipher: CipherProtocol | None) -> LogRow:
     try:
         stored = message.meta[_KEY]
         if stored["version"] != VERSION:
@@ -82,8 +100,8 @@ def decode(message: ChatMessage, cipher: CipherProtocol | None) -> Row:
             data = cipher.decrypt(stored["cipher"], data)
         era, position, chunks, record, mark = ormsgpack.unpackb(zlib.decompress(data))
         if record is not None:
-            record = Record(*record)
+            record = SavedRecord(*record)
             record = record._replace(values=[(name, Tree(*tree)) for name, tree in record.values])
-        return Row(era, position, chunks, record, mark and Mark(*mark))
+        return LogRow(era, position, chunks, record, mark and SegmentMark(*mark))
     except (KeyError, TypeError, ValueError, zlib.error) as error:
         raise DecodeError(f"checkpoint row {message.id!r} cannot be read: {error!r}") from error
