@@ -11,6 +11,7 @@ import time
 import tracemalloc
 from typing import Annotated, TypedDict
 
+from langchain_core.runnables import RunnableLambda
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.graph import END, START, StateGraph
 from langgraph.types import Command, Send, interrupt
@@ -34,37 +35,46 @@ class Counted:
         return response
 
 
-def counter(saver, steps, at_the_last=lambda: None):
+def counter(saver, at_the_last=lambda: None):
     """A graph that counts, in steps of 5 ms."""
 
-    async def count(number):
-        await asyncio.sleep(0.005)
-        if number + 1 == steps:
+    def after(number):
+        if number + 1 == STEPS:
             at_the_last()
         return number + 1
 
-    builder = StateGraph(int).add_node(count).add_edge(START, "count")
-    builder.add_conditional_edges("count", lambda number: "count" if number < steps else END)
-    return builder.compile(checkpointer=saver)
+    def count(number):
+        time.sleep(0.005)
+        return after(number)
+
+    async def acount(number):
+        await asyncio.sleep(0.005)
+        return after(number)
+
+    builder = StateGraph(int).add_node("count", RunnableLambda(count, acount))
+    builder.add_conditional_edges("count", lambda number: "count" if number < STEPS else END)
+    return builder.add_edge(START, "count").compile(checkpointer=saver)
 
 
-async def die(url, workspace):
-    saver = MemoryLayerSaver(HttpTransport(url), workspace=workspace)
-    await counter(saver, STEPS, lambda: os._exit(0)).ainvoke(0, CONFIG)
+def die(url, workspace, method):
+    graph = counter(MemoryLayerSaver(HttpTransport(url), workspace=workspace), lambda: os._exit(0))
+    return graph.invoke(0, CONFIG) if method == "invoke" else asyncio.run(graph.ainvoke(0, CONFIG))
 
 
 async def kill(url, transport):
-    stored = []
-    for workspace in (f"kill-{number}" for number in range(5)):
-        subprocess.run([sys.executable, "-m", __spec__.name, "die", url, workspace], check=True)
+    stored = {"ainvoke": [], "invoke": []}
+    for number, method in enumerate([*stored] * 5):
+        workspace = f"kill-{number}"
+        command = [sys.executable, "-m", __spec__.name, "die", url, workspace, method]
+        subprocess.run(command, check=True)
         found = await MemoryLayerSaver(transport, workspace=workspace).aget_tuple(CONFIG)
-        stored.append(found.metadata["step"])
-    return f"five processes died in step {STEPS}, having stored steps {sorted(stored)}"
+        stored[method].append(found.metadata["step"])
+    return f"processes that died in step {STEPS} had stored the steps {stored}"
 
 
 async def run(url, transport):
     saver, start = MemoryLayerSaver(counted := Counted(transport), workspace="run"), time.time()
-    await counter(saver, STEPS).ainvoke(0, CONFIG)
+    await counter(saver).ainvoke(0, CONFIG)
     return f"{STEPS} steps took {counted.requests} requests and {time.time() - start:.1f} s"
 
 
@@ -139,4 +149,7 @@ async def main(names):
 
 
 if __name__ == "__main__":
-    asyncio.run(die(*sys.argv[2:]) if sys.argv[1:2] == ["die"] else main(sys.argv[1:]))
+    if sys.argv[1:2] == ["die"]:
+        die(*sys.argv[2:])
+    else:
+        asyncio.run(main(sys.argv[1:]))

@@ -27,9 +27,10 @@ class _Backlog:
     config: RunnableConfig  # Keeps the run's `id` from being used again.
     newest: str = ""  # The highest checkpoint id that a write has named.
     unstored: list[str] = attrs.Factory(list)  # The checkpoint of each write not yet stored.
+    has_failed: bool = False
     held: Entries = attrs.Factory(Entries)
 
-    def has_one_after(self, checkpoint_id: str) -> bool:
+    def is_sure_of_one_after(self, checkpoint_id: str) -> bool:
         # If a write to a `DeltaChannel` fails, the run hands over no later checkpoint.
         return min([self.newest, *self.unstored]) > checkpoint_id
 
@@ -47,11 +48,17 @@ class Backlogs:
     @contextlib.contextmanager
     def writing(self, config: RunnableConfig) -> Iterator[None]:
         """Note a task's writes, which the block stores."""
-        backlog = self._by_run.get(run_of(config)) or _Backlog(config)
+        backlog = self._by_run.get(run := run_of(config)) or _Backlog(config)
         checkpoint_id = config["configurable"]["checkpoint_id"]
         backlog.newest = max(backlog.newest, checkpoint_id)
         backlog.unstored.append(checkpoint_id)
-        yield
+        try:
+            yield
+        except BaseException:
+            backlog.has_failed = True
+            if not backlog.held.records:
+                self._by_run.pop(run, None)
+            raise
         backlog.unstored.remove(checkpoint_id)
 
     async def put(
@@ -73,9 +80,12 @@ class Backlogs:
         self._by_run[run] = backlog
         goes_on = False
         try:
-            if not backlog.has_one_after(checkpoint_id) or len(backlog.held.records) >= _MOST_HELD:
+            has_room = len(backlog.held.records) < _MOST_HELD
+            if not (has_room and backlog.is_sure_of_one_after(checkpoint_id)):
                 await store(backlog.release())
-            goes_on = backlog.has_one_after(checkpoint_id)
+            goes_on = bool(backlog.held.records) or (
+                backlog.newest > checkpoint_id and not backlog.has_failed
+            )
         finally:
             if not goes_on:
                 self._by_run.pop(run, None)
