@@ -58,12 +58,15 @@ def counter(saver, at_the_last=lambda: None):
 
 def die(url, workspace, method):
     graph = counter(MemoryLayerSaver(HttpTransport(url), workspace=workspace), lambda: os._exit(0))
-    return graph.invoke(0, CONFIG) if method == "invoke" else asyncio.run(graph.ainvoke(0, CONFIG))
+    if method == "ainvoke":
+        asyncio.run(graph.ainvoke(0, CONFIG))
+    else:
+        graph.invoke(0, CONFIG | ({} if method == "invoke" else {"max_concurrency": 64}))
 
 
 async def kill(url, transport):
-    stored = {"ainvoke": [], "invoke": []}
-    for number, method in enumerate([*stored] * 5):
+    stored = {"ainvoke": [], "invoke": [], "invoke on 64 threads": []}
+    for number, method in enumerate([*stored] * 3):
         workspace = f"kill-{number}"
         command = [sys.executable, "-m", __spec__.name, "die", url, workspace, method]
         subprocess.run(command, check=True)

@@ -1,4 +1,4 @@
-"""checkpoints-0.2.json holds the rows that release 0.2 left after `begin`, and what it read back."""
+"""checkpoints-0.2.json has the rows that release 0.2 left after `begin`, and what it read back."""
 
 import json
 from pathlib import Path
