@@ -10,7 +10,7 @@ from typing import Any
 from ..._errors import StaleHistoryError
 from ..._messages.message import ChatMessage
 from ..._store import Store
-from .._conversation import Conversation, needs_extra
+from .._conversation import needs_extra
 
 with needs_extra("pydantic-ai"):
     from pydantic_ai.conversation_store import (
@@ -22,7 +22,7 @@ with needs_extra("pydantic-ai"):
     )
     from pydantic_ai.exceptions import UserError
 
-    from ._codec import CODEC, to_messages
+    from ._codec import to_messages
     from ._log import Links, Log, is_commit
 
 __all__ = ["MemoryLayerConversationStore"]
@@ -191,11 +191,12 @@ class MemoryLayerConversationStore(ConversationStore):
     async def _append(self, name: str, log: Log, messages: list[ChatMessage]) -> None:
         """Save behind the last commit, so that a thread that was cleared or deleted stays so."""
         try:
-            conversation = Conversation(self._store, name, CODEC)
-            stored = await conversation.append(messages, after=log.last_commit)
-            if len(stored) < len(messages):
-                # Unlike that, this also stores what an earlier attempt took back.
-                await self._store.append_messages(name, messages)
+            if messages and log.last_commit:
+                listed = [log.last_commit, *messages]
+                if not (await self._store.save_history(name, listed, update=False)).replaced:
+                    return
+            # Unlike a save, this also stores what an earlier attempt took back.
+            await self._store.append_messages(name, messages)
         except StaleHistoryError:
             raise ConversationConflict(name) from None
 
