@@ -70,9 +70,11 @@ class MemoryLayerSessionService(BaseSessionService):
         initial, record_id = Scopes.split(state or {}), ChatMessage.system().id
 
         def plan(tail: Tail) -> list[ChatMessage]:
-            if tail.version not in (None, record_id):
+            if any(message.id == record_id for message in tail.messages):
+                return []
+            if tail.latest:
                 raise AlreadyExistsError(f"Session with id {name} already exists.")
-            return [] if tail.version else tail.records(record_id, initial.session, get_time())
+            return tail.records(record_id, initial.session, get_time())
 
         async def write() -> None:
             await extend(conversation, plan)
