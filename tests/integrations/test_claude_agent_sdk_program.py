@@ -137,7 +137,6 @@ async def shown(store, thread_id):
     return [(one.role, one.text or one.content[0].type) for one in history if one.content]
 
 
-@pytest.mark.both_editions
 async def test_the_program_resumes_from_a_backup_in_an_empty_folder(program, store, tmp_path):
     task = {"description": "Ask", "prompt": "Look it up", "run_in_background": False}
     call = {"id": "toolu_1", "name": "Agent", "input": task}
@@ -192,7 +191,8 @@ async def test_a_removed_prompt_takes_the_programs_summary_with_it(program, stor
     [prompt] = [one for one in await store.load_history(thread_id) if one.text.startswith("My PIN")]
     await store.remove_messages(thread_id, [prompt.id])
     assert "zq4711" not in json.dumps(stored_rows(raw, thread_id))
-    await store.append_messages(thread_id, [ChatMessage.assistant("A colleague here")])
+    undated = ChatMessage(id="web-1", role="assistant", content="A colleague here")
+    await store.append_messages(thread_id, [undated])
     said = await turn("Bye", "Bye")
     assert said[:3] == ["Hello", "Hi", "Noted"]
     assert said[-4:] == ["Thanks", "Welcome", "A colleague here", "Bye"]

@@ -63,7 +63,7 @@ class MemoryLayerSessionStore(SessionStore):
             thread_id = await self._thread_to_write(key)
             tail = Tail(self._store, thread_id)
             count = await self._append(thread_id, cast(list[Entry], entries), tail)
-            if "subpath" not in key and is_fold_due(tail, count):
+            if key.get("subpath") is None and is_fold_due(tail, count):
                 await self._store_fold(thread_id, key)
 
     async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
