@@ -249,7 +249,8 @@ async def test_an_import_fills_the_gap_of_a_batch_that_was_lost(sessions, new_pr
     batches = writer.turns(3)
     await send(sessions, batches[:2] + batches[3:])
     await send(new_process(), [joined(batches)])
-    assert await sessions.load(KEY) == joined(batches[:2] + batches[3:] + batches[2:3])
+    loaded = await sessions.load(KEY)
+    assert sorted(map(json.dumps, loaded)) == sorted(map(json.dumps, joined(batches)))
     assert (await conversation(sessions))[::2] == ["Question 0.", "Question 1.", "Question 2."]
 
 

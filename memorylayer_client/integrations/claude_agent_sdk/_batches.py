@@ -28,6 +28,7 @@ class Sent:
     """The caller's list. The SDK passes the same one when it tries again."""
     digest: str
     follows: str | None
+    """The id of the message before it, if that had to be known."""
     last_id: str
     was_replay: bool
     """Whether the thread had gone on from it before, as when a session is imported again."""
@@ -37,6 +38,8 @@ class Sent:
 
 
 class Batch:
+    """The entries of one append, and this process's append to the same transcript before it."""
+
     def __init__(self, entries: Sequence[Entry], previous: Sent | None) -> None:
         self._entries, self._previous = entries, previous
         self._digest = digest(entries)
