@@ -340,7 +340,8 @@ async def test_a_removed_message_stays_gone_and_leaves_no_copy(
 
 
 async def test_the_conversation_goes_on_past_what_others_changed(sessions, store, writer):
-    await send(sessions, writer.turns(3))
+    batches = writer.turns(3)
+    await send(sessions, batches)
     history = await store.load_history(THREAD)
     edited = next(message for message in history if message.text == "Question 1.")
     await store.update_message(THREAD, attrs.evolve(edited, content="Redacted"))
@@ -350,7 +351,10 @@ async def test_the_conversation_goes_on_past_what_others_changed(sessions, store
     assert await conversation(sessions) == [
         *["Question 0.", "Redacted", "Answer 1.", "Question 2.", "Next", "Done"]
     ]
-    assert "Question 1." not in json.dumps(await sessions.load(KEY))
+    loaded = await sessions.load(KEY)
+    assert "Question 1." not in json.dumps(loaded)
+    await send(sessions, [joined(batches)])
+    assert await sessions.load(KEY) == loaded
 
 
 async def test_other_writers_messages_join_the_conversation(

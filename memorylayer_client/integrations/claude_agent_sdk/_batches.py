@@ -115,14 +115,14 @@ class Batch:
 
     def _ids(self, tail: Tail, follows: str | None) -> list[str]:
         """An import cuts a transcript into other batches, so stored entries go by content too."""
-        known = {name for name in self._own_ids if name in tail.messages}
+        known = {name for name in self._own_ids if name in tail.lines}
         stored: dict[tuple[str | None, str], deque[str]] = defaultdict(deque)
         after = None
         for name in self._overlap(tail, follows):
             if name in known:
                 after = name
-            elif (line := tail.lines.get(name)) and not own_id(line.entry):
-                stored[after, _content(line.entry)].append(name)
+            elif not own_id(entry := tail.lines[name].entry):
+                stored[after, _content(entry)].append(name)
         ids, after = [], None
         for number, entry in enumerate(self._entries):
             if own := own_id(entry):
