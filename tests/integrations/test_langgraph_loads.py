@@ -220,12 +220,8 @@ async def test_a_run_raises_if_a_restore_takes_what_its_delta_channel_needs(
     assert await graph.ainvoke(None, CONFIG) == {"items": list(range(9))}
 
 
-async def test_a_long_workspace_name_is_erased_with_its_checkpoints(
-    new_saver, new_store, workspace
-):
-    saver = new_saver().using(workspace=(name := workspace.ljust(128, "w")))
-    await put(saver, 1, n=1)
-    await new_store(workspace=name).delete_workspace()
+async def test_a_copy_for_another_workspace_has_its_own_checkpoints(new_saver, workspace):
+    saver = new_saver()
+    await put(saver.using(workspace=f"{workspace}-2").using(), 1, n=1)
     assert await latest(saver) is None
-    with pytest.raises(ValueError, match="1 to 128"):
-        saver.using(workspace=name + "w")
+    assert await latest(new_saver(workspace=f"{workspace}-2")) == {"n": 1}

@@ -7,6 +7,7 @@ from pathlib import Path
 import agents
 import pytest
 from agents.testing import ScriptedModel, assistant_message, function_call
+from claude_agent_sdk import InMemorySessionStore, project_key_for_directory
 from google.adk.models import BaseLlm, LlmResponse
 from google.adk.runners import InMemoryRunner
 from google.genai import types
@@ -20,6 +21,7 @@ from pydantic_ai.models.function import FunctionModel
 from memorylayer_client.integrations.langchain import MemoryLayerMiddleware
 from memorylayer_client.integrations.openai_agents import MemoryLayerSession
 from memorylayer_client.integrations.pydantic_ai import MemoryLayerConversationStore
+from tests.integrations.test_claude_agent_sdk_program import program as program
 from tests.memory.helpers import texts
 from tests.support import stored_rows
 
@@ -152,4 +154,21 @@ async def test_with_pydantic_ai(turn, store, raw):
         prompts=[prompt for prompt, _ in sent],
         last_request=sent[-1][1],
         stored=[stored_rows(raw, "t"), json.loads(result.all_messages_json())],
+    )
+
+
+async def test_with_the_claude_agent_sdk(turn, program):
+    calls = [
+        [{"id": f"toolu_{at}", "name": f"mcp__memory__{name}", "input": args}]
+        for at, (name, args) in enumerate(turn.calls)
+    ]
+    made, sessions = recipe("claude_options")(turn.memories, turn.tools), InMemorySessionStore()
+    names = ("system_prompt", "mcp_servers", "allowed_tools")
+    options = {name: getattr(made, name) for name in names}
+    session_id = await program.turn(sessions, QUESTION, *calls, ["Yes."], tools=[], **options)
+    key = {"project_key": project_key_for_directory(program.cwd), "session_id": session_id}
+    await turn.check(
+        prompts=[request["system"][-1]["text"] for request in program.endpoint.requests],
+        last_request=program.endpoint.requests[-1]["messages"],
+        stored=await sessions.load(key),
     )

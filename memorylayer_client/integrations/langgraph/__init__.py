@@ -15,6 +15,7 @@ from ..._store import Store
 from ..._transport.protocol import Authority, Transport
 from .._blocking import block_on
 from .._conversation import digest, needs_extra
+from .._conversation.clients import out_of_sight
 
 with needs_extra("langgraph"):
     from langchain_core.runnables import RunnableConfig
@@ -65,14 +66,9 @@ class MemoryLayerSaver(BaseCheckpointSaver[Any]):
         serde: SerializerProtocol | None = None,
     ) -> None:
         super().__init__(serde=serde)
-        self._store = Store(
-            transport,
-            workspace=workspace,
-            authority=authority,
-            retry=retry,
-            verify=verify,
-            extract_memories=False,
-        ).using(workspace=_companion(workspace))
+        self._store = out_of_sight(
+            Store(transport, workspace=workspace, authority=authority, retry=retry, verify=verify)
+        )
         self._workspace, self._authority = workspace, authority
         self._state_of = functools.lru_cache(_REMEMBERED_THREADS)(lambda *_place: LogState())
         self._backlogs = Backlogs()
@@ -84,8 +80,8 @@ class MemoryLayerSaver(BaseCheckpointSaver[Any]):
         clone = copy.copy(self)
         clone._workspace = self._workspace if workspace is None else workspace
         clone._authority = self._authority if isinstance(authority, Unset) else authority
-        checked = self._store.using(workspace=clone._workspace, authority=clone._authority)
-        clone._store = checked.using(workspace=_companion(clone._workspace))
+        store = self._store.using(workspace=clone._workspace, authority=clone._authority)
+        clone._store = out_of_sight(store)
         return clone
 
     def __repr__(self) -> str:
@@ -314,12 +310,6 @@ class MemoryLayerSaver(BaseCheckpointSaver[Any]):
         threads = self._store.list_threads(include_archived=True, max_items=None)
         names = [thread.id async for thread in threads if thread.id.startswith(_PREFIX)]
         return map(self._named_log, names)
-
-
-def _companion(workspace: str) -> str:
-    """Return the workspace in which `Store.delete_workspace` and an export look for checkpoints."""
-    stem = workspace if len(workspace) <= 100 else f"{workspace[:80]}-{digest(workspace)}"
-    return f"{stem}.checkpoints"
 
 
 def _as_text(name: str, ids: Iterable[object]) -> Sequence[str]:
