@@ -421,12 +421,14 @@ async def test_a_large_result_is_sent_once_and_any_provider_can_read_it(new_stor
 async def test_a_pop_takes_one_item_of_a_message_that_has_several(store):
     calls = [ToolCallPart(id=name, name="look") for name in "ab"]
     results = [ToolResultPart(call_id=name, output="Seen") for name in "ab"]
+    texts = ChatMessage.assistant("9 euros", "\n\n", "12 boats")
     await store.save_history(
-        "t", [ChatMessage.assistant(*calls), ChatMessage.user(*results, "A", "B")]
+        "t", [ChatMessage.assistant(*calls), ChatMessage.user(*results, "A", "B"), texts]
     )
     session = MemoryLayerSession(store, "t")
     items = await session.get_items()
-    assert [await session.pop_item() for _ in range(6)] == [*items[::-1], None]
+    assert len(items) > 5
+    assert [await session.pop_item() for _ in range(len(items) + 1)] == [*items[::-1], None]
 
 
 async def test_a_pop_with_the_wrong_key_raises_and_keeps_every_item(store):

@@ -1,12 +1,13 @@
 """The Agents SDK's items to and from messages. No I/O."""
 
+import bisect
 from collections.abc import Sequence
 from typing import Any
 
 import attrs
 
 from ..._messages.message import ChatMessage
-from ..._messages.parts import Part, ToolResultPart
+from ..._messages.parts import Part, ToolCallPart, ToolResultPart
 from ...formats import from_responses, to_responses
 from .._conversation import NOTHING_TO_SHOW, Codec
 
@@ -32,12 +33,15 @@ class AgentsCodec(Codec[Any]):
         return to_responses([piece, *paired])[: -len(paired) or None]
 
     def without_last_item(self, message: ChatMessage) -> ChatMessage | None:
-        starts, previous = [], None  # The parts at which an item starts.
-        for at, part in enumerate(message.content):
-            if part.type in ("text", "image", "file", "tool_call", "tool_result"):
-                stands_alone = message.role == "assistant" or part.type.startswith("tool_")
-                follows_result = previous == "tool_result" and message.role != "tool"
-                if previous is None or stands_alone or follows_result:
-                    starts.append(at)
-                previous = part.type
-        return attrs.evolve(message, content=message.content[: starts[-1]]) if starts[1:] else None
+        # A result gives an item only after its call, which may be in an earlier message.
+        results = [part for part in message.content if isinstance(part, ToolResultPart)]
+        calls = ChatMessage.assistant(*(ToolCallPart(id=one.call_id, name="f") for one in results))
+
+        def items_in(parts: int) -> int:
+            start = attrs.evolve(message, content=message.content[:parts])
+            return sum(one.message is start for one in self.read([calls, start]))
+
+        if (whole := items_in(len(message.content))) <= 1:
+            return None
+        last_begins = bisect.bisect_left(range(len(message.content)), whole, key=items_in) - 1
+        return attrs.evolve(message, content=message.content[:last_begins])
