@@ -1,0 +1,117 @@
+"""What a thread needs in order to show a graph's messages. No I/O."""
+
+import itertools
+
+import attrs
+from langchain_core.messages import ToolMessage
+
+from ..._messages.message import ChatMessage
+from ..._messages.parts import ToolResultPart
+from .._conversation import Hiding
+from ._codec import LangChainCodec, source_of, unanswered_calls
+from ._ledger import FIRST_KEPT, LINEAGE, THROUGH, Ledger, State, fingerprint
+
+# The end of a thread by id, newest first.
+Tail = dict[str, ChatMessage]
+
+
+@attrs.frozen
+class Writes:
+    updated: list[ChatMessage]
+    abandoned: list[str]
+    appended: list[ChatMessage]
+
+
+class Changes:
+    """What became of the messages since a ledger. `after` is the ledger once that is stored."""
+
+    def __init__(self, state: State, ledger: Ledger, codec: LangChainCodec) -> None:
+        seen, borrowed = ledger["seen"], set(ledger["borrowed"])
+        self._state, self._before, self._codec = state, ledger, codec
+        self._own = [name for name in state if name not in borrowed]
+        now = {name: fingerprint(codec.to_json(state[name])) for name in self._own}
+        self.edited = [name for name in now if name in seen and seen[name] != now[name]]
+        ends = {name: end for name, end in ledger["ends"].items() if name in state}
+        self.after = ledger | {
+            "seen": {name: now.get(name) or seen[name] for name in state},
+            "waiting": {},
+            "borrowed": [name for name in state if name in borrowed],
+            "ends": ends | self._new_summaries(),
+        }
+
+    def writes(self, tail: Tail) -> Writes:
+        """`tail` must reach a message of the ledger or its floor, and each edited message."""
+        abandoned = self._abandoned(tail)
+        new = self._new(tail, is_other_branch=bool(abandoned))
+        updated = {n: self._row(n, tail) for n in self.edited + new if self._differs(n, tail)}
+        appended = [updated.get(name) or tail.get(name) or self._row(name, tail) for name in new]
+        dropped = [name for name in self._before["seen"] if name not in self._state]
+        ours = (row for row in tail.values() if LINEAGE in row.meta and row.id not in abandoned)
+        if dropped and appended and appended[0].id not in tail:
+            appended[0] = self._hiding(appended[0], dropped)
+        elif dropped and (last := next(ours, None)):
+            updated[last.id] = self._hiding(updated.get(last.id, last), dropped)
+        return Writes(list(updated.values()), abandoned, appended)
+
+    def _differs(self, name: str, tail: Tail) -> bool:
+        """What someone has made of a message through the Store, such as a redaction, stays."""
+        stored = self._codec.json_in(tail[name]) if name in tail else None
+        return stored is not None and fingerprint(stored) != self.after["seen"][name]
+
+    def _new_summaries(self) -> dict[str, str]:
+        """Return for each the last row before the first message that the state has kept."""
+        seen = self._before["seen"]
+        covered = list(itertools.takewhile(lambda name: name not in self._state, seen))
+        return {
+            name: self._before["ends"].get(covered[-1], covered[-1])
+            for name, message in self._state.items()
+            if covered and name not in seen and source_of(message) == "summarization"
+        }
+
+    def _abandoned(self, tail: Tail) -> list[str]:
+        # A failed step's results are in the thread alone, and stay until the graph has others.
+        open_calls = set(unanswered_calls(list(self._state.values())))
+        unknown = itertools.takewhile(lambda row: row.id not in self._before["seen"], tail.values())
+        return [
+            row.id
+            for row in unknown
+            if row.meta.get(LINEAGE) == self._before["lineage"]
+            and row.id not in self._state
+            and not any(
+                isinstance(p, ToolResultPart) and p.call_id in open_calls for p in row.content
+            )
+        ]
+
+    def _new(self, tail: Tail, *, is_other_branch: bool) -> list[str]:
+        """Return the messages for the abandoned ones' place, or else the thread's end, in order."""
+        settled = list(self._before["seen"])
+        if is_other_branch:
+            # This branch may have been abandoned itself, so all since the two parted is stored.
+            shared = next((name for name in tail if name in settled), None)
+            settled = settled[: settled.index(shared) + 1] if shared else []
+        in_place, new = set(settled), list[str]()
+        for name in self._own:
+            if name not in in_place:
+                new.append(name)
+                if isinstance(self._state[name], ToolMessage):
+                    # LangChain answers a malformed call late, and what followed has to make way.
+                    in_place.clear()
+        # A summary opens the state, but must not part a stored call from its results.
+        results = list(itertools.takewhile(lambda n: self._state[n].type == "tool", new[1:]))
+        if new and source_of(self._state[new[0]]) == "summarization":
+            new.insert(len(results), new.pop(0))
+        return new
+
+    def _row(self, name: str, tail: Tail) -> ChatMessage:
+        old = tail.get(name)
+        meta = {LINEAGE: self._before["lineage"]} | (old.meta if old else {})
+        if name in self.after["ends"]:
+            meta[THROUGH] = self.after["ends"][name]
+            meta[FIRST_KEPT] = next((other for other in self._state if other != name), None)
+        row = self._codec.encode(self._state[name], id=name, meta=meta)
+        return attrs.evolve(old or row, role=row.role, content=row.content, meta=row.meta)
+
+    def _hiding(self, row: ChatMessage, names: list[str]) -> ChatMessage:
+        earlier = Hiding.of(row, self._codec.name)
+        hidden = dict.fromkeys([*(earlier.ids if earlier else ()), *names])
+        return Hiding(self._codec.name, list(hidden)).on(row)

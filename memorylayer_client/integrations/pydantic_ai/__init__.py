@@ -1,0 +1,237 @@
+"""A `ConversationStore` for Pydantic AI. Needs the `[pydantic-ai]` extra."""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from datetime import timedelta
+from typing import Any
+
+from ..._errors import StaleHistoryError
+from ..._messages.message import ChatMessage
+from ..._store import Store
+from .._conversation import needs_extra
+
+with needs_extra("pydantic-ai"):
+    from pydantic_ai.conversation_store import (
+        ConversationConflict,
+        ConversationDetails,
+        ConversationEntry,
+        ConversationRecord,
+        ConversationStore,
+    )
+    from pydantic_ai.exceptions import UserError
+
+    from ._codec import to_messages
+    from ._log import Links, Log, is_commit
+
+__all__ = ["MemoryLayerConversationStore"]
+
+# How far a worker's clock, which stamps a record, may be ahead of the server's.
+_CLOCK_SKEW = timedelta(minutes=5)
+# Entries are asked for by id alone, just after their record. Frontends' ids repeat across
+# threads, so the answer must come from what this very task read.
+_last_read: ContextVar[tuple[object, Log] | None] = ContextVar("last_read", default=None)
+
+
+class MemoryLayerConversationStore(ConversationStore):
+    """Keeps each conversation in the thread of the same id. Of two racing saves, one conflicts.
+
+    A fork gets its own copy of the messages, and a delete removes the thread with all of them. A
+    thread that something else began is in no scope until `claim` gives it one.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    async def claim(self, conversation_id: str, *, scope: str) -> ConversationRecord:
+        """Put a conversation that has no scope, such as one that a frontend began, in this one.
+
+        Call it once you know whose the thread is. It raises `ConversationConflict` if another
+        scope has it, and `UserError` if there is no such conversation.
+        """
+        while record := await self.read_record(conversation_id):
+            if record.scope == scope:
+                return record
+            if record.scope is not None:
+                message = f"Conversation {conversation_id!r} belongs to another scope."
+                raise ConversationConflict(conversation_id, message=message)
+            with contextlib.suppress(ConversationConflict):
+                changes, unclaimed = {"scope": scope}, {"scope": None}
+                return await self._amend(conversation_id, changes, record.revision, unclaimed)
+        raise UserError(f"Conversation {conversation_id!r} is not in the store.")
+
+    async def read_record(self, conversation_id: str) -> ConversationRecord | None:
+        """Return the record, whose head takes in what frontends have written since."""
+        return (await self._read_log(conversation_id)).record()
+
+    async def read_records(
+        self, *, scope: str | None = None, limit: int | None = None
+    ) -> Sequence[ConversationRecord]:
+        """Return the newest records. Each thread is read back only as far as its last commit."""
+        chosen: list[ConversationRecord] = []
+        async for thread in self._store.list_threads(include_archived=True):
+            if len(chosen) == limit and (
+                not chosen or thread.updated_at + _CLOCK_SKEW < chosen[-1].updated_at
+            ):
+                break
+            record = Log(thread.id, await self._read_end(thread.id)).record()
+            if record and scope in (None, record.scope):
+                chosen = sorted([*chosen, record], key=lambda r: r.updated_at, reverse=True)[:limit]
+        return chosen
+
+    async def read_entry(self, entry_id: str) -> ConversationEntry:
+        """Return the entry. This searches every thread, unless its conversation was just read."""
+        log = await self._log_with(entry_id)
+        for entry in log.history(log.source(entry_id)):
+            if entry.id == entry_id:
+                return entry
+        raise KeyError(entry_id)
+
+    async def read_history(
+        self, head_id: str | None, *, limit: int | None = None
+    ) -> list[ConversationEntry]:
+        """Return the entries up to `head_id`, or the last `limit` of them."""
+        if head_id is None or limit == 0:
+            return []
+        log = await self._log_with(head_id)
+        return log.history(log.source(head_id))[-(limit or 0) :]
+
+    async def write_record(
+        self,
+        record: ConversationRecord,
+        *,
+        new_entries: Sequence[ConversationEntry] = (),
+        expected_revision: str | None,
+    ) -> None:
+        """Store the entries, and then the commit that makes them count."""
+        name = record.conversation_id
+        forked_from = record.forked_from if expected_revision is None else None
+        origin = await self._read_log(forked_from) if forked_from else None
+        log = await self._read_log(name)
+        _current(name, log, expected_revision)
+        source = origin or log
+        base = new_entries[0].parent_id if new_entries else record.head_id
+        if base is not None and (base := source.source(base)) is None:
+            raise ConversationConflict(name)
+        # Take in what frontends wrote, or for a fork what the other thread holds.
+        tips = [base, *map(source.source, record.branches)]
+        line = [one for tip in tips for one in source.ancestry(tip) if one not in log.committed]
+        links: Links = {one: source.parents[one] for one in line}
+        messages = [source.messages[one] for one in links if origin and one in source.messages]
+        for message in to_messages(new_entries, source.messages.get(base or "")):
+            messages.append(message)
+            links[message.id], base = base, message.id
+        record, abandoned = dataclasses.replace(record, head_id=base), log.uncommitted()
+        won = False
+        try:
+            await self._append(name, log, messages)
+            while not won:
+                if stored := _current(name, log, expected_revision):
+                    kept = {key: getattr(stored, key) for key in ("title", "metadata", "scope")}
+                    record = dataclasses.replace(record, **kept)
+                won, log = await self._commit(name, log, record, links)
+        except ConversationConflict:
+            await self._take_back(name, log, messages)
+            raise
+        opening = next((message.content for message in messages if message.content), None)
+        if any(message.content == opening for message in abandoned):
+            await self._take_back(name, log, abandoned)  # An earlier attempt at this turn.
+        for message in log.reshelved():
+            with contextlib.suppress(StaleHistoryError):
+                await self._store.update_message(name, message)
+
+    async def write_details(
+        self,
+        conversation_id: str,
+        details: ConversationDetails,
+        *,
+        expected_revision: str,
+        expected: ConversationDetails | None = None,
+    ) -> ConversationRecord:
+        """Commit the record again, with another title or metadata."""
+        return await self._amend(conversation_id, details, expected_revision, expected or {})
+
+    async def delete_record(self, conversation_id: str, *, expected_revision: str) -> None:
+        """Delete the thread."""
+        log, won = await self._read_log(conversation_id), False
+        while not won:
+            _current(conversation_id, log, expected_revision)
+            won, log = await self._commit(conversation_id, log, None, {})
+        await self._store.delete_thread(conversation_id)
+        _last_read.set(None)
+
+    async def _amend(
+        self, name: str, changes: Mapping[str, Any], revision: str, expected: Mapping[str, Any]
+    ) -> ConversationRecord:
+        log = await self._read_log(name)
+        while True:
+            stored = _current(name, log, revision)
+            if not stored or any(getattr(stored, k) != v for k, v in expected.items()):
+                raise ConversationConflict(name)
+            record = dataclasses.replace(stored, **changes)
+            links = {one: log.parents[one] for one in log.parents if one not in log.committed}
+            won, log = await self._commit(name, log, record, links)
+            if won:
+                return record
+
+    async def _commit(
+        self, name: str, log: Log, record: ConversationRecord | None, links: Links
+    ) -> tuple[bool, Log]:
+        """Try to write the commit that follows `log`. Return whether it won, and the new log."""
+        commit, nonce = log.next_commit(record, links)
+        await self._append(name, log, [commit])
+        after = await self._read_log(name)
+        if nonce in after.nonces and log.last and log.last["nonce"] not in after.nonces:
+            # The thread was erased and begun again, and this commit belongs to the old one.
+            await self._store.remove_messages(name, [commit.id])
+            return False, await self._read_log(name)
+        return nonce in after.nonces, after
+
+    async def _append(self, name: str, log: Log, messages: list[ChatMessage]) -> None:
+        """Save behind the last commit, so that a thread that was cleared or deleted stays so."""
+        try:
+            if messages and log.last_commit:
+                listed = [log.last_commit, *messages]
+                if not (await self._store.save_history(name, listed, update=False)).replaced:
+                    return
+            # Unlike a save, this also stores what an earlier attempt took back.
+            await self._store.append_messages(name, messages)
+        except StaleHistoryError:
+            raise ConversationConflict(name) from None
+
+    async def _take_back(self, name: str, log: Log, messages: list[ChatMessage]) -> None:
+        strays = [message.id for message in messages if message.id not in log.committed]
+        await self._store.remove_messages(name, strays)
+
+    async def _read_log(self, name: str) -> Log:
+        log = Log(name, await self._store.load_history(name, window=None))
+        _last_read.set((self, log))
+        return log
+
+    async def _read_end(self, name: str) -> list[ChatMessage]:
+        # A commit is nearly always last. Where it is not, it may be far back or missing.
+        for page_size, most in ((1, 1), (200, None)):
+            end: list[ChatMessage] = []
+            async for message in self._store.messages(name, newest_first=True, page_size=page_size):
+                end.append(message)
+                if is_commit(message):
+                    return end[::-1]
+                if len(end) == most:
+                    break
+        return end[::-1]
+
+    async def _log_with(self, entry_id: str) -> Log:
+        if (last := _last_read.get()) and last[0] is self and last[1].source(entry_id):
+            return last[1]
+        async for thread in self._store.list_threads(include_archived=True):
+            if (log := await self._read_log(thread.id)).source(entry_id):
+                return log
+        raise KeyError(entry_id)
+
+
+def _current(name: str, log: Log, expected_revision: str | None) -> ConversationRecord | None:
+    stored = log.record()
+    if (stored.revision if stored else None) != expected_revision:
+        raise ConversationConflict(name)
+    return stored
