@@ -112,6 +112,8 @@ nav:
           - local: reference/local.md
           - testing: reference/testing.md
       - Integrations:
+          - claude_agent_sdk: reference/claude_agent_sdk.md
+          - google_adk: reference/google_adk.md
           - langchain: reference/langchain.md
           - langgraph: reference/langgraph.md
           - openai_agents: reference/openai_agents.md

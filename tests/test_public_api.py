@@ -25,6 +25,8 @@ EXTRAS = {
     "integrations.pydantic_ai": ("pydantic-ai", "pydantic_ai"),
     "integrations.langchain": ("langchain", "langchain"),
     "integrations.langgraph": ("langgraph", "langgraph"),
+    "integrations.claude_agent_sdk": ("claude-agent-sdk", "claude_agent_sdk"),
+    "integrations.google_adk": ("google-adk", "google.adk"),
 }
 MODULES = ["admin", "formats", "keyvalue", "local", "testing", *EXTRAS]
 

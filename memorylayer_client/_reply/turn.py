@@ -7,6 +7,7 @@ import anyio
 
 from .._errors import StaleHistoryError
 from .._messages.message import ChatMessage
+from .._messages.parts import ToolCallPart
 from .._messages.unfinished import STATUS_KEY, is_abandoned, is_draft
 from .._threads.records import check_new_thread_id
 from .._transcript.rows.ordering import Transcript
@@ -45,6 +46,10 @@ async def take_turn(
         _check_that_it_replaces_an_answer(now, old_ids)
     if not old_ids and (reason := _why_it_is_out_of_turn(now, given, last)):
         raise StaleHistoryError(thread_id, reason)
+    # It was a draft, which no context has, when the caller chose what to replace.
+    if (left := _answer_left_behind(now, old_ids)) and not is_draft(left):
+        reason = f"message {left.id!r} goes on from what is replaced, and is not in `replacing`"
+        raise StaleHistoryError(thread_id, reason)
     abandoned = None if new else _draft_to_take_over(now, given, old_ids)
     draft = writer.first_version(abandoned or writer.message, lease)
     async with thread.writing() as changes:
@@ -53,7 +58,7 @@ async def take_turn(
             await save(stored, update=False)
             await changes.swap(abandoned, [draft], [])
         elif old_ids and new:  # The old answer does not fit a question that has been edited.
-            await changes.replace(_with_a_dead_answer(now, old_ids, thread_id), [*new, draft])
+            await changes.replace([*old_ids, left.id] if left else old_ids, [*new, draft])
             writer.old_ids = []
         elif old_ids:
             await changes.put_behind(old_ids, draft)
@@ -123,15 +128,15 @@ def _reply_that_ended_late(now: Transcript, given: set[str]) -> str | None:
     return message.id if is_whole and has_no_answer and row.index > asked[-1][0].position else None
 
 
-def _with_a_dead_answer(now: Transcript, old_ids: list[str], thread_id: str) -> list[str]:
-    """If the old messages end with a question, its answer must go too. No context has a draft."""
+def _answer_left_behind(now: Transcript, old_ids: list[str]) -> ChatMessage | None:
+    """Return what goes on from the old messages, if they end with a question or in a tool loop."""
     pairs = pairwise(message for _, message in _conversation(now))
     ends = [(old, after) for old, after in pairs if old.id in old_ids and after.id not in old_ids]
-    answer = next((b for a, b in ends[-1:] if a.role == "user" and b.role == "assistant"), None)
-    if answer and not is_draft(answer):
-        reason = f"message {answer.id!r} answers what is replaced, and is not in `replacing`"
-        raise StaleHistoryError(thread_id, reason)
-    return [*old_ids, answer.id] if answer else old_ids
+    for old, after in ends[-1:]:
+        has_a_call = any(isinstance(part, ToolCallPart) for part in old.content)
+        if (old.role in ("user", "tool") or has_a_call) and after.role in ("assistant", "tool"):
+            return after
+    return None
 
 
 def _draft_to_take_over(now: Transcript, given: set[str], old_ids: list[str]) -> ChatMessage | None:

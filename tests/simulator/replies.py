@@ -123,7 +123,9 @@ class Replier(Worker):
     async def model(self, call, scope):
         if not call.names and self.chance.random() < 0.2:
             step = self.name_of("step")
-            await call.result.save_step([ChatMessage.assistant(f"{step}/{self.user}", id=step)])
+            await call.result.save_step(
+                [ChatMessage(id=step, role="tool", content=f"{step}/{self.user}")]
+            )
         for number in range(self.chance.choice([0, 1, 3, 6])):
             await trio.sleep(self.chance.choice([0, 0.004, 0.012, 0.05]))
             await call.result.write(f"{number}" if number else call.tag)

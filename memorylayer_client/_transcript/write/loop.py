@@ -48,6 +48,8 @@ from .steps import (
 
 # More steps than this with nothing gained count as a failure, whatever the server keeps doing.
 _MAX_IDLE_STEPS = 60
+# A rollback does not mean that the server is unwell, and beside conflicts several come in a row.
+_DROPS_AN_ATTEMPT = 4
 # How long another writer is given to send the request that it is about to send.
 PAUSE_SECONDS = 1.0
 
@@ -291,10 +293,11 @@ class Loop:
         own = self.call.acknowledged.get(first.message.id)
         if own and (first.over is None or first.over.rank < own.rank):
             # The row was acknowledged and is gone. A smaller batch is less exposed to a rollback.
-            # A racer's stays in one piece. If it cannot shrink, each drop costs an attempt: this
-            # raises, and the retry then sends.
+            # A racer's stays in one piece. If it cannot shrink, every few drops cost an attempt:
+            # this raises, and the retry then sends.
             self._drops += 1
-            if (self.wanted.races or not self.batcher.halve(len(new_rows))) and self._drops % 2:
+            cannot_shrink = self.wanted.races or not self.batcher.halve(len(new_rows))
+            if cannot_shrink and self._drops % (_DROPS_AN_ATTEMPT + 1) == _DROPS_AN_ATTEMPT:
                 raise TransportError("the server acknowledged messages and then dropped them")
 
     async def _send(self, batch: Batch) -> bool:
