@@ -13,7 +13,7 @@ from .lineage import Lineage
 from .listing import list_all, pieces_of
 from .requests import MAX_HITS, Search, list_active, memories, searchable, signals
 from .selection import Selection
-from .words import beyond_ascii, by_words
+from .words import beyond_ascii, by_words, telling_words
 
 # A reply shows one piece of a family. After this many stale ones, listing the rest is cheaper.
 _STALE_PIECES_BEFORE_LISTING = 3
@@ -68,6 +68,8 @@ class _Finder:
         found: list[Json] = []
         for owner in wanted.owners[:1] if is_confined else wanted.owners:
             found += await self._ranked(owner, owner is None and not is_confined)
+        if len(found) < self.limit and self.min_relevance != 0:
+            found += await self._crowded_out({raw["id"] for raw in found}, is_confined)
         if self._is_crowded or (is_confined and None in wanted.owners):
             found += await self._shared_by_words()
         if (unread := beyond_ascii(self.query)) and await _embeds_only_ascii(self.home):
@@ -121,6 +123,18 @@ class _Finder:
                 # So much has decayed that wading through it would take the place of the search.
                 asking = Search(self.home, options | {"include_archived": False}, asking.seen)
             count = min(count * 3, MAX_HITS)
+
+    async def _crowded_out(self, found: set[str], is_confined: bool) -> list[Json]:
+        """Match the nearest memories by their words, if the search has a filter.
+
+        The server takes the best keyword matches of the whole workspace before it filters them.
+        """
+        wanted, words = self.wanted, telling_words(self.query)
+        if not (words and (is_confined or wanted.owners[0] or wanted.tags or wanted.types)):
+            return []
+        owner, floorless = wanted.owners[0], attrs.evolve(self, min_relevance=0)
+        nearest = await floorless._ranked(owner, owner is None and not is_confined)
+        return by_words(words, [raw for raw in nearest if raw["id"] not in found])
 
     async def _shared_by_words(self) -> list[Json]:
         rows = [raw for home in self.wanted.homes async for raw in list_active(home)]

@@ -111,3 +111,12 @@ async def test_a_failure_of_the_server_is_not_taken_for_an_answer(make, transpor
     for tool in make(Recaller, FaultyTransport(transport, drop=1), retry=ONCE).tools():
         with pytest.raises(TransportError):
             await tool("tea")
+
+
+async def test_other_users_memories_do_not_hide_a_users_match(recaller):
+    mine = "Some years ago I sold a boat to a neighbour of mine"
+    for text in (mine, "Lunch is at noon"):
+        await recaller.remember(text, user_id="ann")
+    for number in range(20):
+        await recaller.remember(f"boat boat {number}", user_id="bob")
+    assert await texts(recaller, "the boat", user_id="ann", limit=2) == [mine]

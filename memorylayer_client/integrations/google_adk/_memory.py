@@ -4,7 +4,6 @@ A memory is the text of one event. Its tags are digests that say whose it is, an
 the rest of ADK's entry. Both are stored formats.
 """
 
-import functools
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -89,7 +88,7 @@ class MemoryLayerMemoryService(BaseMemoryService):
     ) -> SearchMemoryResponse:
         """Return up to ten of the user's memories, the best match first."""
         users = await self._of(app_name, user_id)
-        hits = await users.recall(query) if _words(query) else []
+        hits = await users.recall(query) if re.search(r"\w", query) else []
         return SearchMemoryResponse(memories=[_Note.of_hit(hit).to_entry() for hit in hits])
 
     async def delete_memory(
@@ -203,21 +202,9 @@ class _UsersMemories:
         )
 
     async def recall(self, query: str) -> list[MemoryHit]:
-        search = functools.partial(
-            self.recaller.recall,
-            query,
-            limit=_MAX_HITS,
-            tags=[self._tag("all")],
-            user_id=self.owner,
+        return await self.recaller.recall(
+            query, limit=_MAX_HITS, tags=[self._tag("all")], user_id=self.owner
         )
-        found = {hit.id: hit for hit in await search()}
-        if len(found) < _MAX_HITS:
-            # The server ranks keywords among everyone's memories, so others' can crowd these out.
-            words = _words(query)
-            for hit in await search(min_relevance=0):
-                if words & _words(hit.content):
-                    found.setdefault(hit.id, hit)
-        return list(found.values())[:_MAX_HITS]
 
     async def tagged(self, *label: str | None) -> list[MemoryHit]:
         # The server archives nothing that `remember` has stored.
@@ -255,10 +242,6 @@ def _as_owner(user_id: str) -> str:
 def _text_of(content: types.Content | None) -> str:
     parts = (content and content.parts) or ()
     return " ".join(part.text for part in parts if part.text and not part.thought).strip()
-
-
-def _words(text: str) -> set[str]:
-    return set(re.findall(r"\w+", text.casefold()))
 
 
 def _is_within(time: float | None, period: tuple[float, float] | None) -> bool:
