@@ -103,7 +103,7 @@ async def main() -> None:
             await store.save_history("t", messages(THREAD_LENGTH))
             for name, start, token in [
                 ("Streaming", 0, TOKEN),
-                ("Silent", 0, ""),
+                ("Silent", 1, ""),
                 ("Streaming past 64,000 characters", 64_000, TOKEN),
             ]:
                 cost = await stream(pool, server.url, counting, store, start, token)
