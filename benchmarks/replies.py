@@ -54,7 +54,7 @@ async def stop(url: str, delay: float) -> float:
 
 
 async def context_of(store: Store) -> list[ChatMessage]:
-    return [*await store.load_context("t", max_tokens=8000), ChatMessage.user("Go on.")]
+    return [*await store.load_context("t", max_tokens=32_000), ChatMessage.user("Go on.")]
 
 
 async def stream(
