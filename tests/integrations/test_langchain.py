@@ -40,7 +40,13 @@ from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Command, interrupt
 from pydantic import BaseModel
 
-from memorylayer_client import ChatMessage, ImagePart, ToolCallPart, ToolResultPart
+from memorylayer_client import (
+    ChatMessage,
+    ImagePart,
+    StaleHistoryError,
+    ToolCallPart,
+    ToolResultPart,
+)
 from memorylayer_client.integrations.langchain import MemoryLayerMiddleware
 from memorylayer_client.integrations.langgraph import MemoryLayerSaver
 from tests.integrations.comparison import Run, compare, transcript
@@ -416,6 +422,147 @@ async def test_a_branch_that_is_returned_to_stands_where_the_other_stood(run, st
     assert mentions(last_input(run), "'a'", "'A'", "'b'", "'B'", "'From the web'", "'c'")
 
 
+async def erase(store, how, text="secret"):
+    """Get rid of a message's text, as a person does in a frontend."""
+    message = next(one for one in await store.load_history("t") if one.text == text)
+    if how == "redact":
+        await store.update_message("t", attrs.evolve(message, content="Redacted"))
+    elif how == "remove":
+        await store.remove_messages("t", [message.id])
+    else:
+        await getattr(store, how)("t")
+
+
+def at_rest(said):
+    return lambda state: texts(state) == said and not state.next
+
+
+@checkpointed
+@pytest.mark.parametrize("how", ["redact", "remove", "delete_history"])
+async def test_new_input_on_an_old_checkpoint_brings_back_nothing_erased(run, store, how):
+    await say(run, "secret", "A")
+    old = await moment(run, at_rest("secretA"))
+    await erase(store, how)
+    await say(run, "b", "B")
+    await say(run, "x", "X", config=old)
+    left = {"redact": turn("Redacted", "A"), "remove": ["assistant: A"]}.get(how, [])
+    assert await transcript(store) == [*left, *turn("x")]
+    assert mentions(last_input(run), *(repr(line.split()[1]) for line in left), "'x'")
+
+
+@checkpointed
+@pytest.mark.parametrize("how", ["redact", "remove"])
+@pytest.mark.parametrize("step", ["MemoryLayerMiddleware.before_agent", "model"])
+async def test_a_replay_brings_back_nothing_erased(run, store, how, step):
+    await say(run, "a", "A")
+    await say(run, "secret", "B")
+    old = await moment(run, lambda state: texts(state) == "aAsecret" and state.next == (step,))
+    await erase(store, how)
+    await say(run, "c", "C")
+    await say(run, None, "again", config=old)
+    left = ["Redacted"] * (how == "redact")
+    assert mentions(last_input(run), "'a'", "'A'", *left)
+    asked = [f"user: {text}" for text in left]
+    assert await transcript(store) == [*turn("a"), *asked, "assistant: again"]
+
+
+@checkpointed
+@pytest.mark.parametrize(
+    ("how", "since"), [("remove", "b"), ("delete_history", "b"), ("delete_thread", "")]
+)
+async def test_a_replay_with_nothing_left_raises_and_changes_nothing(run, store, how, since):
+    await say(run, "secret", "A")
+    old = await moment(run, lambda state: state.next == ("model",))
+    await erase(store, how)
+    for text in since:
+        await say(run, text, text.upper())
+    before = await transcript(store)
+    with pytest.raises(StaleHistoryError, match="send new input"):
+        await say(run, None, "again", config=old)
+    assert await transcript(store) == before
+
+
+@checkpointed
+@pytest.mark.parametrize("how", ["redact", "remove", "delete_history"])
+async def test_a_branch_comes_back_without_what_was_erased_from_it(run, store, how):
+    await say(run, "a", "A")
+    await say(run, "secret", "B")
+    fork, branch = await moment(run, at_rest("aA")), await moment(run, at_rest("aAsecretB"))
+    await say(run, "x", "X", config=fork)
+    await say(run, "c", "C", config=branch)
+    await erase(store, how)
+    await say(run, "y", "Y", config=fork)
+    await say(run, "d", "D", config=branch)
+    left = [] if how == "delete_history" else [*turn("a"), "assistant: B"]
+    assert await transcript(store) == [*left, *turn("d")]
+    assert "secret" not in str(last_input(run))
+
+
+@checkpointed
+async def test_a_branch_comes_back_whole_around_another_writers_message(run, store):
+    for text in "ab":
+        await say(run, text, text.upper())
+    await store.append_messages("t", [ChatMessage.user("w")])
+    await say(run, "c", "C")
+    branch = await moment(run, at_rest("aAbBwcC"))
+    left = [row.id for row in await store.load_history("t") if row.text in list("bBcC")]
+    await say(run, "x", "X", config=await moment(run, at_rest("aA")))
+    shelf = (await store.load_history("t"))[2]
+    assert (shelf.role, list(shelf.content)) == ("system", [])
+    assert shelf.meta == {"langchain_shelved": sorted(left)}
+    await say(run, "d", "D", config=branch)
+    assert await transcript(store) == [*turns("abc"), "user: w", *turn("d")]
+    assert mentions(last_input(run), *map(repr, "aAbBwcCd"))
+
+
+APPROVE = Command(resume={"decisions": [{"type": "approve"}]})
+
+
+@checkpointed
+@pytest.mark.parametrize("how", ["redact", "remove"])
+async def test_what_is_erased_during_a_pause_reaches_no_later_model_call(run, store, how):
+    options = {"after": [HumanInTheLoopMiddleware({"pay": True})]}
+    await say(run, "secret", "A")
+    await say(run, "b", calling("pay"), **options)
+    await erase(store, how)
+    await store.append_messages("t", [ChatMessage.user("From the web")])
+    graph = agent(run, calling("weather"), "B", **options)
+    await asyncio.to_thread(graph.invoke, APPROVE, CONFIG)
+    first = [*["'Redacted'"] * (how == "redact"), "'A'", "'b'", "pay", "Paid", "From the web"]
+    assert mentions(run.notes["input"][-2], *first)
+    assert mentions(last_input(run), *first, "weather", "Sun")
+
+
+@checkpointed
+@pytest.mark.parametrize("how", ["delete_history", "delete_thread"])
+async def test_a_run_whose_thread_is_erased_during_a_pause_cannot_resume(run, store, how):
+    options = {"after": [HumanInTheLoopMiddleware({"pay": True})]}
+    await say(run, "secret", calling("pay"), **options)
+    await erase(store, how)
+    with pytest.raises(StaleHistoryError, match="send new input"):
+        await say(run, APPROVE, "A", **options)
+    await say(run, "b", "B", **options)
+    assert mentions(last_input(run), "'b'")
+    assert await transcript(store) == turn("b")
+
+
+@besides("MemoryLayerSaver")
+@pytest.mark.parametrize("advice", ["prune", "delete_thread"])
+async def test_removed_text_can_be_erased_from_old_checkpoints(run, store, advice):
+    async def is_kept():
+        return any(["secret" in repr(one) async for one in saver.alist(CONFIG)])
+
+    saver = run.storage()[1]
+    await say(run, "secret", "A")
+    await erase(store, "remove")
+    await say(run, "b", "B")
+    assert await is_kept()
+    await (saver.aprune(["t"]) if advice == "prune" else saver.adelete_thread("t"))
+    assert not await is_kept()
+    await say(run, "c", "C")
+    assert mentions(last_input(run), *map(repr, "AbBc"))
+
+
 @pytest.mark.parametrize("change", ["replay", "edit"])
 async def test_a_run_goes_on_if_a_message_is_removed_as_it_is_replaced_or_edited(
     storage, store, new_store, overtaken, change
@@ -436,17 +583,17 @@ async def test_a_run_goes_on_if_a_message_is_removed_as_it_is_replaced_or_edited
 
 
 @with_or_without
-@pytest.mark.parametrize("erase", ["delete_thread", "delete_history"])
-async def test_the_rest_of_a_run_is_not_stored_once_its_thread_is_erased(run, store, erase):
+@pytest.mark.parametrize("how", ["delete_thread", "delete_history"])
+async def test_the_rest_of_a_run_is_not_stored_once_its_thread_is_erased(run, store, how):
     @tool
     async def forget(secret: str):
         """Stands for the user, who erases the thread while a tool runs."""
-        await getattr(store, erase)("t")
+        await getattr(store, how)("t")
         return secret
 
     await say(run, "a", calling("forget", secret="hunter2"), "A", tools=[forget])
     assert await store.load_history("t") == []
-    assert (await store.get_thread("t") is None) == (erase == "delete_thread")
+    assert (await store.get_thread("t") is None) == (how == "delete_thread")
     await say(run, "b", "B")
     assert mentions(last_input(run), "'b'")
     assert await transcript(store) == turn("b")
@@ -894,6 +1041,20 @@ async def test_a_long_thread_is_cut_to_the_stores_window(storage, beside, new_st
         await say(run, text, text.upper())
     older = [] if beside == "alone" else ["'7'", "'8'", "'a'", "'A'"]
     assert mentions(last_input(run), *older, "'b'", "'B'", "'c'")
+
+
+@checkpointed
+async def test_what_a_window_left_out_does_not_creep_back(storage, beside, new_store, store):
+    ours = storage(beside)
+    run = Run(lambda: ours(new_store(window=2)))
+    await say(run, [SystemMessage("Rules"), "a"], "A")
+    await store.append_messages("t", [ChatMessage.user(str(number)) for number in range(9)])
+    await say(run, "b", "B")
+    assert mentions(last_input(run), "Rules", *map(repr, "78b"))
+    await erase(store, "remove", "8")
+    for text in "cd":
+        await say(run, text, text.upper())
+    assert mentions(last_input(run), "Rules", *map(repr, "7bBcCd"))
 
 
 @checkpointed

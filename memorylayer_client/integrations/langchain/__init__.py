@@ -66,7 +66,7 @@ class MemoryLayerMiddleware(AgentMiddleware[Any, Any]):
     ) -> ExtendedModelResponse[Any]:
         """Store what the model is about to see, and close for it any call that has no result."""
         mirror = await self._save(request.state)
-        response = await handler(request.override(messages=with_calls_closed(request.messages)))
+        response = await handler(await _for_model(mirror, request))
         update = _ledger_update(mirror, request.state, *response.result)
         return ExtendedModelResponse(response, Command(update=update))
 
@@ -94,7 +94,7 @@ class MemoryLayerMiddleware(AgentMiddleware[Any, Any]):
     ) -> ExtendedModelResponse[Any]:
         """The synchronous `awrap_model_call`."""
         mirror = block_on(self._save(request.state))
-        response = handler(request.override(messages=with_calls_closed(request.messages)))
+        response = handler(block_on(_for_model(mirror, request)))
         update = _ledger_update(mirror, request.state, *response.result)
         return ExtendedModelResponse(response, Command(update=update))
 
@@ -110,7 +110,7 @@ class MemoryLayerMiddleware(AgentMiddleware[Any, Any]):
 
     async def _save(self, state: Any) -> Mirror | None:
         if mirror := self._runs.mirror(state):
-            await mirror.save(state["messages"])
+            await mirror.save(state["messages"], goes_on=True)
         return mirror
 
     def _new_mirror(self, state: Any, place: Mapping[str, Any]) -> Mirror | None:
@@ -125,6 +125,11 @@ class MemoryLayerMiddleware(AgentMiddleware[Any, Any]):
         is_fork = bool(place.get("checkpoint_id")) and not place.get("checkpoint_ns")
         ledger, is_nested = state.get(LEDGER), bool(callers)
         return Mirror(self._store, str(thread_id), self._codec, ledger, is_fork, is_nested)
+
+
+async def _for_model(mirror: Mirror | None, request: _Request) -> _Request:
+    messages = await mirror.for_model(request.messages) if mirror else request.messages
+    return request.override(messages=with_calls_closed(messages))
 
 
 def _ledger_update(mirror: Mirror | None, state: Any, *replies: Any) -> dict[str, Any] | None:

@@ -9,12 +9,17 @@ checkpointed, and so forks, with them. Comparing with it tells who did what:
 - In the ledger and not in the thread: removed through the Store, so it leaves the state too.
 - In the thread alone: another writer's, so it joins the state. But if it has the ledger's own
   lineage and follows all that the ledger knows, then this graph wrote it on a branch that time
-  travel has abandoned, and it is replaced.
+  travel has abandoned. An empty system message takes its place, and names it as shelved.
+- In the state and shelved: time travel has returned to it, so it is stored again. Nothing else is
+  ever brought back. A clear takes the shelf along, and what someone has edited is never put on it.
 
 A run's input and its replies wait for the guardrails, and the last is stored when the state can no
 longer change. So the ledger lists them as `waiting`. The run that they belong to stores them, also
 once it is resumed. A later run counts them as seen: if the thread lacks them, they were blocked or
 removed, and they leave the state.
+
+A run that resumes or replays has no step in which its state could catch up. So its model is given
+what the state would become, and the next run with new input changes the state itself.
 """
 
 from typing import Any, NotRequired, TypedDict
@@ -28,6 +33,8 @@ LEDGER = "memorylayer_ledger"  # Its key in the state.
 LINEAGE = "langchain_lineage"
 # On a summary: the last row that it covers, and the first message that the state kept after it.
 THROUGH, FIRST_KEPT = "summary_through", "langchain_first_kept"
+# On a shelf: the ids of the messages that time travel took out of the thread.
+SHELVED = "langchain_shelved"
 
 # A graph's messages by id.
 State = dict[str, BaseMessage]
@@ -45,6 +52,11 @@ class Ledger(TypedDict):
     borrowed: list[str]
     # For a summary or a piece of a row, the last row that it stands for.
     ends: dict[str, str]
+
+
+def own_names(ledger: Ledger) -> set[str]:
+    """Return the ids of the messages that the graph itself has stored."""
+    return ledger["seen"].keys() - ledger["borrowed"]
 
 
 def fingerprint(native: dict[str, Any]) -> str:

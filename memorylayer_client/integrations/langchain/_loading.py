@@ -2,6 +2,7 @@
 
 import itertools
 import uuid
+from collections.abc import Sequence
 
 import attrs
 from langchain_core.messages import BaseMessage
@@ -52,6 +53,8 @@ class Context:
     ) -> tuple[State, Ledger]:
         """Return the messages for a state that is saved, keeping its own objects where it can."""
         unwanted = self._unwanted(None if is_first else ledger["floor"])
+        if ledger["borrowed"] and not is_first:
+            unwanted.update(self._passed_over(state, ledger))
         if is_nested:
             # Where the parent graph has the conversation, it decides what of LangChain's is in it.
             shared = itertools.dropwhile(lambda row: row.id not in state, self.rows)
@@ -68,6 +71,12 @@ class Context:
             merged = {name: merged[name] for name in order}
         after = _ledger(ledger["thread_id"], ledger["lineage"], ledger["floor"], merged)
         return {name: one.message for name, one in merged.items()}, after
+
+    def _passed_over(self, state: State, ledger: Ledger) -> list[str]:
+        """Return the rows that a window left out, when others had written more than it holds."""
+        held = {*state, *ledger["ends"].values()}
+        body = [row.id for row in itertools.dropwhile(lambda r: r.role == "system", self.rows)]
+        return body[: next((at for at, name in enumerate(body) if name in held), 0)]
 
     def _is_as_seen(self, one: _Loaded, seen: str) -> bool:
         # Loading can change a message's type, and with that its fingerprint.
@@ -87,6 +96,26 @@ class Context:
                 # These were outside the window when the graph began.
                 unwanted.update(one.id for one in self.rows[:at] if THROUGH not in one.meta)
         return unwanted
+
+
+def carried_over(asked: Sequence[BaseMessage], state: State, merged: State) -> list[BaseMessage]:
+    """Return a model's input, which other middleware made from `state`, with a merge's changes."""
+    before: dict[str | None, list[BaseMessage]] = {}
+    joining: list[BaseMessage] = []
+    for name, message in merged.items():
+        if name in state:
+            before[name], joining = joining, []
+        else:
+            joining.append(message)
+    given: list[BaseMessage] = []
+    for message in asked:
+        name = str(message.id)
+        given += before.get(name, ())
+        if merged.get(name) is state.get(name):
+            given.append(message)
+        elif name in merged:
+            given.append(merged[name])
+    return given + joining
 
 
 def _ledger(thread_id: str, lineage: str, floor: str | None, loaded: dict[str, _Loaded]) -> Ledger:

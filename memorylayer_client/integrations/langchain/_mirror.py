@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 import anyio
+import attrs
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from ..._errors import MemoryLayerError, StaleHistoryError
@@ -11,13 +12,14 @@ from ..._messages.message import ChatMessage
 from ..._store import Store
 from .._conversation import Conversation, logger, summary
 from ._codec import LangChainCodec, unanswered_calls
-from ._ledger import LINEAGE, Ledger, State, fingerprint
-from ._loading import Context
+from ._ledger import LINEAGE, SHELVED, Ledger, State, fingerprint, own_names
+from ._loading import Context, carried_over
 from ._saving import Changes, Tail, Writes
 
 Messages = Sequence[BaseMessage]
 
 _PAGE = 8
+_NOTHING_LEFT = "the messages that this run would go on from have been erased; send new input"
 
 
 class Mirror:
@@ -42,6 +44,7 @@ class Mirror:
         if ledger and self.has_loaded:
             self._ledger = ledger
         self._tail: Tail | None = None  # As this run has read and written it.
+        self._is_behind = True  # Whether the state may hold what the thread no longer does.
         self._saved: Messages = []
         self._turns = anyio.Lock()  # For tools that run at once.
         self.results: dict[str, ToolMessage] = {}  # By call, in case the run fails.
@@ -64,15 +67,34 @@ class Mirror:
             state, self._ledger, is_first=is_first, is_nested=self._is_nested
         )
         self._tail, self.has_loaded = {row.id: row for row in reversed(context.rows)}, True
+        self._is_behind = False
         return list((state | _by_id(waiting)).values())
 
-    async def save(self, messages: Messages) -> None:
-        """Make the thread show what became of the messages, unless it was erased under the run."""
+    async def save(self, messages: Messages, *, goes_on: bool = False) -> None:
+        """Make the thread show what became of the messages, unless it was erased under the run.
+
+        `goes_on` says that a model or a tool is about to be called.
+        """
         async with self._turns:
             self._saved = list(messages)
             if not (self.has_loaded or self._tail is not None):
                 await self._begin(_by_id(messages))
-            await self._save(_by_id(messages))
+            if await self._save(_by_id(messages)):
+                return
+            if goes_on and self._is_behind:
+                raise StaleHistoryError(self._thread_id, _NOTHING_LEFT)
+            logger.warning("thread %r was erased during a run", self._thread_id)
+
+    async def for_model(self, asked: Messages) -> Messages:
+        """Return a model's input, made from the messages just saved, as the thread has it now."""
+        if not self._is_behind:
+            return asked
+        state = _by_id(self._saved)
+        context = await self._context(state, self._ledger["lineage"])
+        merged, _ = context.merge(state, self._ledger, is_first=False, is_nested=self._is_nested)
+        if state and not merged:
+            raise StaleHistoryError(self._thread_id, _NOTHING_LEFT)
+        return carried_over(asked, state, merged)
 
     def ledger_for(self, messages: Messages) -> Ledger:
         """Return the ledger for a state with these messages, of which some are not yet stored."""
@@ -103,20 +125,20 @@ class Mirror:
         self._ledger = context.first_ledger(self._thread_id, state, is_fork=self._is_fork)
         return context
 
-    async def _save(self, state: State, *, is_opening: bool = False) -> None:
+    async def _save(self, state: State, *, is_opening: bool = False) -> bool:
+        """Return False, having stored nothing, if the thread has been erased."""
         changes = Changes(state, self._ledger, self._codec)
         tail, is_fresh = self._tail, False
         if tail is None or changes.edited:
             tail, is_fresh = await self._read_tail(changes.edited), True
         while True:
             writes = changes.writes(tail)
-            if not writes.abandoned and self._is_erased(tail):
+            if self._is_erased(tail, writes):
                 if not is_opening:
-                    logger.warning("thread %r was erased during a run", self._thread_id)
-                    break
+                    return False
                 # The input opens the thread again, but not the results that a failed run left.
                 said = itertools.dropwhile(lambda row: row.role == "tool", writes.appended)
-                writes = Writes([], [], list(said))
+                writes = attrs.evolve(writes, updated=[], appended=list(said))
             try:
                 tail = await self._write(writes, tail)
                 break
@@ -127,26 +149,33 @@ class Mirror:
                     raise
                 is_fresh = True
         self._ledger, self._tail = changes.after, tail
+        return True
 
     async def _write(self, writes: Writes, tail: Tail) -> Tail:
         """Return the tail as it then is. Revisions refuse what another's change has overtaken."""
         for row in writes.updated:
             await self._store.save_history(self._thread_id, [row], update=True)
-        new = {row.id: row for row in reversed(writes.appended)}
-        if writes.abandoned:
-            await self._store.replace_messages(self._thread_id, writes.abandoned, writes.appended)
-        elif list(new) != list(tail)[: len(new)]:
+        tail = tail | {row.id: row for row in writes.updated}
+        if writes.replaced:
+            await self._store.replace_messages(self._thread_id, writes.replaced, writes.instead)
+            tail = _ending_with(writes.instead, tail, without=writes.replaced)
+        # A replacement would bring back a message that someone has removed. An append does not.
+        new, stored = {row.id: row for row in reversed(writes.appended)}, list[str]()
+        if list(new) != list(tail)[: len(new)]:
             earlier = [row for row in tail.values() if row.id not in new]
             after = next((row for row in earlier if row.revision), earlier[0] if earlier else None)
-            await self._conversation.append(writes.appended, after=after)
-        kept = tail | {row.id: row for row in writes.updated}
-        return new | {n: row for n, row in kept.items() if n not in (*new, *writes.abandoned)}
+            stored = await self._conversation.append(writes.appended, after=after)
+        # The others were stored by the run that this one replays, and may have changed since.
+        self._is_behind |= len(stored) < len(new)
+        return _ending_with(writes.appended, tail)
 
     async def _read_tail(self, edited: list[str]) -> Tail:
         rows, is_met = Tail(), False
+        # A shelf may lie before other writers' messages, but not before the graph's own.
+        known = own_names(self._ledger) or self._ledger["seen"]
         async for row in self._store.messages(self._thread_id, newest_first=True, page_size=_PAGE):
             rows[row.id] = row
-            is_met = is_met or row.id in self._ledger["seen"] or row.id == self._ledger["floor"]
+            is_met = is_met or row.id in known or row.id == self._ledger["floor"]
             if is_met and all(name in rows for name in edited):
                 break
         return rows
@@ -155,7 +184,8 @@ class Mirror:
         """Return the Store's window of the thread, widened by what the graph has already had."""
 
         def count(row: ChatMessage) -> int:
-            return 0 if row.id in state or (lineage and row.meta.get(LINEAGE) == lineage) else 1
+            is_ours = lineage and row.meta.get(LINEAGE) == lineage
+            return 0 if row.id in state or is_ours or SHELVED in row.meta else 1
 
         store = self._store
         rows = await store.load_context(
@@ -163,11 +193,20 @@ class Mirror:
         )
         return Context(rows, self._codec)
 
-    def _is_erased(self, tail: Tail) -> bool:
-        """Whether the thread has lost all that the graph had seen in it."""
+    def _is_erased(self, tail: Tail, writes: Writes) -> bool:
+        """Whether the thread has lost all that the graph had seen in it, even from its shelves."""
         ledger = self._ledger
-        known = [*ledger["seen"], *ledger["ends"].values(), ledger["floor"]]
-        return bool(ledger["seen"]) and tail.keys().isdisjoint(known)
+        seen = list(ledger["seen"])
+        if self._is_behind and (self._is_fork or writes.replaced):
+            seen += ledger.get("waiting", {})  # The run that this one replays went on to store it.
+        known = {*seen, *ledger["ends"].values(), ledger["floor"]}
+        return bool(seen) and known.isdisjoint([*tail, *(row.id for row in writes.instead)])
+
+
+def _ending_with(rows: list[ChatMessage], tail: Tail, without: Sequence[str] = ()) -> Tail:
+    new = {row.id: row for row in reversed(rows)}
+    gone = {*new, *without}
+    return new | {name: row for name, row in tail.items() if name not in gone}
 
 
 def _by_id(messages: Messages) -> State:

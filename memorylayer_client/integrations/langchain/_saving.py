@@ -9,7 +9,7 @@ from ..._messages.message import ChatMessage
 from ..._messages.parts import ToolResultPart
 from .._conversation import Hiding
 from ._codec import LangChainCodec, source_of, unanswered_calls
-from ._ledger import FIRST_KEPT, LINEAGE, THROUGH, Ledger, State, fingerprint
+from ._ledger import FIRST_KEPT, LINEAGE, SHELVED, THROUGH, Ledger, State, fingerprint, own_names
 
 # The end of a thread by id, newest first.
 Tail = dict[str, ChatMessage]
@@ -18,8 +18,10 @@ Tail = dict[str, ChatMessage]
 @attrs.frozen
 class Writes:
     updated: list[ChatMessage]
-    abandoned: list[str]
     appended: list[ChatMessage]
+    # A change of branch: the rows that go, and those that take their place.
+    replaced: list[str]
+    instead: list[ChatMessage]
 
 
 class Changes:
@@ -41,8 +43,14 @@ class Changes:
 
     def writes(self, tail: Tail) -> Writes:
         """`tail` must reach a message of the ledger or its floor, and each edited message."""
-        abandoned = self._abandoned(tail)
-        new = self._new(tail, is_other_branch=bool(abandoned))
+        absent = set(self._own) - tail.keys()
+        shelves = [row for row in tail.values() if absent.intersection(row.meta.get(SHELVED, ()))]
+        shelved = {name for shelf in shelves for name in shelf.meta[SHELVED]}
+        restored = {n: self._row(n, tail) for n in self._own if n in absent and n in shelved}
+        abandoned = self._abandoned(tail, is_return=bool(restored))
+        shelved.update(name for name in abandoned if self._codec.json_in(tail[name]) is not None)
+        instead = [*restored.values(), *_shelf(shelved - restored.keys())]
+        new = [name for name in self._new() if name not in restored]
         updated = {n: self._row(n, tail) for n in self.edited + new if self._differs(n, tail)}
         appended = [updated.get(name) or tail.get(name) or self._row(name, tail) for name in new]
         dropped = [name for name in self._before["seen"] if name not in self._state]
@@ -51,7 +59,8 @@ class Changes:
             appended[0] = self._hiding(appended[0], dropped)
         elif dropped and (last := next(ours, None)):
             updated[last.id] = self._hiding(updated.get(last.id, last), dropped)
-        return Writes(list(updated.values()), abandoned, appended)
+        replaced = [*abandoned, *(shelf.id for shelf in shelves)]
+        return Writes(list(updated.values()), appended, replaced, instead)
 
     def _differs(self, name: str, tail: Tail) -> bool:
         """What someone has made of a message through the Store, such as a redaction, stays."""
@@ -68,10 +77,12 @@ class Changes:
             if covered and name not in seen and source_of(message) == "summarization"
         }
 
-    def _abandoned(self, tail: Tail) -> list[str]:
+    def _abandoned(self, tail: Tail, *, is_return: bool) -> list[str]:
         # A failed step's results are in the thread alone, and stay until the graph has others.
         open_calls = set(unanswered_calls(list(self._state.values())))
-        unknown = itertools.takewhile(lambda row: row.id not in self._before["seen"], tail.values())
+        # Other writers' messages are on every branch, so they do not show where two parted.
+        shared = own_names(self._before) if is_return else self._before["seen"]
+        unknown = itertools.takewhile(lambda row: row.id not in shared, tail.values())
         return [
             row.id
             for row in unknown
@@ -82,14 +93,9 @@ class Changes:
             )
         ]
 
-    def _new(self, tail: Tail, *, is_other_branch: bool) -> list[str]:
-        """Return the messages for the abandoned ones' place, or else the thread's end, in order."""
-        settled = list(self._before["seen"])
-        if is_other_branch:
-            # This branch may have been abandoned itself, so all since the two parted is stored.
-            shared = next((name for name in tail if name in settled), None)
-            settled = settled[: settled.index(shared) + 1] if shared else []
-        in_place, new = set(settled), list[str]()
+    def _new(self) -> list[str]:
+        """Return the messages for the thread's end, in order."""
+        in_place, new = set(self._before["seen"]), list[str]()
         for name in self._own:
             if name not in in_place:
                 new.append(name)
@@ -115,3 +121,7 @@ class Changes:
         earlier = Hiding.of(row, self._codec.name)
         hidden = dict.fromkeys([*(earlier.ids if earlier else ()), *names])
         return Hiding(self._codec.name, list(hidden)).on(row)
+
+
+def _shelf(names: set[str]) -> list[ChatMessage]:
+    return [attrs.evolve(ChatMessage.system(), meta={SHELVED: sorted(names)})] if names else []
