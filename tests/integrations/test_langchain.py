@@ -437,6 +437,15 @@ def at_rest(said):
     return lambda state: texts(state) == said and not state.next
 
 
+async def last_before(run, step):
+    """The config of the thread's latest checkpoint from which that step would run."""
+    states = [state async for state in agent(run).aget_state_history(CONFIG)]
+    return next(state.config for state in states if state.next == (step,))
+
+
+OPENING = "MemoryLayerMiddleware.before_agent"
+
+
 @checkpointed
 @pytest.mark.parametrize("how", ["redact", "remove", "delete_history"])
 async def test_new_input_on_an_old_checkpoint_brings_back_nothing_erased(run, store, how):
@@ -452,11 +461,11 @@ async def test_new_input_on_an_old_checkpoint_brings_back_nothing_erased(run, st
 
 @checkpointed
 @pytest.mark.parametrize("how", ["redact", "remove"])
-@pytest.mark.parametrize("step", ["MemoryLayerMiddleware.before_agent", "model"])
+@pytest.mark.parametrize("step", [START, "model"])
 async def test_a_replay_brings_back_nothing_erased(run, store, how, step):
     await say(run, "a", "A")
     await say(run, "secret", "B")
-    old = await moment(run, lambda state: texts(state) == "aAsecret" and state.next == (step,))
+    old = await last_before(run, step)
     await erase(store, how)
     await say(run, "c", "C")
     await say(run, None, "again", config=old)
@@ -468,11 +477,18 @@ async def test_a_replay_brings_back_nothing_erased(run, store, how, step):
 
 @checkpointed
 @pytest.mark.parametrize(
-    ("how", "since"), [("remove", "b"), ("delete_history", "b"), ("delete_thread", "")]
+    ("how", "since", "step"),
+    [
+        ("remove", "b", "model"),
+        ("delete_history", "b", "model"),
+        ("delete_thread", "", "model"),
+        ("delete_history", "b", START),
+        ("delete_thread", "", OPENING),
+    ],
 )
-async def test_a_replay_with_nothing_left_raises_and_changes_nothing(run, store, how, since):
+async def test_a_replay_with_nothing_left_raises_and_changes_nothing(run, store, how, since, step):
     await say(run, "secret", "A")
-    old = await moment(run, lambda state: state.next == ("model",))
+    old = await last_before(run, step)
     await erase(store, how)
     for text in since:
         await say(run, text, text.upper())
@@ -515,6 +531,29 @@ async def test_a_branch_comes_back_whole_around_another_writers_message(run, sto
     assert mentions(last_input(run), *map(repr, "aAbBwcCd"))
 
 
+@besides("MemoryLayerSaver")
+async def test_input_in_an_old_checkpoint_is_new_only_if_update_state_put_it_there(run, store):
+    await say(run, "secret", "A")
+    old = await last_before(run, OPENING)
+    await store.delete_history("t")
+    await asyncio.to_thread(agent(run, "X").invoke, {"messages": "x"}, old)
+    assert await transcript(store) == turn("x")
+    instead = {"messages": [RemoveMessage(REMOVE_ALL_MESSAGES), HumanMessage("y")]}
+    await say(run, None, "Y", config=await agent(run).aupdate_state(old, instead))
+    assert await transcript(store) == turn("y")
+
+
+@checkpointed
+async def test_a_replay_from_the_input_keeps_the_question_as_guardrails_left_it(check):
+    async def scenario(run):
+        options = {"after": [PIIMiddleware("email")]}
+        for answer in "AB":
+            await say(run, "al@example.com", "first", **options)
+            await say(run, None, answer, config=await last_before(run, START), **options)
+
+    await check(scenario, [*turn("[REDACTED_EMAIL]", "A"), *turn("[REDACTED_EMAIL]", "B")])
+
+
 APPROVE = Command(resume={"decisions": [{"type": "approve"}]})
 
 
@@ -531,6 +570,23 @@ async def test_what_is_erased_during_a_pause_reaches_no_later_model_call(run, st
     first = [*["'Redacted'"] * (how == "redact"), "'A'", "'b'", "pay", "Paid", "From the web"]
     assert mentions(run.notes["input"][-2], *first)
     assert mentions(last_input(run), *first, "weather", "Sun")
+
+
+@checkpointed
+@pytest.mark.parametrize("is_redacted", [False, True])
+async def test_a_resumed_run_keeps_no_summary_of_what_was_erased(run, store, is_redacted):
+    options = {"after": [HumanInTheLoopMiddleware({"pay": True}), summariser(run, keep=2)]}
+    await store.append_messages("t", [ChatMessage.user("w")])
+    await say(run, "secret", "A")
+    await say(run, "b", calling("pay"), **options)
+    if is_redacted:
+        await erase(store, "redact")
+    await say(run, APPROVE, "B", **options)
+    first = ["'w'", "'Redacted'", "'A'", "'b'"] if is_redacted else ["Notes"]
+    assert mentions(last_input(run), *first, "pay", "Paid")
+    await say(run, "c", "C")
+    assert mentions(last_input(run), *first, "pay", "Paid", "'B'", "'c'")
+    assert (SUMMARY in await transcript(store)) != is_redacted
 
 
 @checkpointed

@@ -24,6 +24,7 @@ with needs_extra("langchain"):
     from ._hooks import RunHooks
     from ._ledger import LEDGER
     from ._mirror import Mirror
+    from ._replay import replayed_input
 
 __all__ = ["MemoryLayerMiddleware"]
 
@@ -54,7 +55,8 @@ class MemoryLayerMiddleware(AgentMiddleware[Any, Any]):
         """Bring the thread's messages into the state."""
         if (mirror := self._runs.mirror(state)) is None:
             return None
-        messages = await mirror.open(state["messages"])
+        replayed = await replayed_input() if mirror.is_fork else set()
+        messages = await mirror.open(state["messages"], replayed)
         update = {LEDGER: mirror.ledger_for(messages)}
         if list(map(id, messages)) == list(map(id, state["messages"])):
             return update

@@ -72,8 +72,15 @@ class Context:
         after = _ledger(ledger["thread_id"], ledger["lineage"], ledger["floor"], merged)
         return {name: one.message for name, one in merged.items()}, after
 
+    def still_has(self, seen: dict[str, str]) -> bool:
+        """Whether none of the messages with these fingerprints has been changed or removed."""
+        loaded = self._loaded
+        return all(n in loaded and self._is_as_seen(loaded[n], was) for n, was in seen.items())
+
     def _passed_over(self, state: State, ledger: Ledger) -> list[str]:
         """Return the rows that a window left out, when others had written more than it holds."""
+        if not self._loaded.keys() >= ledger["ends"].keys():
+            return []  # A summary has gone, and what it covered returns.
         held = {*state, *ledger["ends"].values()}
         body = [row.id for row in itertools.dropwhile(lambda r: r.role == "system", self.rows)]
         return body[: next((at for at, name in enumerate(body) if name in held), 0)]

@@ -1,7 +1,7 @@
 """The requests that keep a thread and one run of a graph in step."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import anyio
 import attrs
@@ -38,7 +38,7 @@ class Mirror:
     ) -> None:
         self._conversation, self._codec = Conversation(store, thread_id, codec), codec
         self._store, self._thread_id = store, thread_id
-        self._is_fork, self._is_nested = is_fork, is_nested
+        self.is_fork, self._is_nested = is_fork, is_nested
         # Checkpoints that were copied to another thread say nothing about its transcript.
         self.has_loaded = bool(ledger and ledger["thread_id"] == thread_id)
         if ledger and self.has_loaded:
@@ -50,25 +50,34 @@ class Mirror:
         self.results: dict[str, ToolMessage] = {}  # By call, in case the run fails.
         self.final: Messages = []  # What `after_agent` saw.
 
-    async def open(self, messages: Messages) -> Messages:
-        """Return the messages that a run starts from: the thread's, and then its new input."""
+    async def open(self, messages: Messages, replayed: set[str]) -> Messages:
+        """Return the messages that a run starts from: the thread's, and then its new input.
+
+        `replayed` has the ids of any input that an earlier run was given too.
+        """
         state, is_first, context = _by_id(messages), not self.has_loaded, None
         if is_first:
-            context = await self._begin(state)
+            context = await self._begin(_without(state, replayed))
         else:
             seen = self._ledger["seen"] | self._ledger.get("waiting", {})
             self._ledger = self._ledger | {"seen": seen}
+        replayed = replayed.intersection(state) - self._ledger["seen"].keys()
+        if replayed and self._is_erased(await self._read_tail([]), replayed):
+            if messages[-1].id in replayed:
+                raise StaleHistoryError(self._thread_id, _NOTHING_LEFT)
+            state = _without(state, replayed)
         # The newest input waits for the first model call, by when guardrails have redacted it.
-        waiting = [state.pop(name) for name in list(state)[-1:] if name not in self._ledger["seen"]]
-        if context is None or state or self._is_fork:
-            await self._save(state, is_opening=True)
+        waiting = {n: state.pop(n) for n in list(state)[-1:] if n not in self._ledger["seen"]}
+        if context is None or state or self.is_fork:
+            await self._save(state, waiting, is_opening=True)
             context = await self._context(state, self._ledger["lineage"])
         state, self._ledger = context.merge(
             state, self._ledger, is_first=is_first, is_nested=self._is_nested
         )
         self._tail, self.has_loaded = {row.id: row for row in reversed(context.rows)}, True
         self._is_behind = False
-        return list((state | _by_id(waiting)).values())
+        # A replayed input that someone has edited since is among the borrowed, and stays so.
+        return list((state | _without(waiting, self._ledger["borrowed"])).values())
 
     async def save(self, messages: Messages, *, goes_on: bool = False) -> None:
         """Make the thread show what became of the messages, unless it was erased under the run.
@@ -122,18 +131,24 @@ class Mirror:
 
     async def _begin(self, state: State) -> Context:
         context = await self._context(state, None)
-        self._ledger = context.first_ledger(self._thread_id, state, is_fork=self._is_fork)
+        self._ledger = context.first_ledger(self._thread_id, state, is_fork=self.is_fork)
         return context
 
-    async def _save(self, state: State, *, is_opening: bool = False) -> bool:
+    async def _save(
+        self, state: State, waiting: Collection[str] = (), *, is_opening: bool = False
+    ) -> bool:
         """Return False, having stored nothing, if the thread has been erased."""
-        changes = Changes(state, self._ledger, self._codec)
+        changes = Changes(state, self._ledger, self._codec, waiting)
+        if self._is_behind and not is_opening:
+            await self._check_summary(changes)
         tail, is_fresh = self._tail, False
         if tail is None or changes.edited:
             tail, is_fresh = await self._read_tail(changes.edited), True
         while True:
             writes = changes.writes(tail)
-            if self._is_erased(tail, writes):
+            # The run that this one replays went on to store what was waiting.
+            is_replay = self._is_behind and (self.is_fork or writes.replaced)
+            if self._is_erased(tail, self._ledger.get("waiting", ()) if is_replay else ()):
                 if not is_opening:
                     return False
                 # The input opens the thread again, but not the results that a failed run left.
@@ -150,6 +165,13 @@ class Mirror:
                 is_fresh = True
         self._ledger, self._tail = changes.after, tail
         return True
+
+    async def _check_summary(self, changes: Changes) -> None:
+        """Keep out a summary that was made from text which the thread no longer has."""
+        if covered := changes.summarised():
+            context = await self._context(self._ledger["seen"], self._ledger["lineage"])
+            if not context.still_has(covered):
+                changes.withhold_summary()
 
     async def _write(self, writes: Writes, tail: Tail) -> Tail:
         """Return the tail as it then is. Revisions refuse what another's change has overtaken."""
@@ -180,7 +202,7 @@ class Mirror:
                 break
         return rows
 
-    async def _context(self, state: State, lineage: str | None) -> Context:
+    async def _context(self, state: Collection[str], lineage: str | None) -> Context:
         """Return the Store's window of the thread, widened by what the graph has already had."""
 
         def count(row: ChatMessage) -> int:
@@ -193,20 +215,23 @@ class Mirror:
         )
         return Context(rows, self._codec)
 
-    def _is_erased(self, tail: Tail, writes: Writes) -> bool:
+    def _is_erased(self, tail: Tail, also: Collection[str]) -> bool:
         """Whether the thread has lost all that the graph had seen in it, even from its shelves."""
         ledger = self._ledger
-        seen = list(ledger["seen"])
-        if self._is_behind and (self._is_fork or writes.replaced):
-            seen += ledger.get("waiting", {})  # The run that this one replays went on to store it.
+        seen = [*ledger["seen"], *also]
+        shelved = [name for row in tail.values() for name in row.meta.get(SHELVED, ())]
         known = {*seen, *ledger["ends"].values(), ledger["floor"]}
-        return bool(seen) and known.isdisjoint([*tail, *(row.id for row in writes.instead)])
+        return bool(seen) and known.isdisjoint([*tail, *shelved])
 
 
 def _ending_with(rows: list[ChatMessage], tail: Tail, without: Sequence[str] = ()) -> Tail:
     new = {row.id: row for row in reversed(rows)}
     gone = {*new, *without}
     return new | {name: row for name, row in tail.items() if name not in gone}
+
+
+def _without(state: State, names: Collection[str]) -> State:
+    return {name: message for name, message in state.items() if name not in names}
 
 
 def _by_id(messages: Messages) -> State:

@@ -1,6 +1,7 @@
 """What a thread needs in order to show a graph's messages. No I/O."""
 
 import itertools
+from collections.abc import Collection
 
 import attrs
 from langchain_core.messages import ToolMessage
@@ -25,11 +26,18 @@ class Writes:
 
 
 class Changes:
-    """What became of the messages since a ledger. `after` is the ledger once that is stored."""
+    """What became of the messages since a ledger. `after` is the ledger once that is stored.
 
-    def __init__(self, state: State, ledger: Ledger, codec: LangChainCodec) -> None:
+    `waiting` has the ids of messages that are on this branch, but are not to be stored yet.
+    """
+
+    def __init__(
+        self, state: State, ledger: Ledger, codec: LangChainCodec, waiting: Collection[str]
+    ) -> None:
         seen, borrowed = ledger["seen"], set(ledger["borrowed"])
         self._state, self._before, self._codec = state, ledger, codec
+        self._waiting = waiting
+        self._dropped = {name: seen[name] for name in seen if name not in state}
         self._own = [name for name in state if name not in borrowed]
         now = {name: fingerprint(codec.to_json(state[name])) for name in self._own}
         self.edited = [name for name in now if name in seen and seen[name] != now[name]]
@@ -40,6 +48,15 @@ class Changes:
             "borrowed": [name for name in state if name in borrowed],
             "ends": ends | self._new_summaries(),
         }
+
+    def summarised(self) -> dict[str, str]:
+        """Return the fingerprints of the messages that a new summary stands for."""
+        return self._dropped if self._new_summaries() else {}
+
+    def withhold_summary(self) -> None:
+        """Count it as stored and then removed, so that the messages which it stood for return."""
+        summaries = self._new_summaries()
+        self._own, self._dropped = [name for name in self._own if name not in summaries], {}
 
     def writes(self, tail: Tail) -> Writes:
         """`tail` must reach a message of the ledger or its floor, and each edited message."""
@@ -53,7 +70,7 @@ class Changes:
         new = [name for name in self._new() if name not in restored]
         updated = {n: self._row(n, tail) for n in self.edited + new if self._differs(n, tail)}
         appended = [updated.get(name) or tail.get(name) or self._row(name, tail) for name in new]
-        dropped = [name for name in self._before["seen"] if name not in self._state]
+        dropped = list(self._dropped)
         ours = (row for row in tail.values() if LINEAGE in row.meta and row.id not in abandoned)
         if dropped and appended and appended[0].id not in tail:
             appended[0] = self._hiding(appended[0], dropped)
@@ -88,6 +105,7 @@ class Changes:
             for row in unknown
             if row.meta.get(LINEAGE) == self._before["lineage"]
             and row.id not in self._state
+            and row.id not in self._waiting
             and not any(
                 isinstance(p, ToolResultPart) and p.call_id in open_calls for p in row.content
             )
