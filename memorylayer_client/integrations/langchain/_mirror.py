@@ -183,8 +183,9 @@ class Mirror:
             tail = _ending_with(writes.instead, tail, without=writes.replaced)
         # A replacement would bring back a message that someone has removed. An append does not.
         new, stored = {row.id: row for row in reversed(writes.appended)}, list[str]()
-        if list(new) != list(tail)[: len(new)]:
-            earlier = [row for row in tail.values() if row.id not in new]
+        said = [name for name, row in tail.items() if SHELVED not in row.meta]
+        if list(new) != said[: len(new)]:
+            earlier = [tail[name] for name in said if name not in new]
             after = next((row for row in earlier if row.revision), earlier[0] if earlier else None)
             stored = await self._conversation.append(writes.appended, after=after)
         # The others were stored by the run that this one replays, and may have changed since.
