@@ -40,7 +40,13 @@ from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Command, interrupt
 from pydantic import BaseModel
 
-from memorylayer_client import ChatMessage, ImagePart, ToolCallPart, ToolResultPart
+from memorylayer_client import (
+    ChatMessage,
+    ImagePart,
+    StaleHistoryError,
+    ToolCallPart,
+    ToolResultPart,
+)
 from memorylayer_client.integrations.langchain import MemoryLayerMiddleware
 from memorylayer_client.integrations.langgraph import MemoryLayerSaver
 from tests.integrations.comparison import Run, compare, transcript
@@ -416,6 +422,203 @@ async def test_a_branch_that_is_returned_to_stands_where_the_other_stood(run, st
     assert mentions(last_input(run), "'a'", "'A'", "'b'", "'B'", "'From the web'", "'c'")
 
 
+async def erase(store, how, text="secret"):
+    """Get rid of a message's text, as a person does in a frontend."""
+    message = next(one for one in await store.load_history("t") if one.text == text)
+    if how == "redact":
+        await store.update_message("t", attrs.evolve(message, content="Redacted"))
+    elif how == "remove":
+        await store.remove_messages("t", [message.id])
+    else:
+        await getattr(store, how)("t")
+
+
+def at_rest(said):
+    return lambda state: texts(state) == said and not state.next
+
+
+async def last_before(run, step):
+    """The config of the thread's latest checkpoint from which that step would run."""
+    states = [state async for state in agent(run).aget_state_history(CONFIG)]
+    return next(state.config for state in states if state.next == (step,))
+
+
+OPENING = "MemoryLayerMiddleware.before_agent"
+
+
+@checkpointed
+@pytest.mark.parametrize("how", ["redact", "remove", "delete_history"])
+async def test_new_input_on_an_old_checkpoint_brings_back_nothing_erased(run, store, how):
+    await say(run, "secret", "A")
+    old = await moment(run, at_rest("secretA"))
+    await erase(store, how)
+    await say(run, "b", "B")
+    await say(run, "x", "X", config=old)
+    left = {"redact": turn("Redacted", "A"), "remove": ["assistant: A"]}.get(how, [])
+    assert await transcript(store) == [*left, *turn("x")]
+    assert mentions(last_input(run), *(repr(line.split()[1]) for line in left), "'x'")
+
+
+@checkpointed
+@pytest.mark.parametrize("how", ["redact", "remove"])
+@pytest.mark.parametrize("step", [START, "model"])
+async def test_a_replay_brings_back_nothing_erased(run, store, how, step):
+    await say(run, "a", "A")
+    await say(run, "secret", "B")
+    old = await last_before(run, step)
+    await erase(store, how)
+    await say(run, "c", "C")
+    await say(run, None, "again", config=old)
+    left = ["Redacted"] * (how == "redact")
+    assert mentions(last_input(run), "'a'", "'A'", *left)
+    asked = [f"user: {text}" for text in left]
+    assert await transcript(store) == [*turn("a"), *asked, "assistant: again"]
+
+
+@checkpointed
+@pytest.mark.parametrize(
+    ("how", "since", "step"),
+    [
+        ("remove", "b", "model"),
+        ("delete_history", "b", "model"),
+        ("delete_thread", "", "model"),
+        ("delete_history", "b", START),
+        ("delete_thread", "", OPENING),
+    ],
+)
+async def test_a_replay_with_nothing_left_raises_and_changes_nothing(run, store, how, since, step):
+    await say(run, "secret", "A")
+    old = await last_before(run, step)
+    await erase(store, how)
+    for text in since:
+        await say(run, text, text.upper())
+    before = await transcript(store)
+    with pytest.raises(StaleHistoryError, match="send new input"):
+        await say(run, None, "again", config=old)
+    assert await transcript(store) == before
+
+
+@checkpointed
+@pytest.mark.parametrize("how", ["redact", "remove", "delete_history"])
+async def test_a_branch_comes_back_without_what_was_erased_from_it(run, store, how):
+    await say(run, "a", "A")
+    await say(run, "secret", "B")
+    fork, branch = await moment(run, at_rest("aA")), await moment(run, at_rest("aAsecretB"))
+    await say(run, "x", "X", config=fork)
+    await say(run, "c", "C", config=branch)
+    await erase(store, how)
+    await say(run, "y", "Y", config=fork)
+    await say(run, "d", "D", config=branch)
+    left = [] if how == "delete_history" else [*turn("a"), "assistant: B"]
+    assert await transcript(store) == [*left, *turn("d")]
+    assert "secret" not in str(last_input(run))
+
+
+@checkpointed
+async def test_a_branch_comes_back_whole_around_another_writers_message(run, store):
+    for text in "ab":
+        await say(run, text, text.upper())
+    await store.append_messages("t", [ChatMessage.user("w")])
+    await say(run, "c", "C")
+    branch = await moment(run, at_rest("aAbBwcC"))
+    left = [row.id for row in await store.load_history("t") if row.text in list("bBcC")]
+    await say(run, "x", "X", config=await moment(run, at_rest("aA")))
+    shelf = (await store.load_history("t"))[2]
+    assert (shelf.role, list(shelf.content)) == ("system", [])
+    assert shelf.meta == {"langchain_shelved": sorted(left)}
+    await say(run, "d", "D", config=branch)
+    assert await transcript(store) == [*turns("abc"), "user: w", *turn("d")]
+    assert mentions(last_input(run), *map(repr, "aAbBwcCd"))
+
+
+@besides("MemoryLayerSaver")
+async def test_input_in_an_old_checkpoint_is_new_only_if_update_state_put_it_there(run, store):
+    await say(run, "secret", "A")
+    old = await last_before(run, OPENING)
+    await store.delete_history("t")
+    await asyncio.to_thread(agent(run, "X").invoke, {"messages": "x"}, old)
+    assert await transcript(store) == turn("x")
+    instead = {"messages": [RemoveMessage(REMOVE_ALL_MESSAGES), HumanMessage("y")]}
+    await say(run, None, "Y", config=await agent(run).aupdate_state(old, instead))
+    assert await transcript(store) == turn("y")
+
+
+@checkpointed
+async def test_a_replay_from_the_input_keeps_the_question_as_guardrails_left_it(check):
+    async def scenario(run):
+        options = {"after": [PIIMiddleware("email")]}
+        for answer in "AB":
+            await say(run, "al@example.com", "first", **options)
+            await say(run, None, answer, config=await last_before(run, START), **options)
+
+    await check(scenario, [*turn("[REDACTED_EMAIL]", "A"), *turn("[REDACTED_EMAIL]", "B")])
+
+
+APPROVE = Command(resume={"decisions": [{"type": "approve"}]})
+
+
+@checkpointed
+@pytest.mark.parametrize("how", ["redact", "remove"])
+async def test_what_is_erased_during_a_pause_reaches_no_later_model_call(run, store, how):
+    options = {"after": [HumanInTheLoopMiddleware({"pay": True})]}
+    await say(run, "secret", "A")
+    await say(run, "b", calling("pay"), **options)
+    await erase(store, how)
+    await store.append_messages("t", [ChatMessage.user("From the web")])
+    graph = agent(run, calling("weather"), "B", **options)
+    await asyncio.to_thread(graph.invoke, APPROVE, CONFIG)
+    first = [*["'Redacted'"] * (how == "redact"), "'A'", "'b'", "pay", "Paid", "From the web"]
+    assert mentions(run.notes["input"][-2], *first)
+    assert mentions(last_input(run), *first, "weather", "Sun")
+
+
+@checkpointed
+@pytest.mark.parametrize("is_redacted", [False, True])
+async def test_a_resumed_run_keeps_no_summary_of_what_was_erased(run, store, is_redacted):
+    options = {"after": [HumanInTheLoopMiddleware({"pay": True}), summariser(run, keep=2)]}
+    await store.append_messages("t", [ChatMessage.user("w")])
+    await say(run, "secret", "A")
+    await say(run, "b", calling("pay"), **options)
+    if is_redacted:
+        await erase(store, "redact")
+    await say(run, APPROVE, "B", **options)
+    first = ["'w'", "'Redacted'", "'A'", "'b'"] if is_redacted else ["Notes"]
+    assert mentions(last_input(run), *first, "pay", "Paid")
+    await say(run, "c", "C")
+    assert mentions(last_input(run), *first, "pay", "Paid", "'B'", "'c'")
+    assert (SUMMARY in await transcript(store)) != is_redacted
+
+
+@checkpointed
+@pytest.mark.parametrize("how", ["delete_history", "delete_thread"])
+async def test_a_run_whose_thread_is_erased_during_a_pause_cannot_resume(run, store, how):
+    options = {"after": [HumanInTheLoopMiddleware({"pay": True})]}
+    await say(run, "secret", calling("pay"), **options)
+    await erase(store, how)
+    with pytest.raises(StaleHistoryError, match="send new input"):
+        await say(run, APPROVE, "A", **options)
+    await say(run, "b", "B", **options)
+    assert mentions(last_input(run), "'b'")
+    assert await transcript(store) == turn("b")
+
+
+@besides("MemoryLayerSaver")
+@pytest.mark.parametrize("advice", ["prune", "delete_thread"])
+async def test_removed_text_can_be_erased_from_old_checkpoints(run, store, advice):
+    async def is_kept():
+        return any(["secret" in repr(one) async for one in saver.alist(CONFIG)])
+
+    saver = run.storage()[1]
+    await say(run, "secret", "A")
+    await erase(store, "remove")
+    await say(run, "b", "B")
+    assert await is_kept()
+    await (saver.aprune(["t"]) if advice == "prune" else saver.adelete_thread("t"))
+    assert not await is_kept()
+    await say(run, "c", "C")
+    assert mentions(last_input(run), *map(repr, "AbBc"))
+
+
 @pytest.mark.parametrize("change", ["replay", "edit"])
 async def test_a_run_goes_on_if_a_message_is_removed_as_it_is_replaced_or_edited(
     storage, store, new_store, overtaken, change
@@ -436,17 +639,17 @@ async def test_a_run_goes_on_if_a_message_is_removed_as_it_is_replaced_or_edited
 
 
 @with_or_without
-@pytest.mark.parametrize("erase", ["delete_thread", "delete_history"])
-async def test_the_rest_of_a_run_is_not_stored_once_its_thread_is_erased(run, store, erase):
+@pytest.mark.parametrize("how", ["delete_thread", "delete_history"])
+async def test_the_rest_of_a_run_is_not_stored_once_its_thread_is_erased(run, store, how):
     @tool
     async def forget(secret: str):
         """Stands for the user, who erases the thread while a tool runs."""
-        await getattr(store, erase)("t")
+        await getattr(store, how)("t")
         return secret
 
     await say(run, "a", calling("forget", secret="hunter2"), "A", tools=[forget])
     assert await store.load_history("t") == []
-    assert (await store.get_thread("t") is None) == (erase == "delete_thread")
+    assert (await store.get_thread("t") is None) == (how == "delete_thread")
     await say(run, "b", "B")
     assert mentions(last_input(run), "'b'")
     assert await transcript(store) == turn("b")
@@ -894,6 +1097,20 @@ async def test_a_long_thread_is_cut_to_the_stores_window(storage, beside, new_st
         await say(run, text, text.upper())
     older = [] if beside == "alone" else ["'7'", "'8'", "'a'", "'A'"]
     assert mentions(last_input(run), *older, "'b'", "'B'", "'c'")
+
+
+@checkpointed
+async def test_what_a_window_left_out_does_not_creep_back(storage, beside, new_store, store):
+    ours = storage(beside)
+    run = Run(lambda: ours(new_store(window=2)))
+    await say(run, [SystemMessage("Rules"), "a"], "A")
+    await store.append_messages("t", [ChatMessage.user(str(number)) for number in range(9)])
+    await say(run, "b", "B")
+    assert mentions(last_input(run), "Rules", *map(repr, "78b"))
+    await erase(store, "remove", "8")
+    for text in "cd":
+        await say(run, text, text.upper())
+    assert mentions(last_input(run), "Rules", *map(repr, "7bBcCd"))
 
 
 @checkpointed
