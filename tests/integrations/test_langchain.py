@@ -1138,3 +1138,12 @@ async def test_a_thread_id_is_needed_and_may_be_fixed(store):
     run = Run(lambda: ([MemoryLayerMiddleware(store, "fixed")], None))
     await say(run, "a", "A", config=None)
     assert await transcript(store, "fixed") == turn("a")
+
+
+@checkpointed
+async def test_trimmed_messages_stay_when_all_that_followed_them_is_removed(run, store):
+    for text in "abc":
+        await say(run, text, text.upper(), before=[keep_the_first_and_last])
+    await store.remove_messages("t", [m.id for m in (await store.load_history("t"))[-2:]])
+    await say(run, "d", "D")
+    assert await transcript(store, "t") == turns("abd")

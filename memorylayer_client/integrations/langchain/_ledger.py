@@ -48,6 +48,8 @@ class Ledger(TypedDict):
     # A fingerprint of each message, by id, in the state's order.
     seen: dict[str, str]
     waiting: NotRequired[dict[str, str]]
+    # The latest to have left the state. They are on this branch, even if all after them has gone.
+    dropped: NotRequired[list[str]]
     # The messages made from other writers' rows, which are never saved back.
     borrowed: list[str]
     # For a summary or a piece of a row, the last row that it stands for.

@@ -70,6 +70,8 @@ class Context:
             order = [next(in_states_order) if name in state else name for name in merged]
             merged = {name: merged[name] for name in order}
         after = _ledger(ledger["thread_id"], ledger["lineage"], ledger["floor"], merged)
+        if "dropped" in ledger:
+            after["dropped"] = ledger["dropped"]
         return {name: one.message for name, one in merged.items()}, after
 
     def still_has(self, seen: dict[str, str]) -> bool:

@@ -15,6 +15,8 @@ from ._ledger import FIRST_KEPT, LINEAGE, SHELVED, THROUGH, Ledger, State, finge
 # The end of a thread by id, newest first.
 Tail = dict[str, ChatMessage]
 
+_DROPPED_KEPT = 200
+
 
 @attrs.frozen
 class Writes:
@@ -48,6 +50,8 @@ class Changes:
             "borrowed": [name for name in state if name in borrowed],
             "ends": ends | self._new_summaries(),
         }
+        if self._dropped:
+            self.after["dropped"] = [*ledger.get("dropped", ()), *self._dropped][-_DROPPED_KEPT:]
 
     def summarised(self) -> dict[str, str]:
         """Return the fingerprints of the messages that a new summary stands for."""
@@ -98,7 +102,8 @@ class Changes:
         # A failed step's results are in the thread alone, and stay until the graph has others.
         open_calls = set(unanswered_calls(list(self._state.values())))
         # Other writers' messages are on every branch, so they do not show where two parted.
-        shared = own_names(self._before) if is_return else self._before["seen"]
+        held = own_names(self._before) if is_return else self._before["seen"]
+        shared = {*held, *self._before.get("dropped", ())}
         unknown = itertools.takewhile(lambda row: row.id not in shared, tail.values())
         return [
             row.id
