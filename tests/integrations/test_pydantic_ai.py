@@ -28,7 +28,7 @@ from memorylayer_client import (
     ToolResultPart,
     TransportError,
 )
-from memorylayer_client.integrations.pydantic_ai import MemoryLayerConversationStore
+from memorylayer_client.integrations.pydantic_ai import MemoryLayerConversationStore, _codec
 from tests.integrations.comparison import compare, transcript
 from tests.support import ONCE, Meter, Via, gather, is_append
 
@@ -372,7 +372,7 @@ async def test_a_thread_that_a_frontend_began_is_in_no_scope_until_it_is_claimed
     await store.save_history("c", [ChatMessage.user("Weather?")])
     assert await fresh().load("c", scope="bob") is None
     await fresh().delete("c", scope="bob")
-    with pytest.raises(ConversationConflict):
+    with pytest.raises(ConversationConflict, match=r"call claim\('c'"):
         await fresh().save(Conversation(conversation_id="c"), scope="bob")
     for _ in range(2):
         assert (await fresh().claim("c", scope="alice")).scope == "alice"
@@ -468,3 +468,100 @@ async def test_listing_reads_only_the_end_of_each_thread(fresh, transport, editi
     assert [record.conversation_id for record in records] == ["new", "old"]
     assert b"Opening" not in b"".join(received)
     assert await fresh().list_conversations(limit=1) == records[:1]
+
+
+async def erase(store, how, text):
+    [message] = [one for one in await store.load_history("c") if one.text == text]
+    if how == "remove":
+        await store.remove_messages("c", [message.id])
+    else:
+        await store.update_message("c", attrs.evolve(message, content="Redacted"))
+
+
+async def as_0_2_stored_it(store):
+    for message in await store.load_history("c"):
+        if "pydantic_ai_covers" in message.meta:
+            meta = {"pydantic_ai": message.meta["pydantic_ai"]}
+            await store.update_message("c", attrs.evolve(message, meta=meta))
+
+
+def summarising(seen):
+    def summarise(messages):
+        said = [part.content for message in messages[:-1] for part in message.parts]
+        summary = [pai.ModelRequest.user_text_prompt(f"Summary of {said}")] if said else []
+        return [*summary, messages[-1]]
+
+    return agent_that(seen.append, *["Yes."] * 9, capabilities=[ProcessHistory(summarise)])
+
+
+async def say(conversations, agent, prompt, scope=None):
+    loaded = await conversations.load("c", scope=scope) or Conversation(conversation_id="c")
+    await conversations.save(await agent.run(prompt, conversation=loaded), scope=scope)
+
+
+@pytest.mark.parametrize(
+    ("how", "when"),
+    [("remove", "later"), ("redact", "later"), ("redact", "in a run"), ("redact", "from 0.2")],
+)
+async def test_a_processors_summary_goes_with_a_message_that_it_covers(fresh, store, how, when):
+    seen, conversations = [], fresh()
+    agent = summarising(seen)
+    for prompt in ("Secret", "Two"):
+        await say(conversations, agent, prompt)
+    if when == "from 0.2":
+        await as_0_2_stored_it(store)
+    loaded = await conversations.load("c")
+    assert prompts(loaded) == ["Secret", "Summary of ['Secret', 'Yes.']", "Two"]
+    result = await agent.run("Three", conversation=loaded)
+    await erase(store, how, "Secret")
+    if when == "in a run":
+        await conversations.save(result)
+    for prompt in ("Four", "Five"):
+        await say(fresh(), agent, prompt)
+    assert "Secret" not in repr([seen[-2:], await store.load_history("c")])
+    await fresh().fork("c", new_conversation_id="fork")
+    for name in ("c", "fork"):
+        assert prompts(await fresh().load(name))[-2].startswith("Summary")
+
+
+@pytest.mark.parametrize("how", ["remove", "redact"])
+@pytest.mark.parametrize("is_from_0_2", [False, True])
+async def test_the_system_prompt_outlasts_the_first_message(
+    fresh, store, monkeypatch, how, is_from_0_2
+):
+    seen = []
+    agent = agent_that(seen.append, *["Yes."] * 3, system_prompt="No refunds")
+    with monkeypatch.context() as patch:
+        if is_from_0_2:
+            patch.setattr(_codec, "system_prompt_of", lambda request, name: None)
+        await say(fresh(), agent, "Secret")
+    await say(fresh(), agent, "Two")
+    first = (await fresh().load("c")).messages[0]
+    assert [part.content for part in first.parts] == ["No refunds", "Secret"]
+    await erase(store, how, "Secret")
+    await say(fresh(), agent, "Three")
+    opening = ["No refunds"] if how == "remove" else ["No refunds", "Redacted"]
+    said = [part.content for message in seen[-1] for part in message.parts]
+    assert said == [*opening, "Yes.", "Two", "Yes.", "Three"]
+    assert "Secret" not in repr(await store.load_history("c"))
+
+
+@pytest.mark.parametrize("since", [[], ["Private"]])
+async def test_a_clear_does_not_change_whose_conversation_it_is(fresh, store, since):
+    agent = agent_that(lambda messages: None, *["Yes."] * 5)
+    await say(fresh(), agent, "One", "alice")
+    await store.update_thread("c", metadata={"pinned": True})
+    await say(fresh(), agent, "Two", "alice")
+    await store.delete_history("c")
+    await store.append_messages("c", map(ChatMessage.user, since))
+    with pytest.raises(ConversationConflict, match="another scope"):
+        await fresh().claim("c", scope="bob")
+    with pytest.raises(ConversationConflict):
+        await say(fresh(), agent, "Mine", "bob")
+    assert len(await fresh().list_conversations(scope="alice")) == 1
+    await say(fresh(), agent, "Three", "alice")
+    assert prompts(await fresh().load("c", scope="alice")) == [*since, "Three"]
+    assert (await store.get_thread("c")).metadata["pinned"]
+    await store.delete_thread("c")
+    await say(fresh(), agent, "Mine", "bob")
+    assert prompts(await fresh().load("c", scope="bob")) == ["Mine"]

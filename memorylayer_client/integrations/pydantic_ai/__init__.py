@@ -7,12 +7,13 @@ from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
-from ..._errors import StaleHistoryError
+from ..._errors import PermissionDeniedError, StaleHistoryError
 from ..._messages.message import ChatMessage
 from ..._store import Store
 from .._conversation import needs_extra
 
 with needs_extra("pydantic-ai"):
+    from pydantic_ai.conversation import Conversation
     from pydantic_ai.conversation_store import (
         ConversationConflict,
         ConversationDetails,
@@ -21,9 +22,11 @@ with needs_extra("pydantic-ai"):
         ConversationStore,
     )
     from pydantic_ai.exceptions import UserError
+    from pydantic_ai.run import AgentRunResult
 
     from ._codec import to_messages
     from ._log import Links, Log, is_commit
+    from ._scope import keep_scope, record_when_cleared
 
 __all__ = ["MemoryLayerConversationStore"]
 
@@ -38,7 +41,7 @@ class MemoryLayerConversationStore(ConversationStore):
     """Keeps each conversation in the thread of the same id. Of two racing saves, one conflicts.
 
     A fork gets its own copy of the messages, and a delete removes the thread with all of them. A
-    thread that something else began is in no scope until `claim` gives it one.
+    thread that something else began is in no scope until `claim` gives it one. A clear keeps it.
     """
 
     def __init__(self, store: Store) -> None:
@@ -52,6 +55,7 @@ class MemoryLayerConversationStore(ConversationStore):
         """
         while record := await self.read_record(conversation_id):
             if record.scope == scope:
+                await keep_scope(self._store, conversation_id, scope)
                 return record
             if record.scope is not None:
                 message = f"Conversation {conversation_id!r} belongs to another scope."
@@ -60,6 +64,24 @@ class MemoryLayerConversationStore(ConversationStore):
                 changes, unclaimed = {"scope": scope}, {"scope": None}
                 return await self._amend(conversation_id, changes, record.revision, unclaimed)
         raise UserError(f"Conversation {conversation_id!r} is not in the store.")
+
+    async def save(
+        self, conversation: Conversation | AgentRunResult[Any], *, scope: str | None = None
+    ) -> list[ConversationEntry]:
+        """Store what is new, as any `ConversationStore` does. A conflict says if `claim` helps."""
+        try:
+            return await super().save(conversation, scope=scope)
+        except ConversationConflict as conflict:
+            name = conflict.conversation_id
+            if scope is None or not (record := await self.read_record(name)):
+                raise
+            if record.scope is not None:
+                raise
+            message = (
+                f"Conversation {name!r} is in no scope, as when a frontend began it. If it belongs "
+                f"in this one, call claim({name!r}, scope=...), and then load it again."
+            )
+            raise ConversationConflict(name, message=message) from None
 
     async def read_record(self, conversation_id: str) -> ConversationRecord | None:
         """Return the record, whose head takes in what frontends have written since."""
@@ -75,7 +97,8 @@ class MemoryLayerConversationStore(ConversationStore):
                 not chosen or thread.updated_at + _CLOCK_SKEW < chosen[-1].updated_at
             ):
                 break
-            record = Log(thread.id, await self._read_end(thread.id)).record()
+            end = await self._read_end(thread.id)
+            record = Log(thread.id, end, record_when_cleared(thread)).record()
             if record and scope in (None, record.scope):
                 chosen = sorted([*chosen, record], key=lambda r: r.updated_at, reverse=True)[:limit]
         return chosen
@@ -119,8 +142,12 @@ class MemoryLayerConversationStore(ConversationStore):
         line = [one for tip in tips for one in source.ancestry(tip) if one not in log.committed]
         links: Links = {one: source.parents[one] for one in line}
         messages = [source.messages[one] for one in links if origin and one in source.messages]
-        for message in to_messages(new_entries, source.messages.get(base or "")):
-            messages.append(message)
+        system_prompt, relinked = source.system_prompt_to_add(base)
+        new = to_messages(new_entries, source.messages.get(base or ""))
+        to_store, said = source.with_digests(base, new)
+        messages += [*system_prompt, *to_store]
+        links |= relinked
+        for message in new:
             links[message.id], base = base, message.id
         record, abandoned = dataclasses.replace(record, head_id=base), log.uncommitted()
         won = False
@@ -130,7 +157,7 @@ class MemoryLayerConversationStore(ConversationStore):
                 if stored := _current(name, log, expected_revision):
                     kept = {key: getattr(stored, key) for key in ("title", "metadata", "scope")}
                     record = dataclasses.replace(record, **kept)
-                won, log = await self._commit(name, log, record, links)
+                won, log = await self._commit(name, log, record, links, said)
         except ConversationConflict:
             await self._take_back(name, log, messages)
             raise
@@ -176,16 +203,23 @@ class MemoryLayerConversationStore(ConversationStore):
                 return record
 
     async def _commit(
-        self, name: str, log: Log, record: ConversationRecord | None, links: Links
+        self,
+        name: str,
+        log: Log,
+        record: ConversationRecord | None,
+        links: Links,
+        said: str | None = None,
     ) -> tuple[bool, Log]:
         """Try to write the commit that follows `log`. Return whether it won, and the new log."""
-        commit, nonce = log.next_commit(record, links)
+        commit, nonce = log.next_commit(record, links, said)
         await self._append(name, log, [commit])
         after = await self._read_log(name)
         if nonce in after.nonces and log.last and log.last["nonce"] not in after.nonces:
             # The thread was erased and begun again, and this commit belongs to the old one.
             await self._store.remove_messages(name, [commit.id])
             return False, await self._read_log(name)
+        if nonce in after.nonces and record and record.scope is not None:
+            await keep_scope(self._store, name, record.scope)
         return nonce in after.nonces, after
 
     async def _append(self, name: str, log: Log, messages: list[ChatMessage]) -> None:
@@ -205,7 +239,12 @@ class MemoryLayerConversationStore(ConversationStore):
         await self._store.remove_messages(name, strays)
 
     async def _read_log(self, name: str) -> Log:
-        log = Log(name, await self._store.load_history(name, window=None))
+        messages = await self._store.load_history(name, window=None)
+        thread = None if any(map(is_commit, messages)) else await self._store.get_thread(name)
+        log = Log(name, messages, record_when_cleared(thread))
+        if outdated := log.drop_outdated():
+            with contextlib.suppress(PermissionDeniedError):
+                await self._store.remove_messages(name, outdated)
         _last_read.set((self, log))
         return log
 

@@ -23,8 +23,10 @@ from ..._messages.parts import (
 from ...formats import from_responses, to_openai
 from .._conversation import NOTHING_TO_SHOW, Codec, showable
 
-# Ends the id of the first half of an entry that is stored as two messages.
-RESULTS = ".results"
+# These end the ids of an entry's opening parts, where those are a message of their own.
+RESULTS, SYSTEM = ".results", ".system"
+# In the `meta` of what a history processor made up: a digest of the history before it.
+COVERS = "pydantic_ai_covers"
 
 _LINKS: dict[str, Any] = {"image": pai.ImageUrl, "audio": pai.AudioUrl, "video": pai.VideoUrl}
 
@@ -73,8 +75,39 @@ def to_messages(
                 messages.append(CODEC.encode(prompt, id=name))
                 name += RESULTS
                 message = dataclasses.replace(message, parts=message.parts[:-1])
-        messages.append(CODEC.encode(message, id=name, is_shown=not is_made_up))
+            if system_prompt := system_prompt_of(message, name):
+                rest = dataclasses.replace(message, parts=message.parts[_system_parts(message) :])
+                messages += [CODEC.encode(rest, id=name), system_prompt]
+                continue
+        meta = {COVERS: None} if is_made_up else None
+        messages.append(CODEC.encode(message, id=name, meta=meta, is_shown=not is_made_up))
     return messages[::-1]
+
+
+def system_prompt_of(request: pai.ModelMessage | None, name: str) -> ChatMessage | None:
+    """Return a message for the system prompt, if it opens a request that has other parts too."""
+    if not isinstance(request, pai.ModelRequest):
+        return None
+    if not 0 < (count := _system_parts(request)) < len(request.parts):
+        return None
+    alone = dataclasses.replace(
+        request, parts=request.parts[:count], instructions=None, metadata=None
+    )
+    return CODEC.encode(alone, id=name + SYSTEM)
+
+
+def _system_parts(request: pai.ModelRequest) -> int:
+    """Return how many of its first parts are system prompts."""
+    others = (n for n, part in enumerate(request.parts) if part.part_kind != "system-prompt")
+    return next(others, len(request.parts))
+
+
+def is_made_up_entry(message: ChatMessage) -> bool:
+    """Whether a history processor made it. In 0.2 that shows only by its parts being withheld."""
+    if COVERS in message.meta:
+        return True
+    item = None if message.content else CODEC.decode(message)
+    return item is not None and bool(CODEC.show(item)[1])
 
 
 def _has_results_and_prompt(request: pai.ModelRequest) -> bool:

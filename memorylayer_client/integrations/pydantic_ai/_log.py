@@ -4,6 +4,10 @@ Entries are ordinary messages. Each write ends with a commit: a message with no 
 the record and the parent of each new entry. Commits are numbered, and the server's unique row ids
 let only one writer have each number. An entry counts once a commit names it. A request that has
 deferred results and a new prompt is two linked messages, `<entry id>.results` and `<entry id>`.
+A system prompt is likewise `<entry id>.system`, so that it outlasts the user's first message.
+
+What a history processor made up has a digest of the history before it, and goes once that differs.
+A commit has the digest of its own history as `said`, which shows an edit during the next run.
 
 An entry on a branch that the conversation has left is shelved: its message is replaced, in its
 place, by one with no text that holds it. So frontends see only the current branch.
@@ -22,7 +26,8 @@ from pydantic_ai.conversation_store import ConversationEntry, ConversationRecord
 from ..._errors import DecodeError
 from ..._messages.message import ChatMessage
 from ..._messages.parts import DynamicPart, ToolResultPart
-from ._codec import CODEC, RESULTS, time_of
+from .._conversation import digest
+from ._codec import CODEC, COVERS, RESULTS, SYSTEM, is_made_up_entry, system_prompt_of, time_of
 
 _COMMIT, _SHELVED = "pydantic_ai.commit", "pydantic_ai.shelved"
 _FORMAT = 1
@@ -51,11 +56,27 @@ def _is_another_writers_turn(message: ChatMessage) -> bool:
     return has_result or bool(CODEC.read([message]))
 
 
-class Log:
-    """One reading of a thread. Its end, from the last commit on, is enough for `record`."""
+def _said_with(said: str, message: ChatMessage | None) -> str:
+    """Return the digest of a history that has gone on by this message."""
+    if message is None or not message.content:
+        return said
+    return digest(said, message.role, message.to_dict()["content"])
 
-    def __init__(self, conversation_id: str, messages: list[ChatMessage]) -> None:
-        self._id = conversation_id
+
+class Log:
+    """One reading of a thread. Its end, from the last commit on, is enough for `record`.
+
+    `cleared` is the record of a thread that has a scope, for when it holds no commit.
+    """
+
+    def __init__(
+        self,
+        conversation_id: str,
+        messages: list[ChatMessage],
+        cleared: ConversationRecord | None = None,
+    ) -> None:
+        self._id, self._cleared = conversation_id, cleared
+        self._said: dict[str | None, str] = {None: ""}
         self.messages = {message.id: message for message in messages}
         self._shelved = {m.id: held for m in messages if (held := _payload(_SHELVED, m))}
         for name, held in self._shelved.items():
@@ -81,10 +102,11 @@ class Log:
             stored = _RECORD.validate_json(self.last["record"])
             return dataclasses.replace(stored, conversation_id=self._id, head_id=self._head)
         if self._head is None:
-            return None
+            return self._cleared
         return ConversationRecord(
             conversation_id=self._id,
             head_id=self._head,
+            scope=self._cleared.scope if self._cleared else None,
             revision=f"begun-by-{next(iter(self.parents))}",
             updated_at=time_of(self.messages[self._head]),
         )
@@ -120,13 +142,68 @@ class Log:
                 continue
             else:
                 message.parts[0].outcome = "interrupted"
-            if stored.is_own and entries and entries[-1].id == source + RESULTS:
-                message.parts = [*entries.pop().message.parts, *message.parts]
+            if stored.is_own and entries and entries[-1].id in (source + RESULTS, source + SYSTEM):
+                opening = entries.pop().message.parts
+                if message.parts[: len(opening)] != opening:  # From 0.2 it has its system prompt.
+                    message.parts = [*opening, *message.parts]
             pieces[source] = number = pieces.get(source, -1) + 1
             name = f"{source}#{number}" if number else source
             parent_id = entries[-1].id if entries else None
             entries.append(ConversationEntry(id=name, parent_id=parent_id, message=message))
         return entries
+
+    def _said_through(self, entry_id: str | None) -> str:
+        """Return a digest of what the stored messages up to this one say."""
+        line: dict[str, None] = {}
+        while entry_id is not None and entry_id not in self._said and entry_id not in line:
+            line[entry_id] = None
+            entry_id = self.parents.get(entry_id)
+        said = self._said.get(entry_id, "")
+        for name in reversed(line):
+            said = self._said[name] = _said_with(said, self.messages.get(name))
+        return said
+
+    def drop_outdated(self) -> list[str]:
+        """Leave out what was made up from messages since changed or removed. Return their ids."""
+        made_up = (m for m in self.messages.values() if is_made_up_entry(m))
+        outdated = [m.id for m in made_up if m.id in self.committed and not self._still_holds(m)]
+        for name in outdated:
+            del self.messages[name]
+        return outdated
+
+    def _still_holds(self, made_up: ChatMessage) -> bool:
+        if COVERS in made_up.meta:
+            return bool(made_up.meta[COVERS] == self._said_through(made_up.id))
+        # Release 0.2 kept no digest, so any gap or edit before it counts.
+        line = map(self.messages.get, self.ancestry(made_up.id))
+        return all(m and (CODEC.name not in m.meta or CODEC.json_in(m)) for m in line)
+
+    def with_digests(
+        self, base: str | None, messages: list[ChatMessage]
+    ) -> tuple[list[ChatMessage], str]:
+        """Return those to store of the messages that follow `base`, and the digest of all.
+
+        If the history was edited since the last save, the run may have loaded it before that. What
+        it made up is then not stored, and the next run makes it again.
+        """
+        through, was_said = (self.last or {}).get("said") or (None, "")
+        is_unedited = self._said_through(through) == was_said
+        said, found = self._said_through(base), []
+        for message in messages:
+            said = _said_with(said, message)
+            if COVERS not in message.meta:
+                found.append(message)
+            elif is_unedited:
+                found.append(attrs.evolve(message, meta=message.meta | {COVERS: said}))
+        return found, said
+
+    def system_prompt_to_add(self, head_id: str | None) -> tuple[list[ChatMessage], Links]:
+        """Return a message for a system prompt that 0.2 stored within the user's first."""
+        for name in self.ancestry(head_id)[:1]:
+            first = self.messages.get(name)
+            if first and first.content and (own := system_prompt_of(CODEC.decode(first), name)):
+                return [own], {own.id: None, name: own.id}
+        return [], {}
 
     def _deferred_calls(self) -> set[str]:
         record = self.record()
@@ -152,9 +229,13 @@ class Log:
                 yield attrs.evolve(message, role="system", content=[part], meta={})
 
     def next_commit(
-        self, record: ConversationRecord | None, links: Links
+        self, record: ConversationRecord | None, links: Links, said: str | None
     ) -> tuple[ChatMessage, str]:
-        """Return the message that would follow this log, and its nonce. None marks a delete."""
+        """Return the message that would follow this log, and its nonce. None marks a delete.
+
+        `said` is the digest of the record's history, if the commit is a save's.
+        """
+        earlier = (self.last or {}).get("said")
         number, nonce = self.last["number"] + 1 if self.last else 1, uuid.uuid4().hex
         payload = {
             "format": _FORMAT,
@@ -162,6 +243,7 @@ class Log:
             "nonce": nonce,
             "record": None if record is None else _RECORD.dump_json(record).decode(),
             "links": links,
+            "said": [record.head_id, said] if record and said is not None else earlier,
         }
         part = DynamicPart(kind=_COMMIT, payload=payload)
         return ChatMessage.system(part, id=f"{_COMMIT}.{number}"), nonce
