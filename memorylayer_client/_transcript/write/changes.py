@@ -7,6 +7,7 @@ from ..._core.retry import logger
 from ..._distilled.deletion import Deletion
 from ..._errors import DecodeError, StaleHistoryError
 from ..._messages.copying import detached
+from ..._messages.hidden_copies import without_outdated_copies
 from ..._messages.message import ChatMessage
 from ..._messages.unfinished import is_draft
 from ..read.cache import CachedThread, Saved
@@ -51,6 +52,7 @@ class Changes:
         self.source, self._cached, self._home = source, source.cached, source.home
         self._origin, self._verify, self._extract_memories = origin, verify, extract_memories
         self.receipt: Receipt | None = None
+        self._given: dict[str, ChatMessage] = {}  # The caller's own, where another is stored.
 
     async def save(
         self, transcript: list[ChatMessage], *, update: bool | None, exclusive: bool, strict: bool
@@ -63,7 +65,7 @@ class Changes:
             new = distinct(transcript[len(said) :])
             if said and _any_held(cached.end, new):
                 said, new = [], distinct(transcript)
-            transcript[len(said) :] = new
+            transcript[len(said) :] = self._as_edited(new, overwrites=bool(update))
             wanted = Wanted(
                 self._home,
                 transcript,
@@ -92,7 +94,8 @@ class Changes:
             return (await self._run(wanted, first))[0].result
 
     async def update(self, message: ChatMessage) -> SaveResult:
-        wanted = Wanted(self._home, distinct([message]), update=True, must_exist=True)
+        edited = self._as_edited(distinct([message]), overwrites=True)
+        wanted = Wanted(self._home, edited, update=True, must_exist=True)
         if is_draft(message):  # It would overwrite all that has been written since it was read.
             reason = f"message {message.id!r} was read while it was being written"
             raise StaleHistoryError(self.source.thread_id, f"{reason} (stop_reply ends that)")
@@ -103,7 +106,8 @@ class Changes:
             await self.remove(old_ids)
             return SaveResult()
         old = list(dict.fromkeys(old_ids))
-        wanted = Wanted(self._home, distinct(new), update=True, replaces=old)
+        edited = self._as_edited(distinct(new), overwrites=True)
+        wanted = Wanted(self._home, edited, update=True, replaces=old)
         # Only a revision counts here: a message that the caller has made is meant as it is.
         wanted = wanted._replace(basis_of=functools.partial(basis_of, self.source.scope, Origins()))
         return (await self._change(wanted))[0].result
@@ -131,6 +135,22 @@ class Changes:
 
     async def clear(self) -> None:
         await self._change(Wanted(self._home, [], clears=True))
+
+    def _as_edited(self, messages: list[ChatMessage], *, overwrites: bool) -> list[ChatMessage]:
+        """Return the messages, those that the caller has edited without copies of their old parts.
+
+        A list that is saved again after its update still has those copies, and is no new change.
+        """
+        found = []
+        for message in messages:
+            if (edited := without_outdated_copies(message)) is not message:
+                basis = basis_of(self.source.scope, self._cached.origins, message)
+                if basis.is_changed(message) if basis else overwrites:
+                    self._given[message.id] = message
+                else:
+                    edited = message
+            found.append(edited)
+        return found
 
     async def _change(
         self, wanted: Wanted, first: CatchUp = CatchUp.IN_FULL
@@ -177,7 +197,8 @@ class Changes:
         scope = self.source.scope
         if read_revision(message, scope):
             # It is no part of the message's value. The old one would make this save a conflict.
-            object.__setattr__(message, "revision", revision_of(row, scope))
+            given = self._given.get(message.id, message)
+            object.__setattr__(given, "revision", revision_of(row, scope))
         elif row.message:
             self._cached.origins.note(message, Revision.of(row.message, row.place))
 

@@ -5,7 +5,8 @@ A stored format. `meta[framework]` holds:
 - `json`: the framework's value as JSON text, which nothing on the way can alter, with null in
   place of whatever the parts already hold;
 - `refs`: for each such null, its path, the path of the value in the parts, and how it was spelt;
-- `parts`: a digest of the role and parts. Once those are edited, the rest no longer applies.
+- `parts`: a digest of the role and parts. Once those are edited, the rest no longer applies,
+  and the Store leaves only `{format, parts: null}`.
 
 Release 0.1 stored the whole JSON text there instead.
 """
@@ -20,15 +21,13 @@ import attrs
 from ..._core.ids import digest
 from ..._core.jsonable import jsonable
 from ..._errors import DecodeError
+from ..._messages.hidden_copies import NATIVE_FORMAT, Path, is_native_of, strings_in
 from ..._messages.message import ChatMessage
-from ..._messages.parts import Part, TextPart
+from ..._messages.parts import Part
 
-_FORMAT = 2
 _CONTENT_FIELDS = ("text", "args", "output", "output_text", "uri", "data_uri")
 # Any other string is worth a reference from this length on.
 _LONG = 64
-
-_Path = list[str | int]
 
 _SPELLINGS: dict[str, Callable[[Any], Any]] = {
     "same": lambda value: value,
@@ -50,7 +49,7 @@ def wrap(
     rest = _without(json.loads(to_json(native)), [], list(_held(content)), refs)
     # Only a lone surrogate needs escaping, and escaping Russian would triple its size.
     text = _SPELLINGS["json"](rest).encode(errors="backslashreplace").decode()
-    stored = {"format": _FORMAT, "json": text, "refs": refs, "parts": digest(role, content)}
+    stored = {"format": NATIVE_FORMAT, "json": text, "refs": refs, "parts": digest(role, content)}
     return attrs.evolve(message, meta={framework: stored})
 
 
@@ -61,8 +60,9 @@ def unwrap(framework: str, message: ChatMessage) -> Any:
         return None
     try:
         if isinstance(stored, str):
-            return _whole(stored, message)
-        if stored["format"] != _FORMAT:
+            native = json.loads(stored)
+            return native if is_native_of(native, message) else None
+        if stored["format"] != NATIVE_FORMAT:
             raise ValueError(f"it has format {stored['format']!r}, from a later version")
         content = message.to_dict()["content"]
         if stored["parts"] != digest(message.role, content):
@@ -77,15 +77,7 @@ def unwrap(framework: str, message: ChatMessage) -> Any:
         raise DecodeError(f"{where} cannot be read: {error}") from None
 
 
-def _whole(text: str, message: ChatMessage) -> Any:
-    """Read what 0.1 stored. It has no digest, but an edited text is not among its strings."""
-    native = json.loads(text)
-    strings = {jsonable(value, "") for _, value in _strings(native, [])}
-    texts = {part.text for part in message.content if isinstance(part, TextPart)}
-    return native if texts <= strings else None
-
-
-def _held(content: list[dict[str, Any]]) -> Iterator[tuple[Any, _Path, str]]:
+def _held(content: list[dict[str, Any]]) -> Iterator[tuple[Any, Path, str]]:
     """Yield each value that can be had from the parts, with its path and its spelling."""
     for number, part in enumerate(content):
         for field in _CONTENT_FIELDS:
@@ -97,10 +89,12 @@ def _held(content: list[dict[str, Any]]) -> Iterator[tuple[Any, _Path, str]]:
             if value and isinstance(value, str | dict | list):
                 for spelling in spellings:
                     yield _SPELLINGS[spelling](value), [number, field], spelling
-    yield from ((text, path, "same") for path, text in _strings(content, []) if len(text) >= _LONG)
+    for path, text in strings_in(content, []):
+        if len(text) >= _LONG:
+            yield text, path, "same"
 
 
-def _without(value: Any, path: _Path, held: list[tuple[Any, _Path, str]], refs: list[Any]) -> Any:
+def _without(value: Any, path: Path, held: list[tuple[Any, Path, str]], refs: list[Any]) -> Any:
     """Return `value` with None for what is `held`, and add those places to `refs`."""
     if not isinstance(value, str | dict | list):
         return value
@@ -116,15 +110,7 @@ def _without(value: Any, path: _Path, held: list[tuple[Any, _Path, str]], refs: 
     return value
 
 
-def _strings(value: Any, path: _Path) -> Iterator[tuple[_Path, str]]:
-    if isinstance(value, str):
-        yield path, value
-    elif isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _strings(item, [*path, key])
-
-
-def _at(value: Any, path: _Path) -> Any:
+def _at(value: Any, path: Path) -> Any:
     for key in path:
         value = value[key]
     return value
