@@ -428,3 +428,17 @@ async def test_errors_are_plain_and_name_the_cause(transport, sessions, new_proc
     await sessions.append(KEY, [MODE])
     with pytest.raises(ServerError):
         await new_process(Via(cannot_read), retry=ONCE).list_session_summaries(PROJECT)
+
+
+@pytest.mark.parametrize("next_call", ["load", "another subagent"])
+async def test_subagents_go_with_a_cleared_session(sessions, store, writer, next_call):
+    await send(sessions, writer.turn("Before"))
+    await send(sessions, writer.turn("Secret"), SUBAGENT)
+    [child] = await store.list_threads(parent_id=THREAD).collect()
+    await store.delete_history(THREAD)
+    if next_call == "load":
+        assert await sessions.load(KEY) is None
+        assert await store.get_thread(child.id) is None
+    await send(sessions, writer.turn("After"), KEY | {"subpath": "subagents/agent-2"})
+    assert await store.get_thread(child.id) is None
+    assert await sessions.list_subkeys(KEY) == ["subagents/agent-2"]

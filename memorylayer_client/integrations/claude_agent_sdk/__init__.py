@@ -1,5 +1,7 @@
 """A `SessionStore` for the Claude Agent SDK. Needs the `[claude-agent-sdk]` extra."""
 
+import contextlib
+import itertools
 import threading
 import weakref
 from typing import Any, cast
@@ -7,7 +9,8 @@ from typing import Any, cast
 import anyio
 import attrs
 
-from ..._errors import MemoryLayerError
+from ..._errors import MemoryLayerError, PermissionDeniedError
+from ..._messages.message import ChatMessage
 from ..._store import Store
 from ..._threads.records import Thread
 from .._conversation import Conversation, logger, needs_extra, summary
@@ -68,9 +71,12 @@ class MemoryLayerSessionStore(SessionStore):
 
     async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
         """Return the entries, with what others have written in the thread, or None for none."""
+        threads, subagents = await self._threads_of(key), await self._subagents(key)
+        if key.get("subpath") not in (None, *subagents):
+            return None
         messages = {
             message.id: message
-            for thread_id in await self._threads_of(key)
+            for thread_id in threads
             for message in await self._store.load_history(thread_id, window=None)
         }
         return cast(list[SessionStoreEntry], entries_of(list(messages.values()))) or None
@@ -116,7 +122,7 @@ class MemoryLayerSessionStore(SessionStore):
 
     async def list_subkeys(self, key: SessionListSubkeysKey) -> list[str]:
         """Return the subpaths of the session's subagents."""
-        return list(await sub_threads(self._store, _main_thread_id(key)))
+        return await self._subagents(key)
 
     def _lock(self, key: SessionKey) -> anyio.Lock:
         """Calls take effect in the order in which they were made. A lock serves one event loop."""
@@ -130,13 +136,27 @@ class MemoryLayerSessionStore(SessionStore):
             raise ValueError("subpath must not be empty; leave it out for the main transcript")
         return (await sub_threads(self._store, _main_thread_id(key))).get(subpath, [])
 
+    async def _subagents(self, key: SessionKey | SessionListSubkeysKey) -> list[str]:
+        """Return their subpaths, or delete them all if the session was cleared since they began."""
+        parent_id = _main_thread_id(key)
+        # The anchor is stored before any sub-thread, so it must be looked for after them.
+        if not (found := await sub_threads(self._store, parent_id)):
+            return []
+        messages, anchor = await self._store.load_history(parent_id, window=None), _anchor().id
+        if any(message.id == anchor for message in messages):
+            return list(found)
+        with contextlib.suppress(PermissionDeniedError):
+            for thread_id in itertools.chain(*found.values()):
+                await self._store.delete_thread(thread_id)
+        return []
+
     async def _thread_to_write(self, key: SessionKey) -> str:
         if threads := await self._threads_of(key):
             return threads[0]
         parent_id = _main_thread_id(key)
-        if await self._store.get_thread(parent_id) is None:
-            # A subagent's entries can come first, and only an append makes a thread of our naming.
-            await Conversation(self._store, parent_id, FOLDS).append([FOLDS.to_message(Fold())])
+        if not await self._subagents(key):
+            # This also makes the session's thread, since a subagent's entries can come first.
+            await self._store.append_messages(parent_id, [_anchor()])
         return await create_sub_thread(self._store, parent_id, key["subpath"])
 
     async def _append(self, thread_id: str, entries: list[Entry], tail: Tail) -> int:
@@ -178,6 +198,10 @@ class MemoryLayerSessionStore(SessionStore):
         except MemoryLayerError as error:
             # The entries are stored, and until the next fold a listing only reads more of them.
             logger.warning("thread %r: its summary was not stored: %s", thread_id, summary(error))
+
+
+def _anchor() -> ChatMessage:
+    return FOLDS.to_message(Fold())
 
 
 def _main_thread_id(key: SessionKey | SessionListSubkeysKey) -> str:

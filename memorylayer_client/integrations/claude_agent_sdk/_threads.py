@@ -2,6 +2,7 @@
 
 A session's thread is named after its key. A subagent's is a sub-thread of that, so it stays out of
 thread lists and is deleted with its session. The server names those, so metadata has the subpath.
+A clear spares sub-threads, so they count only while the session's thread has an anchor message.
 """
 
 import re
