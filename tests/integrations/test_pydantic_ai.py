@@ -565,3 +565,25 @@ async def test_a_clear_does_not_change_whose_conversation_it_is(fresh, store, si
     await store.delete_thread("c")
     await say(fresh(), agent, "Mine", "bob")
     assert prompts(await fresh().load("c", scope="bob")) == ["Mine"]
+
+
+async def test_a_deferred_call_keeps_no_copy_of_its_arguments(fresh, store):
+    def refund(card: str) -> str:
+        return f"To {card}"
+
+    options = APPROVAL | {"tools": [Tool(refund, requires_approval=True)]}
+    agent = agent_that(lambda _: None, call("refund", '{"card":  "Secret"}'), "Done.", **options)
+    await say(fresh(), agent, "Refund")
+    await fresh().update("c", title="Title")
+    [listed] = await fresh().list_conversations()
+    assert listed.deferred_tool_requests.approvals[0].args == '{"card":  "Secret"}'
+    assert listed.deferred_tool_requests.validated_args == {"c1": {"card": "Secret"}}
+    asked = (await store.load_history("c"))[1]
+    part = attrs.evolve(asked.content[0], args={"card": "Redacted"})
+    await store.update_message("c", attrs.evolve(asked, content=[part]))
+    assert "Secret" not in repr(await store.load_history("c"))
+    loaded = await fresh().load("c")
+    assert loaded.deferred_tool_requests.approvals[0].args == {"card": "Redacted"}
+    approval = DeferredToolResults(approvals={"c1": True})
+    await fresh().save(await agent.run(conversation=loaded, deferred_tool_results=approval))
+    assert (await transcript(store, "c"))[-2:] == ["tool: To Redacted", "assistant: Done."]

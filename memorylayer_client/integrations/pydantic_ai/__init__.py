@@ -25,6 +25,7 @@ with needs_extra("pydantic-ai"):
     from pydantic_ai.run import AgentRunResult
 
     from ._codec import to_messages
+    from ._deferred import deferred_calls, with_validated_args
     from ._log import Links, Log, is_commit
     from ._scope import keep_scope, record_when_cleared
 
@@ -90,7 +91,7 @@ class MemoryLayerConversationStore(ConversationStore):
     async def read_records(
         self, *, scope: str | None = None, limit: int | None = None
     ) -> Sequence[ConversationRecord]:
-        """Return the newest records. Each thread is read back only as far as its last commit."""
+        """Return the newest records. Most threads are read only back to their last commit."""
         chosen: list[ConversationRecord] = []
         async for thread in self._store.list_threads(include_archived=True):
             if len(chosen) == limit and (
@@ -99,6 +100,8 @@ class MemoryLayerConversationStore(ConversationStore):
                 break
             end = await self._read_end(thread.id)
             record = Log(thread.id, end, record_when_cleared(thread)).record()
+            if record and scope in (None, record.scope) and deferred_calls(record):
+                record = await self.read_record(thread.id)  # Their arguments are further back.
             if record and scope in (None, record.scope):
                 chosen = sorted([*chosen, record], key=lambda r: r.updated_at, reverse=True)[:limit]
         return chosen
@@ -145,7 +148,7 @@ class MemoryLayerConversationStore(ConversationStore):
         system_prompt, relinked = source.system_prompt_to_add(base)
         new = to_messages(new_entries, source.messages.get(base or ""))
         to_store, said = source.with_digests(base, new)
-        messages += [*system_prompt, *to_store]
+        messages += [*system_prompt, *(with_validated_args(one, record) for one in to_store)]
         links |= relinked
         for message in new:
             links[message.id], base = base, message.id
@@ -157,7 +160,7 @@ class MemoryLayerConversationStore(ConversationStore):
                 if stored := _current(name, log, expected_revision):
                     kept = {key: getattr(stored, key) for key in ("title", "metadata", "scope")}
                     record = dataclasses.replace(record, **kept)
-                won, log = await self._commit(name, log, record, links, said)
+                won, log = await self._commit(name, log, record, links, said, messages)
         except ConversationConflict:
             await self._take_back(name, log, messages)
             raise
@@ -209,9 +212,10 @@ class MemoryLayerConversationStore(ConversationStore):
         record: ConversationRecord | None,
         links: Links,
         said: str | None = None,
+        new: Sequence[ChatMessage] = (),
     ) -> tuple[bool, Log]:
         """Try to write the commit that follows `log`. Return whether it won, and the new log."""
-        commit, nonce = log.next_commit(record, links, said)
+        commit, nonce = log.next_commit(record, links, said, new)
         await self._append(name, log, [commit])
         after = await self._read_log(name)
         if nonce in after.nonces and log.last and log.last["nonce"] not in after.nonces:

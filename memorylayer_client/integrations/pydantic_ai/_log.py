@@ -16,7 +16,7 @@ place, by one with no text that holds it. So frontends see only the current bran
 import dataclasses
 import json
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -28,6 +28,7 @@ from ..._messages.message import ChatMessage
 from ..._messages.parts import DynamicPart, ToolResultPart
 from .._conversation import digest
 from ._codec import CODEC, COVERS, RESULTS, SYSTEM, is_made_up_entry, system_prompt_of, time_of
+from ._deferred import restore_args, without_args
 
 _COMMIT, _SHELVED = "pydantic_ai.commit", "pydantic_ai.shelved"
 _FORMAT = 1
@@ -100,6 +101,7 @@ class Log:
             if self.last["record"] is None:
                 return None
             stored = _RECORD.validate_json(self.last["record"])
+            restore_args(stored, self.last.get("args_in", ()), self.messages)
             return dataclasses.replace(stored, conversation_id=self._id, head_id=self._head)
         if self._head is None:
             return self._cleared
@@ -229,13 +231,19 @@ class Log:
                 yield attrs.evolve(message, role="system", content=[part], meta={})
 
     def next_commit(
-        self, record: ConversationRecord | None, links: Links, said: str | None
+        self,
+        record: ConversationRecord | None,
+        links: Links,
+        said: str | None,
+        new: Sequence[ChatMessage],
     ) -> tuple[ChatMessage, str]:
         """Return the message that would follow this log, and its nonce. None marks a delete.
 
-        `said` is the digest of the record's history, if the commit is a save's.
+        A save gives the digest of the record's history as `said`, and its messages as `new`.
         """
-        earlier = (self.last or {}).get("said")
+        earlier, args_in = (self.last or {}).get("said"), list[str | None]()
+        if record:
+            record, args_in = without_args(record, [*self.messages.values(), *new])
         number, nonce = self.last["number"] + 1 if self.last else 1, uuid.uuid4().hex
         payload = {
             "format": _FORMAT,
@@ -243,6 +251,7 @@ class Log:
             "nonce": nonce,
             "record": None if record is None else _RECORD.dump_json(record).decode(),
             "links": links,
+            "args_in": args_in,
             "said": [record.head_id, said] if record and said is not None else earlier,
         }
         part = DynamicPart(kind=_COMMIT, payload=payload)
