@@ -524,6 +524,26 @@ async def test_a_processors_summary_goes_with_a_message_that_it_covers(fresh, st
         assert prompts(await fresh().load(name))[-2].startswith("Summary")
 
 
+@pytest.mark.parametrize(
+    ("how", "saver"),
+    [("remove", "same"), ("redact", "same"), ("redact", "another"), (None, "same")],
+)
+async def test_no_summary_is_stored_of_a_frontends_message_erased_in_mid_run(
+    fresh, store, how, saver
+):
+    conversations, agent = fresh(), summarising([])
+    await say(conversations, agent, "One")
+    await store.append_messages("c", [ChatMessage.user("Secret"), ChatMessage.assistant("Noted")])
+    result = await agent.run("Two", conversation=await conversations.load("c"))
+    if how:
+        await erase(store, how, "Secret")
+    await (conversations if saver == "same" else fresh()).save(result)
+    assert ("Secret" in repr(await store.load_history("c"))) == (how is None)
+    said = prompts(await fresh().load("c"))
+    assert said[-1] == "Two"
+    assert any(text.startswith("Summary") for text in said) == (how is None)
+
+
 @pytest.mark.parametrize("how", ["remove", "redact"])
 @pytest.mark.parametrize("is_from_0_2", [False, True])
 async def test_the_system_prompt_outlasts_the_first_message(

@@ -26,7 +26,7 @@ with needs_extra("pydantic-ai"):
 
     from ._codec import to_messages
     from ._deferred import deferred_calls, with_validated_args
-    from ._log import Links, Log, is_commit
+    from ._log import Links, Log, Said, is_commit
     from ._scope import keep_scope, record_when_cleared
 
 __all__ = ["MemoryLayerConversationStore"]
@@ -36,6 +36,8 @@ _CLOCK_SKEW = timedelta(minutes=5)
 # Entries are asked for by id alone, just after their record. Frontends' ids repeat across
 # threads, so the answer must come from what this very task read.
 _last_read: ContextVar[tuple[object, Log] | None] = ContextVar("last_read", default=None)
+# What the conversation that this task last loaded said then. A frontend may edit it during the run.
+_last_load: ContextVar[tuple[object, str, Said] | None] = ContextVar("last_load", default=None)
 
 
 class MemoryLayerConversationStore(ConversationStore):
@@ -65,6 +67,15 @@ class MemoryLayerConversationStore(ConversationStore):
                 changes, unclaimed = {"scope": scope}, {"scope": None}
                 return await self._amend(conversation_id, changes, record.revision, unclaimed)
         raise UserError(f"Conversation {conversation_id!r} is not in the store.")
+
+    async def load(
+        self, conversation_id: str, *, limit: int | None = None, scope: str | None = None
+    ) -> Conversation | None:
+        """Return the conversation, with what frontends have written, changed and removed."""
+        conversation = await super().load(conversation_id, limit=limit, scope=scope)
+        if last := _last_read.get():
+            _last_load.set((self, conversation_id, last[1].said()))
+        return conversation
 
     async def save(
         self, conversation: Conversation | AgentRunResult[Any], *, scope: str | None = None
@@ -147,7 +158,9 @@ class MemoryLayerConversationStore(ConversationStore):
         messages = [source.messages[one] for one in links if origin and one in source.messages]
         system_prompt, relinked = source.system_prompt_to_add(base)
         new = to_messages(new_entries, source.messages.get(base or ""))
-        to_store, said = source.with_digests(base, new)
+        load = _last_load.get()
+        loaded = load[2] if load and load[:2] == (self, name) else None
+        to_store, said = source.with_digests(base, new, loaded)
         messages += [*system_prompt, *(with_validated_args(one, record) for one in to_store)]
         links |= relinked
         for message in new:

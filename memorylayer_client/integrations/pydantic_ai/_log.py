@@ -32,6 +32,8 @@ from ._deferred import restore_args, without_args
 
 _COMMIT, _SHELVED = "pydantic_ai.commit", "pydantic_ai.shelved"
 _FORMAT = 1
+# An entry's id, and a digest of what the messages up to it say.
+Said = tuple[str | None, str]
 _RECORD = TypeAdapter(ConversationRecord)
 
 Links = dict[str, str | None]
@@ -180,16 +182,24 @@ class Log:
         line = map(self.messages.get, self.ancestry(made_up.id))
         return all(m and (CODEC.name not in m.meta or CODEC.json_in(m)) for m in line)
 
+    def said(self) -> Said:
+        """Return what the conversation says now, for a later `with_digests`."""
+        return self._head, self._said_through(self._head)
+
     def with_digests(
-        self, base: str | None, messages: list[ChatMessage]
+        self, base: str | None, messages: list[ChatMessage], loaded: Said | None
     ) -> tuple[list[ChatMessage], str]:
         """Return those to store of the messages that follow `base`, and the digest of all.
 
-        If the history was edited since the last save, the run may have loaded it before that. What
-        it made up is then not stored, and the next run makes it again.
+        If the history was edited since it was `loaded` or last saved, the run may have had the old
+        text. What it made up is then not stored, and the next run makes it again.
         """
-        through, was_said = (self.last or {}).get("said") or (None, "")
-        is_unedited = self._said_through(through) == was_said
+        saved = (self.last or {}).get("said") or (None, "")
+        is_known = loaded is not None or self.parents.keys() == self.committed.keys()
+        is_unedited = is_known and all(
+            self._said_through(through) == was_said
+            for through, was_said in (saved, loaded or saved)
+        )
         said, found = self._said_through(base), []
         for message in messages:
             said = _said_with(said, message)
