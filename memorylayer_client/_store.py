@@ -35,7 +35,7 @@ from ._transcript.read.pages import message_pager
 from ._transcript.read.selection import estimate_tokens
 from ._transcript.read.source import Source
 from ._transcript.read.window import need_for_window, window_of
-from ._transcript.write.changes import Changes
+from ._transcript.write.changes import Changes, message_list
 from ._transcript.write.compacting import compact
 from ._transcript.write.exposure import prepare_to_delete
 from ._transcript.write.requests import Receipt
@@ -43,12 +43,6 @@ from ._transcript.write.result import SaveResult
 from ._transport.protocol import Authority, Transport
 
 _FORK_CLEANUP_TIME = 5.0
-
-
-def _listed(messages: Iterable[ChatMessage]) -> list[ChatMessage]:
-    if not isinstance(messages, Iterable):
-        raise ValueError(f"messages must be a list, not {type(messages).__name__}")
-    return list(messages)
 
 
 def _message_id(name: str, value: str) -> str:
@@ -206,7 +200,7 @@ class Store(Client):
         await records.check_new_thread_id(self._home, thread_id)
         changes = self._changes(thread_id)
         result = await changes.save(
-            _listed(messages), update=update, exclusive=exclusive, strict=strict
+            message_list(messages), update=update, exclusive=exclusive, strict=strict
         )
         await self._note_append(thread_id, changes.receipt)
         return result
@@ -215,7 +209,7 @@ class Store(Client):
         """Append the messages that the thread lacks, even removed ones. It is safe to repeat."""
         await records.check_new_thread_id(self._home, thread_id)
         changes = self._changes(thread_id)
-        result = await changes.append(_listed(messages))
+        result = await changes.append(message_list(messages))
         await self._note_append(thread_id, changes.receipt)
         return result
 
@@ -242,7 +236,7 @@ class Store(Client):
         old = [name for name in text_list("old_ids", old_ids) if name]
         await records.check_new_thread_id(self._home, thread_id)
         changes = self._changes(thread_id)
-        result = await changes.replace(old, _listed(new_messages))
+        result = await changes.replace(old, message_list(new_messages))
         await self._note_append(thread_id, changes.receipt)
         return result
 
@@ -257,7 +251,7 @@ class Store(Client):
         messages to regenerate, which stay until the reply has some text.
         """
         old = [name for name in text_list("replacing", replacing) if name]
-        return replying(self._access(thread_id), _listed(context), old)
+        return replying(self._access(thread_id), message_list(context), old)
 
     async def stop_reply(self, thread_id: str) -> bool:
         """End the reply that any process is writing, and keep its text. Say if there was one."""

@@ -96,3 +96,11 @@ def _key(key: object) -> str:
 def _whole_characters(text: str) -> str:
     # One lone surrogate makes the server fail on every later read of the page that holds it.
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def json_or_text(text: str) -> Any:
+    """Return the value that the text spells, or else the text. Models do write broken JSON."""
+    try:
+        return jsonable(json.loads(text), "")
+    except (ValueError, RecursionError):
+        return text

@@ -7,17 +7,15 @@ the next in line takes over. A follower that is busy with an event is not in the
 import functools
 import logging
 import math
-import os
-import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import anyio
 import attrs
-from anyio.lowlevel import RunVar
 
 from .._core.api import Api
+from .._core.per_loop import one_per_loop
 from .._core.retry import Retry, is_transient, logger, retrying, summary
 from .._errors import MemoryLayerError
 from .._transport.protocol import Request
@@ -28,8 +26,6 @@ T = TypeVar("T")
 _MAX_OUTAGE_DELAY = 2.0
 _ATTEMPTS = 4
 _RECORDS_AN_INTERVAL, _MOST_INTERVALS = 150, 1.5
-
-_in_use: "RunVar[weakref.WeakValueDictionary[Hashable, Any]]" = RunVar("pollers")
 
 
 @attrs.frozen
@@ -95,7 +91,7 @@ class Circle:
     def shared(self, kind: Callable[[PollingApi], T]) -> T:
         """Return the one `kind` that they have on this event loop, for as long as one holds it."""
         key = kind, self.store, self.api.workspace, self.api.authority
-        return _one_of(key, lambda: kind(self._polling_api()))
+        return one_per_loop(key, lambda: kind(self._polling_api()))
 
     def _polling_api(self) -> PollingApi:
         api = self.api
@@ -104,16 +100,7 @@ class Circle:
 
 def allowance_of(api: Api) -> Allowance:
     """The server counts a user's requests together, whatever their Store, workspace or grant."""
-    return _one_of((id(api.transport), api.user_id), lambda: Allowance(api.transport))
-
-
-def _one_of(key: Hashable, make: Callable[[], T]) -> T:
-    if (in_use := _in_use.get(None)) is None:
-        _in_use.set(in_use := weakref.WeakValueDictionary())
-    found: T | None = in_use.get((key, os.getpid()))
-    if found is None:
-        found = in_use[key, os.getpid()] = make()
-    return found
+    return one_per_loop((id(api.transport), api.user_id), lambda: Allowance(api.transport))
 
 
 class Poller(ABC):

@@ -4,14 +4,13 @@ Both kinds are stored formats: a framework's own JSON in `meta`, which `integrat
 the model's spelling of a call's arguments in the part's `extra`, which `formats/` writes.
 """
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
 import attrs
 
 from .._core.ids import digest
-from .._core.jsonable import jsonable
+from .._core.jsonable import json_or_text, jsonable
 from .message import ChatMessage
 from .parts import Part, TextPart, ToolCallPart
 
@@ -53,7 +52,7 @@ def strings_in(value: Any, path: Path) -> Iterator[tuple[Path, str]]:
 
 def _is_outdated_native(name: str, stored: Any, message: ChatMessage) -> bool:
     if isinstance(stored, str) and name in _FRAMEWORKS_OF_0_1:
-        native = _json_or_text(stored)
+        native = json_or_text(stored)
         return isinstance(native, dict | list) and not is_native_of(native, message)
     if not isinstance(stored, dict) or stored.keys() != _NATIVE_KEYS:
         return False
@@ -66,15 +65,8 @@ def _without_outdated_spelling(part: Part) -> Part:
     if not isinstance(part, ToolCallPart) or not isinstance(part.extra.get("arguments"), str):
         return part
     text = part.extra["arguments"]
-    value = _json_or_text(text) if text.strip() else None
+    value = json_or_text(text) if text.strip() else None
     # What is no JSON object is held as no arguments, or as one named `input`.
     if part.args in (value, {} if value is None else {"input": value}):
         return part
     return attrs.evolve(part, extra={k: v for k, v in part.extra.items() if k != "arguments"})
-
-
-def _json_or_text(text: str) -> Any:
-    try:
-        return jsonable(json.loads(text), "")
-    except (ValueError, RecursionError):
-        return text

@@ -11,7 +11,7 @@ from .._core.retry import logger, summary
 from .._errors import MemoryLayerError, StaleHistoryError
 from .._messages.message import ChatMessage
 from .._messages.unfinished import STATUS_KEY, Status
-from .._transcript.write.changes import distinct
+from .._transcript.write.changes import distinct, message_list
 from .access import ThreadAccess
 from .draft import DraftWriter
 from .pace import Throttle
@@ -59,20 +59,14 @@ class Reply:
 
         If the reply has been stopped meanwhile, they are not stored and the block ends.
         """
-        await self._stream.store(_checked(messages), is_last=True)
+        await self._stream.store(distinct(message_list(messages)), is_last=True)
 
     async def save_step(self, messages: Iterable[ChatMessage]) -> None:
         """Like `finish`, but keep the turn and go on with a new draft, as a tool loop does."""
-        await self._stream.store(_checked(messages), is_last=False)
+        await self._stream.store(distinct(message_list(messages)), is_last=False)
 
     def __repr__(self) -> str:
         return f"Reply(id={self.id!r})"
-
-
-def _checked(messages: Iterable[ChatMessage]) -> list[ChatMessage]:
-    if not isinstance(messages, Iterable):
-        raise ValueError(f"messages must be a list, not {type(messages).__name__}")
-    return distinct(list(messages))
 
 
 class Stream:

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
-from .._core.jsonable import jsonable
+from .._core.jsonable import json_or_text, jsonable
 from .._messages.parts import (
     FilePart,
     ImagePart,
@@ -75,7 +75,7 @@ def call_part(call_id: str, name: str, arguments: Any, extra: Json) -> ToolCallP
         return ToolCallPart(id=call_id, name=name, args=arguments or {}, extra=extra)
     if not isinstance(arguments, str):
         raise ValueError(f"arguments must be JSON text, not {type(arguments).__name__}")
-    args = _parsed(arguments)
+    args = json_or_text(arguments)
     if not isinstance(args, dict):
         args = {} if args is None or not arguments.strip() else {"input": args}
     if arguments == _spelt(args, spaced=True) != _spelt(args, spaced=False):
@@ -88,16 +88,9 @@ def call_part(call_id: str, name: str, arguments: Any, extra: Json) -> ToolCallP
 def arguments_of(call: ToolCallPart) -> str:
     """Return a JSON object, since hosts refuse all else, in the model's spelling if that is one."""
     original = call.extra.get("arguments")
-    if isinstance(original, str) and _parsed(original) == call.args:
+    if isinstance(original, str) and json_or_text(original) == call.args:
         return original
     return _spelt(jsonable(call.args, "args"), spaced="arguments_spaced" in call.extra)
-
-
-def _parsed(arguments: str) -> Any:
-    try:
-        return jsonable(json.loads(arguments), "arguments")
-    except (ValueError, RecursionError):
-        return arguments  # Models do write broken JSON, and are cut short.
 
 
 def _spelt(args: Json, *, spaced: bool) -> str:

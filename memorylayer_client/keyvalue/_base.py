@@ -14,7 +14,7 @@ from ._protocol import KeyValueMemory, MemoryInfo
 FORMAT = 1
 
 # Escaped twice on its way to the server, the largest value still fits a 1 MiB request.
-_MAX_VALUE_BYTES = 256 * 1024
+MAX_VALUE_BYTES = 256 * 1024
 _MAX_KEY_LENGTH = 1024
 
 # Backends hold keys and values as ASCII JSON text, which nothing on the way can alter.
@@ -39,8 +39,8 @@ def _encode_value(key: str, value: Any) -> str:
         plain = json.dumps(value, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"{name} is not JSON: {error}") from None
-    if len(plain.encode(errors="surrogatepass")) > _MAX_VALUE_BYTES:
-        raise ValueError(f"{name} is over the limit of {_MAX_VALUE_BYTES} bytes of JSON")
+    if len(plain.encode(errors="surrogatepass")) > MAX_VALUE_BYTES:
+        raise ValueError(f"{name} is over the limit of {MAX_VALUE_BYTES} bytes of JSON")
     text = json.dumps(value, separators=(",", ":"))
     if json.loads(text) != value:
         raise ValueError(f"{name} would not come back the same: use lists, and text for dict keys")

@@ -1,7 +1,7 @@
 """The Store's writes to one thread, each said as what is wanted and left to the loop."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ..._core.retry import logger
 from ..._distilled.deletion import Deletion
@@ -26,6 +26,12 @@ from .result import SaveResult
 from .situation import is_still_saved
 from .standing import Standing, all_that_it_says, basis_of, is_same
 from .steps import CatchUp, Done, Progress, Wanted
+
+
+def message_list(messages: Iterable[ChatMessage]) -> list[ChatMessage]:
+    if not isinstance(messages, Iterable):
+        raise ValueError(f"messages must be a list, not {type(messages).__name__}")
+    return list(messages)
 
 
 def distinct(messages: Sequence[ChatMessage]) -> list[ChatMessage]:

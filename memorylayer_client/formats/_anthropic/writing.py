@@ -18,6 +18,7 @@ from ..._messages.parts import (
     ToolResultPart,
     UnknownPart,
 )
+from ..._transcript.rows.roles import SUMMARY_KEY
 from .. import _parts
 from .._parts import Media, others, own
 from .._reading import Json, blocks_of, chat_messages
@@ -75,7 +76,7 @@ def _without_declined(message: ChatMessage) -> ChatMessage:
 def _write(message: ChatMessage) -> Json:
     if message.role == "tool":
         return {"role": "user", "content": [_write_result(message)]}
-    is_summary = message.role == "system" and "summary_through" in message.meta
+    is_summary = message.role == "system" and SUMMARY_KEY in message.meta
     turn: Json = {"role": "user" if is_summary else message.role, "content": []}
     for block in _write_blocks(message.content, turn["role"]):
         if block["type"] != OPTIONS:

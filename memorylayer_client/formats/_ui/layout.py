@@ -14,7 +14,9 @@ import cattrs
 from ..._core.converter import strict_converter
 from ..._core.ids import digest
 from ..._messages.message import ChatMessage
+from ..._messages.unfinished import EXPIRY_KEY, STATUS_KEY
 from .._reading import Json
+from .parts import OURS
 
 METADATA_KEY = "ui_metadata"
 """In `meta`, all of a browser's metadata. None there only says that a UI wrote the message."""
@@ -64,6 +66,12 @@ def read_layout(data: object) -> Layout:
     except Exception as error:
         [problem, *_] = cattrs.transform_error(error, "metadata.memorylayer")
         raise ValueError(f"a browser may not set that: {problem:.200}; load it again") from None
+
+
+def without_servers_keys(metadata: Json, named: list[str]) -> Json:
+    """A browser cannot speak under the server's keys, or under those that the server has named."""
+    reserved = {OURS, STATUS_KEY, EXPIRY_KEY, *named}
+    return {key: value for key, value in metadata.items() if key not in reserved}
 
 
 def digest_of(message: ChatMessage) -> str:

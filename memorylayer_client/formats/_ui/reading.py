@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import attrs
 
 from ..._messages.message import ChatMessage
-from ..._messages.unfinished import EXPIRY_KEY, STATUS_KEY
 from ..._transcript.rows.revisions import revision_for
 from .._reading import Json, chat_messages, read_each
-from .layout import METADATA_KEY, Layout, Share, digest_of, read_layout
+from .layout import METADATA_KEY, Layout, Share, digest_of, read_layout, without_servers_keys
 from .parts import OURS, check_part, is_tool
 from .shares import divide
 from .tools import ToolUse, answers, read_tool
@@ -76,8 +75,7 @@ def _checked(data: Json) -> _Posted:
 
 
 def _browsers_own(metadata: Json, layout: Layout) -> Any:
-    servers = {OURS, STATUS_KEY, EXPIRY_KEY, *layout.meta}
-    own = {key: value for key, value in metadata.items() if key not in servers}
+    own = without_servers_keys(metadata, layout.meta)
     is_wrapped = own.keys() == {METADATA_KEY} and not isinstance(own[METADATA_KEY], dict)
     return own[METADATA_KEY] if is_wrapped else own or None
 

@@ -11,7 +11,7 @@ from ..._messages.message import ChatMessage
 from ..._messages.unfinished import EXPIRY_KEY, STATUS_KEY, is_draft
 from ..._transcript.rows.revisions import revision_for
 from .._reading import Json, chat_messages
-from .layout import METADATA_KEY, Layout, Share, digest_of, write_layout
+from .layout import METADATA_KEY, Layout, Share, digest_of, without_servers_keys, write_layout
 from .parts import OURS, without
 from .shares import divide
 from .tools import ToolUse, write_tool
@@ -33,9 +33,8 @@ def write_turn(turn: Turn, keys: list[str]) -> Json:
     first = turn.members[0].message
     ours = _servers_metadata(turn, keys)
     theirs = jsonable(first.meta.get(METADATA_KEY), "meta")
-    if isinstance(theirs, dict):  # A browser cannot speak for the server under the server's keys.
-        reserved = {OURS, STATUS_KEY, EXPIRY_KEY, *keys}
-        theirs = {key: value for key, value in theirs.items() if key not in reserved} or None
+    if isinstance(theirs, dict):
+        theirs = without_servers_keys(theirs, keys) or None
     layout = Layout(_shares(turn, parts, theirs), list(ours))
     metadata = theirs
     if layout != Layout([Share(first.id, len(parts))]):

@@ -28,8 +28,10 @@ edits the parts, the message counts as another writer's, so that the old text re
 """
 
 from ..._core.ids import digest
+from ..._core.per_loop import one_per_loop
 from ..._core.retry import logger, summary
 from ..._extras import needs_extra
+from ..._transcript.rows.roles import SUMMARY_KEY
 from .codec import NOTHING_TO_SHOW, Codec, StoredItem
 from .conversation import Conversation, History
 from .hiding import Hiding
@@ -37,6 +39,7 @@ from .native import showable
 
 __all__ = [
     "NOTHING_TO_SHOW",
+    "SUMMARY_KEY",
     "Codec",
     "Conversation",
     "Hiding",
@@ -45,6 +48,7 @@ __all__ = [
     "digest",
     "logger",
     "needs_extra",
+    "one_per_loop",
     "showable",
     "summary",
 ]

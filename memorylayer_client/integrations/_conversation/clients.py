@@ -5,6 +5,7 @@ from ..._core.identity import has_user
 from ..._core.workspaces import companion
 from ..._store import Store
 from ...keyvalue import RemoteMemory
+from ...keyvalue._base import MAX_VALUE_BYTES as MAX_VALUE_BYTES
 
 
 async def acts_for_a_user(client: Client) -> bool:

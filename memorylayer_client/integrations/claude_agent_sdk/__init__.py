@@ -2,8 +2,6 @@
 
 import contextlib
 import itertools
-import threading
-import weakref
 from typing import Any, cast
 
 import anyio
@@ -13,7 +11,7 @@ from ..._errors import MemoryLayerError, PermissionDeniedError
 from ..._messages.message import ChatMessage
 from ..._store import Store
 from ..._threads.records import Thread
-from .._conversation import Conversation, logger, needs_extra, summary
+from .._conversation import Conversation, logger, needs_extra, one_per_loop, summary
 from ._batches import Batch, Sent, quoting
 from ._codec import LINES
 from ._entries import Entry
@@ -50,7 +48,6 @@ class MemoryLayerSessionStore(SessionStore):
     def __init__(self, store: Store) -> None:
         self._store = store
         self._sent: dict[str, Sent] = {}
-        self._locks = weakref.WeakValueDictionary[object, anyio.Lock]()
 
     def thread_id(self, project_key: str, session_id: str) -> str:
         """Return the id of a session's thread, to load or follow it with a `Store`."""
@@ -71,9 +68,8 @@ class MemoryLayerSessionStore(SessionStore):
 
     async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
         """Return the entries, with what others have written in the thread, or None for none."""
-        threads, subagents = await self._threads_of(key), await self._subagents(key)
-        if key.get("subpath") not in (None, *subagents):
-            return None
+        subpath, subagents = _subpath(key), await self._subagents(key)
+        threads = [_main_thread_id(key)] if subpath is None else subagents.get(subpath, [])
         messages = {
             message.id: message
             for thread_id in threads
@@ -122,33 +118,30 @@ class MemoryLayerSessionStore(SessionStore):
 
     async def list_subkeys(self, key: SessionListSubkeysKey) -> list[str]:
         """Return the subpaths of the session's subagents."""
-        return await self._subagents(key)
+        return list(await self._subagents(key))
 
     def _lock(self, key: SessionKey) -> anyio.Lock:
-        """Calls take effect in the order in which they were made. A lock serves one event loop."""
-        name = threading.get_ident(), _main_thread_id(key), key.get("subpath")
-        return self._locks.setdefault(name, anyio.Lock())
+        """Calls take effect in the order in which they were made."""
+        return one_per_loop((id(self), _main_thread_id(key), key.get("subpath")), anyio.Lock)
 
     async def _threads_of(self, key: SessionKey) -> list[str]:
-        if (subpath := key.get("subpath")) is None:
+        if (subpath := _subpath(key)) is None:
             return [_main_thread_id(key)]
-        if not subpath:
-            raise ValueError("subpath must not be empty; leave it out for the main transcript")
         return (await sub_threads(self._store, _main_thread_id(key))).get(subpath, [])
 
-    async def _subagents(self, key: SessionKey | SessionListSubkeysKey) -> list[str]:
-        """Return their subpaths, or delete them all if the session was cleared since they began."""
+    async def _subagents(self, key: SessionKey | SessionListSubkeysKey) -> dict[str, list[str]]:
+        """Return their threads by subpath, or delete all if the session has been cleared since."""
         parent_id = _main_thread_id(key)
         # The anchor is stored before any sub-thread, so it must be looked for after them.
         if not (found := await sub_threads(self._store, parent_id)):
-            return []
+            return {}
         messages, anchor = await self._store.load_history(parent_id, window=None), _anchor().id
         if any(message.id == anchor for message in messages):
-            return list(found)
+            return found
         with contextlib.suppress(PermissionDeniedError):
             for thread_id in itertools.chain(*found.values()):
                 await self._store.delete_thread(thread_id)
-        return []
+        return {}
 
     async def _thread_to_write(self, key: SessionKey) -> str:
         if threads := await self._threads_of(key):
@@ -206,6 +199,12 @@ def _anchor() -> ChatMessage:
 
 def _main_thread_id(key: SessionKey | SessionListSubkeysKey) -> str:
     return session_thread_id(key["project_key"], key["session_id"])
+
+
+def _subpath(key: SessionKey) -> str | None:
+    if (subpath := key.get("subpath")) is not None and not subpath:
+        raise ValueError("subpath must not be empty; leave it out for the main transcript")
+    return subpath
 
 
 def _mtime(thread: Thread) -> int:

@@ -9,12 +9,9 @@ import attrs
 from ..._messages.message import ChatMessage
 from ..._messages.parts import Part
 from ...formats import from_anthropic, to_anthropic
-from .._conversation import NOTHING_TO_SHOW, Codec, digest, showable
+from .._conversation import NOTHING_TO_SHOW, SUMMARY_KEY, Codec, digest, showable
 from ._entries import Entry, said, text_field
 from ._quotes import Quote
-
-# `Store` removes a message with this key when one that it covers is changed or removed.
-SUMMARY_KEY = "summary_through"
 
 _LONGEST_ID = 200
 
@@ -61,6 +58,7 @@ class LineCodec(Codec[Line]):
 
     def to_message(self, line: Line, message_id: str) -> ChatMessage:
         # A compaction's summary follows the entry that marks the end of what it covers.
+        # With this key, `Store` removes it when one of those is changed or removed.
         through = line.entry.get("isCompactSummary") and text_field(line.entry, "parentUuid")
         meta = {SUMMARY_KEY: id_for(through)} if through else None
         return self.encode(line, id=message_id, meta=meta)

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from ..._messages.message import ChatMessage
 from ..._store import Store
-from ._codec import LINES, SUMMARY_KEY, Line
+from .._conversation import SUMMARY_KEY
+from ._codec import LINES, Line
 from ._entries import Entry
 
 _FIRST_PAGE = 64

@@ -36,9 +36,8 @@ class EventCodec(Codec[Event]):
 
     def to_message(self, event: Event) -> ChatMessage:
         """Return the message that has the event's id and author, and no `temp:` state."""
-        delta = event.actions.state_delta
-        lasting = {key: delta[key] for key in delta if not key.startswith(State.TEMP_PREFIX)}
-        actions = event.actions.model_copy(update={"state_delta": lasting})
+        delta = lasting(event.actions.state_delta)
+        actions = event.actions.model_copy(update={"state_delta": delta})
         header = event.model_dump(include=_HEADER_FIELDS, exclude_none=True)
         stored = event.model_copy(update={"actions": actions})
         message = self.encode(stored, id=event.id, meta={HEADER: header})
@@ -76,6 +75,11 @@ class EventCodec(Codec[Event]):
         }
         content = types.Content(role="user" if is_input else "model", parts=parts)
         return [Event(id=piece.id, content=content, **fields)] if parts else []
+
+
+def lasting(state: dict[str, Any]) -> dict[str, Any]:
+    """Return the state without its `temp:` keys, which are never stored."""
+    return {key: state[key] for key in state if not key.startswith(State.TEMP_PREFIX)}
 
 
 def _show(part: types.Part) -> Part | None:

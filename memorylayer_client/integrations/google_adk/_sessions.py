@@ -26,7 +26,7 @@ from ._events import CODEC
 from ._log import Tail, extend
 from ._names import check_ids, session_of, session_thread
 from ._private import set_version, version_of
-from ._shared import Scopes, SharedState, Turns
+from ._shared import Scopes, SharedState, turn_at
 
 _Result = TypeVar("_Result")
 _READS_AT_ONCE = 8
@@ -44,7 +44,6 @@ class MemoryLayerSessionService(BaseSessionService):
             raise ValueError(f"store must be a Store, not {type(store).__name__}")
         self._store = store
         self._shared = SharedState(store)
-        self._turns = Turns()
         # By the `id` of each living Session: its thread's end, which saves each append a read.
         self._tails: dict[int, Tail | None] = {}
 
@@ -161,7 +160,7 @@ class MemoryLayerSessionService(BaseSessionService):
         conversation = self._conversation(session.app_name, session.user_id, session.id)
         message, changes = CODEC.to_message(event), Scopes.split(event.actions.state_delta)
         await self._shared.check_room(session.app_name, changes)
-        async with self._turns.at(conversation):
+        async with turn_at(self, conversation):
             if any(earlier.id == event.id for earlier in session.events):
                 raise ValueError(f"the session already has an event with the id {event.id!r:.80}")
             if event.actions.compaction:

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import weakref
 from typing import Self
 
 import attrs
@@ -11,14 +10,11 @@ from google.adk.sessions import State
 
 from ..._messages.message import ChatMessage
 from ..._store import Store
-from .._conversation import Conversation, digest
-from .._conversation.clients import named_memory, out_of_sight
-from ._events import CODEC
+from .._conversation import Conversation, digest, one_per_loop
+from .._conversation.clients import MAX_VALUE_BYTES, named_memory, out_of_sight
+from ._events import CODEC, lasting
 from ._log import Tail, Values, extend
 from ._names import user_state_thread
-
-# What a named value can hold.
-_MAX_APP_STATE_BYTES = 256 * 1024
 
 
 @attrs.frozen
@@ -31,9 +27,8 @@ class Scopes:
 
     @classmethod
     def split(cls, state: Values) -> Self:
-        lasting = {key: state[key] for key in state if not key.startswith(State.TEMP_PREFIX)}
         # ADK's own serialiser knows what to make of dates, bytes, models and functions.
-        actions = EventActions.model_construct(state_delta=lasting)
+        actions = EventActions.model_construct(state_delta=lasting(state))
         scopes = cls({}, {}, {})
         for key, value in actions.model_dump(mode="json", by_alias=True)["stateDelta"].items():
             if key.startswith(State.APP_PREFIX):
@@ -50,15 +45,9 @@ class Scopes:
         return self.session | app | user
 
 
-class Turns:
-    """A lock for each thread, so that one process's writers queue instead of racing."""
-
-    def __init__(self) -> None:
-        self._locks = weakref.WeakValueDictionary[object, asyncio.Lock]()
-
-    def at(self, conversation: Conversation[Event]) -> asyncio.Lock:
-        key = asyncio.get_running_loop(), conversation.thread_id
-        return self._locks.setdefault(key, asyncio.Lock())
+def turn_at(writer: object, conversation: Conversation[Event]) -> asyncio.Lock:
+    """Return a lock for the thread, so that one object's writes queue instead of racing."""
+    return one_per_loop((id(writer), conversation.thread_id), asyncio.Lock)
 
 
 class SharedState:
@@ -70,7 +59,6 @@ class SharedState:
     def __init__(self, store: Store) -> None:
         self._users = out_of_sight(store)
         self._apps = named_memory(store, "google-adk")
-        self._turns = Turns()
 
     async def of_app(self, app_name: str) -> Values:
         state: Values = json.loads(await self._apps.get(app_name, "{}"))
@@ -84,9 +72,9 @@ class SharedState:
         if not changes.app:
             return
         value = _as_text(await self.of_app(app_name) | changes.app)
-        if len(_as_text(value).encode(errors="surrogatepass")) > _MAX_APP_STATE_BYTES:
+        if len(_as_text(value).encode(errors="surrogatepass")) > MAX_VALUE_BYTES:
             raise ValueError(
-                f"the 'app:' state of {app_name!r} would be over {_MAX_APP_STATE_BYTES} bytes of "
+                f"the 'app:' state of {app_name!r} would be over {MAX_VALUE_BYTES} bytes of "
                 "JSON, so nothing was stored; keep large values as artifacts"
             )
 
@@ -100,7 +88,7 @@ class SharedState:
 
         if changes.user:
             log = self._log(app_name, user_id)
-            async with self._turns.at(log):
+            async with turn_at(self, log):
                 await extend(log, plan)
         if changes.app:
             await self._apps.update(

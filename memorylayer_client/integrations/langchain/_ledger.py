@@ -26,13 +26,13 @@ from typing import Any, NotRequired, TypedDict
 
 from langchain_core.messages import BaseMessage
 
-from .._conversation import digest
+from .._conversation import SUMMARY_KEY, digest
 
 LEDGER = "memorylayer_ledger"  # Its key in the state.
 # Keys of a stored message's `meta`. They and the ledger are stored formats.
 LINEAGE = "langchain_lineage"
 # On a summary: the last row that it covers, and the first message that the state kept after it.
-THROUGH, FIRST_KEPT = "summary_through", "langchain_first_kept"
+THROUGH, FIRST_KEPT = SUMMARY_KEY, "langchain_first_kept"
 # On a shelf: the ids of the messages that time travel took out of the thread.
 SHELVED = "langchain_shelved"
 

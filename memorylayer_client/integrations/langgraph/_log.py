@@ -18,9 +18,7 @@ log, and writes the record again, whole, unless all of it is there. So a record 
 was never acknowledged, and readers pass over it.
 """
 
-import asyncio
 import contextlib
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -31,7 +29,7 @@ from langgraph.checkpoint.serde.base import CipherProtocol
 from ..._errors import StaleHistoryError
 from ..._messages.message import ChatMessage
 from ..._store import Store
-from .._conversation import logger
+from .._conversation import logger, one_per_loop
 from ._gathering import Gathering
 from ._rows import Address, Entries, LogRow, SavedRecord, SegmentMark, decode, encode
 from ._segment import Segment, Stamp, last_segment
@@ -52,11 +50,10 @@ class LogState:
 
     def __init__(self) -> None:
         self.segment: Segment | None = None
-        self._gatherings = weakref.WeakValueDictionary[object, Gathering[Any, Any]]()
 
     def gathering(self, purpose: str) -> Gathering[Any, Any]:
         # A synchronous call may be holding up another loop, so no two loops share one.
-        return self._gatherings.setdefault((asyncio.get_running_loop(), purpose), Gathering())
+        return one_per_loop((self, purpose), Gathering)
 
 
 @attrs.frozen

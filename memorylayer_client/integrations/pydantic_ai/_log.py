@@ -26,7 +26,7 @@ from pydantic_ai.conversation_store import ConversationEntry, ConversationRecord
 from ..._errors import DecodeError
 from ..._messages.message import ChatMessage
 from ..._messages.parts import DynamicPart, ToolResultPart
-from .._conversation import digest
+from .._conversation import SUMMARY_KEY, digest
 from ._codec import CODEC, COVERS, RESULTS, SYSTEM, is_made_up_entry, system_prompt_of, time_of
 from ._deferred import restore_args, without_args
 
@@ -53,7 +53,7 @@ def is_commit(message: ChatMessage) -> bool:
 
 
 def _is_another_writers_turn(message: ChatMessage) -> bool:
-    if CODEC.name in message.meta or "summary_through" in message.meta:
+    if CODEC.name in message.meta or SUMMARY_KEY in message.meta:
         return False
     has_result = any(isinstance(part, ToolResultPart) for part in message.content)
     return has_result or bool(CODEC.read([message]))
