@@ -6,43 +6,35 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from datetime import datetime
 from typing import Any, Literal, Self, overload
 
-import anyio
 import attrs
 
-from ._core.api import Api, Client, Unset
+from ._core.api import Client, Unset
 from ._core.ids import text_list
 from ._core.paging import DEFAULT_MAX_ITEMS, Pager, check_count
-from ._core.retry import DEFAULT_RETRY, Retry, logger, summary
+from ._core.retry import DEFAULT_RETRY, Retry
 from ._core.workspaces import ensure_workspace
-from ._erasure.threads import note_expiring
 from ._erasure.workspace import delete_workspace
-from ._errors import MemoryLayerError, NotFoundError, PermissionDeniedError, StaleHistoryError
+from ._errors import NotFoundError, PermissionDeniedError
 from ._follow.events import FollowReset, MessageAdded, MessageRemoved, ThreadRemoved, ThreadUpdated
 from ._follow.follower import Follower
 from ._follow.polling import Circle, Pace
 from ._follow.thread_list import ThreadFollower
 from ._messages.message import ChatMessage
-from ._messages.unfinished import is_draft
 from ._reply.access import ThreadAccess
 from ._reply.block import Reply, replying
 from ._reply.stopping import stop
-from ._threads import creation, listing, records
+from ._threads import listing, records
 from ._threads.records import Thread
-from ._threads.snapshot import Snapshots
-from ._transcript.read.cache import Cache
+from ._transcript import lifecycle
+from ._transcript.home import Home
 from ._transcript.read.context import read_context
+from ._transcript.read.history import read_history
 from ._transcript.read.pages import message_pager
 from ._transcript.read.selection import estimate_tokens
-from ._transcript.read.source import Source
-from ._transcript.read.window import need_for_window, window_of
-from ._transcript.write.changes import Changes, message_list
+from ._transcript.write.changes import message_list
 from ._transcript.write.compacting import compact
-from ._transcript.write.exposure import prepare_to_delete
-from ._transcript.write.requests import Receipt
 from ._transcript.write.result import SaveResult
 from ._transport.protocol import Authority, Transport
-
-_FORK_CLEANUP_TIME = 5.0
 
 
 def _message_id(name: str, value: str) -> str:
@@ -82,35 +74,38 @@ class Store(Client):
     ) -> None:
         super().__init__(transport, workspace=workspace, authority=authority, retry=retry)
         self._window = None if window is None else check_count("window", window)
-        self._ownership = ownership
-        self._verify = verify
-        self._extract_memories = extract_memories
-        self._users_threads: set[tuple[str, str]] = set()  # Those that `all_users` has listed.
-        self._cache = Cache()
-        self._snapshots = Snapshots()
-        self._find_home()
+        self._own = Home(self._api, ownership, verify, extract_memories)
 
     def using(
         self, *, workspace: str | None = None, authority: Authority | Unset | None = Unset.UNSET
     ) -> Self:
         """Return a cheap copy for another workspace or user. `authority=None` drops the user."""
         clone = super().using(workspace=workspace, authority=authority)
-        clone._find_home()
+        clone._own = attrs.evolve(self._own, caller=clone._api)
         return clone
 
-    def _find_home(self) -> None:
-        self._home: Api = records.home(self._api, self._ownership)
-        # A user's grant is renewed now and then, and what is known of their threads outlasts it.
-        who = self._home.authority
-        self._scope = self._home.workspace, who and (who.subject_type, who.subject_id)
-        self._snapshot = self._snapshots.get(self._scope)
+    # OLD-BEGIN
+    def _source(self, thread_id: str) -> Any:
+        return self._own.source(thread_id)
 
-    def _source(self, thread_id: str, api: Api | None = None) -> Source:
-        return Source(api or self._home, thread_id, self._cache, (self._scope, thread_id))
+    def _changes(self, thread_id: str) -> Any:
+        return self._own.changes(thread_id)
 
-    def _changes(self, thread_id: str, api: Api | None = None) -> Changes:
-        origin = self._api.workspace if self._home is not self._api else None
-        return Changes(self._source(thread_id, api), origin, self._verify, self._extract_memories)
+    def __getattr__(self, name: str) -> Any:
+        if name == "_home":
+            return self._own.api
+        if name == "_scope":
+            return self._own._key(self._own.api.workspace)
+        if name in ("_cache", "_snapshots", "_verify", "_extract_memories", "_snapshot"):
+            return getattr(self._own, name[1:])
+        raise AttributeError(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("_ownership", "_extract_memories"):
+            name, value = "_own", attrs.evolve(self._own, **{name[1:]: value})
+        object.__setattr__(self, name, value)
+
+    # OLD-END
 
     @property
     def window(self) -> int | None:
@@ -135,11 +130,8 @@ class Store(Client):
         whose call was cut off. A row that cannot be decoded raises `UnreadableMessageError`,
         unless `skip_unreadable` is set.
         """
-        source, size = self._source(thread_id), self._window_or(window)
-        copy = await source.read(need_for_window(size))
-        return await source.messages_of(
-            copy, window_of(copy, size), skip_unreadable=skip_unreadable
-        )
+        source, size = self._own.source(thread_id), self._window_or(window)
+        return await read_history(source, size, skip_unreadable=skip_unreadable)
 
     async def load_context(
         self,
@@ -157,7 +149,7 @@ class Store(Client):
         if max_tokens is not None:
             check_count("max_tokens", max_tokens)
         return await read_context(
-            self._source(thread_id), max_tokens, count_tokens or estimate_tokens
+            self._own.source(thread_id), max_tokens, count_tokens or estimate_tokens
         )
 
     def messages(
@@ -171,7 +163,7 @@ class Store(Client):
     ) -> Pager[ChatMessage]:
         """Return a pager over the whole thread, from its start or back from its end."""
         return message_pager(
-            self._source(thread_id),
+            self._own.source(thread_id),
             newest_first=newest_first,
             page_size=page_size,
             max_items=max_items,
@@ -197,21 +189,17 @@ class Store(Client):
         again with the same messages. `strict=False` also takes roles and statuses that the spec
         does not list, to copy what another client stored.
         """
-        await records.check_new_thread_id(self._home, thread_id)
-        changes = self._changes(thread_id)
-        result = await changes.save(
-            message_list(messages), update=update, exclusive=exclusive, strict=strict
-        )
-        await self._note_append(thread_id, changes.receipt)
-        return result
+        await records.check_new_thread_id(self._own.api, thread_id)
+        async with self._own.writing(thread_id) as changes:
+            return await changes.save(
+                message_list(messages), update=update, exclusive=exclusive, strict=strict
+            )
 
     async def append_messages(self, thread_id: str, messages: Iterable[ChatMessage]) -> SaveResult:
         """Append the messages that the thread lacks, even removed ones. It is safe to repeat."""
-        await records.check_new_thread_id(self._home, thread_id)
-        changes = self._changes(thread_id)
-        result = await changes.append(message_list(messages))
-        await self._note_append(thread_id, changes.receipt)
-        return result
+        await records.check_new_thread_id(self._own.api, thread_id)
+        async with self._own.writing(thread_id) as changes:
+            return await changes.append(message_list(messages))
 
     async def update_message(self, thread_id: str, message: ChatMessage) -> SaveResult:
         """Give the stored message with this id new content or `meta`, in its old place.
@@ -219,10 +207,8 @@ class Store(Client):
         It overwrites whatever is stored. The old text leaves the server, with any summary of it.
         `StaleHistoryError` says that the thread lacks the message.
         """
-        changes = self._changes(thread_id)
-        result = await changes.update(message)
-        await self._note_append(thread_id, changes.receipt)
-        return result
+        async with self._own.writing(thread_id) as changes:
+            return await changes.update(message)
 
     async def replace_messages(
         self, thread_id: str, old_ids: Iterable[str], new_messages: Iterable[ChatMessage]
@@ -234,11 +220,9 @@ class Store(Client):
         updated in its place.
         """
         old = [name for name in text_list("old_ids", old_ids) if name]
-        await records.check_new_thread_id(self._home, thread_id)
-        changes = self._changes(thread_id)
-        result = await changes.replace(old, message_list(new_messages))
-        await self._note_append(thread_id, changes.receipt)
-        return result
+        await records.check_new_thread_id(self._own.api, thread_id)
+        async with self._own.writing(thread_id) as changes:
+            return await changes.replace(old, message_list(new_messages))
 
     def reply(
         self, thread_id: str, context: Iterable[ChatMessage], *, replacing: Iterable[str] = ()
@@ -258,8 +242,8 @@ class Store(Client):
         return await stop(self._access(thread_id))
 
     def _access(self, thread_id: str) -> ThreadAccess:
-        note = functools.partial(self._note_append, records.check_thread_id(thread_id))
-        return ThreadAccess(self._home, functools.partial(self._changes, thread_id), note)
+        note = functools.partial(self._own.note_append, records.check_thread_id(thread_id))
+        return ThreadAccess(self._own.api, functools.partial(self._own.changes, thread_id), note)
 
     async def compact(self, thread_id: str, summary_text: str, *, through: str) -> ChatMessage:
         """Store and return a summary of the thread up to and including the message `through`.
@@ -269,24 +253,19 @@ class Store(Client):
         """
         if not isinstance(summary_text, str) or not summary_text.strip():
             raise ValueError("summary_text must be text and not blank")
-        changes = self._changes(thread_id)
-        message = await compact(changes, summary_text, _message_id("through", through))
-        await self._note_append(thread_id, changes.receipt)
-        return message
+        async with self._own.writing(thread_id) as changes:
+            return await compact(changes, summary_text, _message_id("through", through))
 
     async def remove_messages(self, thread_id: str, message_ids: Iterable[str]) -> list[str]:
         """Remove these messages for good, and return the ids of those that this call removed."""
         wanted = [name for name in text_list("message_ids", message_ids) if name]
-        changes = self._changes(thread_id)
-        removed = await changes.remove(wanted)
-        await self._note_append(thread_id, changes.receipt)
-        return removed
+        async with self._own.writing(thread_id) as changes:
+            return await changes.remove(wanted)
 
     async def delete_history(self, thread_id: str) -> None:
         """Remove every message at one instant, and keep the thread and what is sent meanwhile."""
-        changes = self._changes(thread_id)
-        await changes.clear()
-        await self._note_append(thread_id, changes.receipt)
+        async with self._own.writing(thread_id) as changes:
+            await changes.clear()
 
     @overload
     def follow(
@@ -326,9 +305,9 @@ class Store(Client):
         `max_interval` while nothing happens. A Store's followers share their polls.
         """
         return Follower(
-            Circle(self._cache, self._home),
+            Circle(self._own.cache, self._own.api),
             records.check_thread_id(thread_id),
-            lambda api: self._source(thread_id, api),
+            lambda api: self._own.source(thread_id, api),
             Pace(interval, max_interval),
             window=self._window,
             cursor=cursor,
@@ -342,8 +321,8 @@ class Store(Client):
 
         It keeps `threads` current for as long as it is iterated.
         """
-        circle = Circle(self._cache, self._home)
-        return ThreadFollower(circle, self._snapshot, Pace(interval, max_interval))
+        circle = Circle(self._own.cache, self._own.api)
+        return ThreadFollower(circle, self._own.snapshot, Pace(interval, max_interval))
 
     async def create_thread(
         self,
@@ -358,44 +337,16 @@ class Store(Client):
         At `expires_at`, which cannot be changed, the server hides the thread. Later it deletes it.
         A sub-thread expires no later than its parent.
         """
-        thread = await creation.create_thread(
-            self._home, title=title, parent_id=parent_id, metadata=metadata, expires_at=expires_at
-        )
-        if thread.expires_at:
-            await note_expiring(self._home, thread.id, thread.user_id)
-        return self._note(thread)
+        return await lifecycle.create_thread(self._own, title, parent_id, metadata, expires_at)
 
     async def fork_thread(self, thread_id: str, *, through: str | None = None) -> Thread:
         """Return a copy of the thread under a new id, with its messages up to `through`."""
-        source = await records.require_thread(self._home, thread_id)
-        messages = await self.load_history(thread_id, window=None)
-        if through is not None:
-            ids = [message.id for message in messages]
-            if _message_id("through", through) not in ids:
-                raise StaleHistoryError(thread_id, f"it has no message {through!r}")
-            del messages[ids.index(through) + 1 :]
-        messages = [message for message in messages if not is_draft(message)]
-        title = None if source.title == source.id else source.title
-        fork = await self.create_thread(
-            title, metadata=source.metadata, expires_at=source.expires_at
-        )
-        try:
-            await self.save_history(fork.id, messages, strict=False)
-            return self._note(await records.require_thread(self._home, fork.id))
-        except BaseException:
-            # The caller never learns its id, so half a copy would only litter the list.
-            with (
-                anyio.move_on_after(_FORK_CLEANUP_TIME, shield=True),
-                contextlib.suppress(MemoryLayerError),
-            ):
-                await self.delete_thread(fork.id)
-            raise
+        last_id = None if through is None else _message_id("through", through)
+        return await lifecycle.fork_thread(self._own, thread_id, last_id)
 
     async def get_thread(self, thread_id: str) -> Thread | None:
         """Return the thread's record, or None if there is no such thread."""
-        thread = await records.get_thread(self._home, thread_id)
-        self._snapshot.put(thread_id, thread)
-        return thread
+        return await self._own.get_thread(thread_id)
 
     def list_threads(
         self,
@@ -412,68 +363,51 @@ class Store(Client):
         `all_users`, a caller with no user lists everyone's, but can read or delete no user's.
         A thread that is updated during the walk comes once, in its old place or at the end.
         """
-
-        def note(threads: list[Thread]) -> None:
-            self._users_threads.update((t.workspace_id, t.id) for t in threads if t.user_id)
-
         return listing.list_threads(
-            self._home,
+            self._own.api,
             parent_id=parent_id,
             include_archived=include_archived,
             page_size=page_size,
             max_items=max_items,
             all_users=all_users,
-            on_page=note if all_users else None,
+            on_page=self._own.snapshot.note_users_threads if all_users else None,
         )
 
     async def rename_thread(self, thread_id: str, title: str) -> Thread:
         """Set the title, and return the thread."""
         if not isinstance(title, str):
             raise ValueError(f"title must be text, not {type(title).__name__}")
-        return self._note(await records.rename_thread(self._home, thread_id, title))
+        return self._own.note(await records.rename_thread(self._own.api, thread_id, title))
 
     async def update_thread(self, thread_id: str, *, metadata: Mapping[str, Any]) -> Thread:
         """Replace the thread's metadata whole, and return the thread."""
         body = {"metadata": _metadata(metadata)}
-        return self._note(await records.change_thread(self._home, "PUT", thread_id, body=body))
+        return self._own.note(
+            await records.change_thread(self._own.api, "PUT", thread_id, body=body)
+        )
 
     async def touch_thread(self, thread_id: str, first_user_text: str = "") -> Thread:
         """Move the thread to the top, and title it from the text if it has no title yet."""
-        return self._note(await records.touch_thread(self._home, thread_id, first_user_text))
+        return self._own.note(await records.touch_thread(self._own.api, thread_id, first_user_text))
 
     async def archive_thread(self, thread_id: str) -> Thread:
         """Hide the thread from lists until it is restored or written to."""
-        return self._note(await records.change_thread(self._home, "POST", thread_id, "/archive"))
+        return self._own.note(
+            await records.change_thread(self._own.api, "POST", thread_id, "/archive")
+        )
 
     async def restore_thread(self, thread_id: str) -> Thread:
         """Bring an archived thread back."""
-        return self._note(await records.change_thread(self._home, "POST", thread_id, "/restore"))
+        return self._own.note(
+            await records.change_thread(self._own.api, "POST", thread_id, "/restore")
+        )
 
     async def delete_thread(self, thread_id: str) -> None:
         """Delete the thread with its messages, its sub-threads and what was distilled from them.
 
         A missing one is no error, unless `list_threads(all_users=True)` has shown it as a user's.
         """
-        family = await listing.family_of(self._home, thread_id)
-        await self._refuse_a_users_thread(thread_id)
-        for member in family:
-            await prepare_to_delete(self._home, member, self._extract_memories)
-        async with contextlib.AsyncExitStack() as held:
-            for member in family:
-                cached = self._source(member).cached
-                await held.enter_async_context(cached.writing())
-                cached.forget()
-            await records.delete_thread(self._home, thread_id)
-        for member in family:
-            self._snapshot.put(member, None)
-
-    async def _refuse_a_users_thread(self, thread_id: str) -> None:
-        is_listed = (self._home.workspace, thread_id) in self._users_threads
-        if is_listed and not self._home.authority and not await self.get_thread(thread_id):
-            raise ValueError(
-                f"thread {thread_id!r} belongs to a user, and only its owner can delete it; use "
-                "store.using(authority=...) with the thread's user_id as the subject"
-            )
+        await lifecycle.delete_thread(self._own, thread_id)
 
     @property
     def threads(self) -> tuple[Thread, ...]:
@@ -481,13 +415,13 @@ class Store(Client):
 
         `refresh` fills it, and this Store's own changes keep it current.
         """
-        return self._snapshot.visible()
+        return self._own.snapshot.visible()
 
     async def refresh(self) -> None:
         """Ensure the workspace, where the caller may, and fill `threads` from the server."""
         with contextlib.suppress(NotFoundError, PermissionDeniedError):
             await self.ensure_workspace()
-        await self._snapshot.fill(self.list_threads().collect)
+        await self._own.snapshot.fill(self.list_threads().collect)
 
     async def ensure_workspace(self) -> None:
         """Create the workspace unless it exists. Any number of clients may do so at once."""
@@ -501,30 +435,25 @@ class Store(Client):
         try:
             await delete_workspace(self._api)
         finally:
-            self._cache.forget()
-            self._snapshots.empty(self._api.workspace)
+            self._own.cache.forget()
+            self._own.snapshots.empty(self._api.workspace)
 
     async def ping(self) -> None:
         """Return if this Store can read its threads, or else raise what a real call would.
 
         It makes one small request, with no retries, and changes nothing.
         """
-        once = attrs.evolve(self._home, retry=attrs.evolve(self._home.retry, attempts=1))
+        once = attrs.evolve(self._own.api, retry=attrs.evolve(self._own.api.retry, attempts=1))
         await listing.ThreadList(once).slice(0, 1)
 
-    def _note(self, thread: Thread) -> Thread:
-        self._snapshot.put(thread.id, thread)
-        return thread
 
-    async def _note_append(self, thread_id: str, receipt: Receipt | None) -> None:
-        if receipt is None:
-            return
-        if known := self._snapshot.get(thread_id):
-            time, count = receipt.rows[0].time, receipt.total
-            self._note(attrs.evolve(known, updated_at=time, message_count=count, archived=False))
-        elif self._snapshot.filled:
-            try:
-                await self.get_thread(thread_id)
-            except MemoryLayerError as error:
-                # The messages are stored, so the save must not be reported as failed.
-                logger.warning("thread %r is not in the snapshot: %s", thread_id, summary(error))
+def home_of(store: Store) -> Home:
+    """Return a Store's state, for the parts of this package that are built on a Store."""
+    return store._own
+
+
+def with_options(store: Store, **options: Any) -> Store:
+    """Return a copy with another `ownership`, `verify` or `extract_memories`. It shares caches."""
+    clone = store.using()
+    clone._own = attrs.evolve(clone._own, **options)
+    return clone

@@ -17,7 +17,14 @@ from .._core.identity import USER_HOME
 from .._core.retry import is_transient, never_ran
 from .._errors import MemoryLayerError
 from .listing import SAMPLE, Entry, Order, ThreadList
-from .records import Thread, delete_thread, get_thread, require_thread, revive_thread, send_record
+from .records import (
+    Thread,
+    delete_thread,
+    get_even_if_expired,
+    get_thread,
+    require_thread,
+    send_record,
+)
 
 # How far the clocks of a server's replicas may be apart.
 _CLOCK_SLACK = 30.0
@@ -89,7 +96,7 @@ async def create_thread(
                 failures.append(error)
                 raise
         is_missing = await get_thread(api, thread.id) is None
-        if is_missing and not (expires_at and await revive_thread(api, thread.id)):
+        if is_missing and not (expires_at and await get_even_if_expired(api, thread.id)):
             raise RolledBackError(request)
         if not found:
             created.append(thread)

@@ -13,7 +13,7 @@ from .._core.api import Api, ignore
 from .._core.confirming import RolledBackError, until_kept
 from .._core.converter import structure
 from .._core.create_mark import without_create_mark
-from .._core.identity import USER_HOME, check_owner
+from .._core.identity import check_owner
 from .._core.ids import path_segment
 from .._core.offsets import with_zone
 from .._core.quirks import is_missing_thread
@@ -64,14 +64,6 @@ class Thread:
         default=None, converter=attrs.converters.optional(with_zone)
     )
     """When the server stops showing it. It deletes the thread some time later."""
-
-
-def home(api: Api, ownership: str) -> Api:
-    """Return the Api for the workspace that really holds the threads."""
-    if ownership not in ("workspace", "user"):
-        raise ValueError(f"ownership must be 'workspace' or 'user', not {ownership!r}")
-    # To the server, ownership is only a label. It is this workspace that follows a user around.
-    return attrs.evolve(api, workspace=USER_HOME) if ownership == "user" else api
 
 
 def check_thread_id(thread_id: str) -> str:
@@ -185,17 +177,15 @@ async def get_thread(api: Api, thread_id: str) -> Thread | None:
         raise
 
 
-async def revive_thread(
-    api: Api, thread_id: str
-) -> tuple[tuple[str, str | None], datetime | None] | None:
-    """Return the tenant and user, and the expiry. Only this route shows an expired thread."""
+async def get_even_if_expired(api: Api, thread_id: str) -> Thread | None:
+    """Return a thread through the restore route, which is the only one that shows an expired one.
 
-    def parse(reply: Any) -> tuple[tuple[str, str | None], datetime | None]:
-        thread = thread_from(api, reply["thread"])
-        return (thread.tenant_id, thread.user_id), thread.expires_at
-
+    The request is a write: it brings an archived thread back, and on SQLite it commits whatever
+    other requests have left uncommitted.
+    """
+    request = api.request("POST", _ROUTE + "/restore", thread_id)
     try:
-        return await api.call(api.request("POST", _ROUTE + "/restore", thread_id), parse)
+        return await api.call(request, lambda reply: thread_from(api, reply["thread"]))
     except NotFoundError as error:
         if is_missing_thread(error):
             return None
@@ -245,20 +235,13 @@ async def touch_thread(api: Api, thread_id: str, text: str) -> Thread:
 
 async def delete_thread(api: Api, thread_id: str) -> None:
     """Delete the thread that has this id now, and none that takes the id later."""
-    thread = await get_thread(api, thread_id) or await _find_after_commit(api, thread_id)
-    if thread is not None:
+    if thread := await _find(api, thread_id):
         await _delete(api, thread)
 
 
-async def _find_after_commit(api: Api, thread_id: str) -> Thread | None:
-    """Return a thread that a GET does not show: it has expired, or a delete of it was undone."""
-    request = api.request("POST", _ROUTE + "/restore", thread_id)
-    try:
-        return await api.call(request, lambda reply: thread_from(api, reply["thread"]))
-    except NotFoundError as error:
-        if is_missing_thread(error):
-            return None
-        raise
+async def _find(api: Api, thread_id: str) -> Thread | None:
+    """A GET misses a thread that has expired, and one whose delete is about to be rolled back."""
+    return await get_thread(api, thread_id) or await get_even_if_expired(api, thread_id)
 
 
 async def _delete(api: Api, thread: Thread) -> None:
@@ -272,7 +255,7 @@ async def _delete(api: Api, thread: Thread) -> None:
     is_in_doubt = False
 
     async def is_there() -> bool:
-        now = await get_thread(api, thread.id) or await _find_after_commit(api, thread.id)
+        now = await _find(api, thread.id)
         return now is not None and now.created_at == thread.created_at
 
     async def attempt() -> None:

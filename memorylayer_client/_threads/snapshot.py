@@ -1,13 +1,16 @@
 """The thread list that a UI reads without I/O."""
 
 import contextlib
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping
 
 from .._core.cache import Recent, shared_state
+from .._core.paging import DEFAULT_MAX_ITEMS
 from .records import Thread
 
 _ROOM_TO_GROW = 1000
 _IDLE_SNAPSHOTS = 256
+_MAX_USERS_THREADS = DEFAULT_MAX_ITEMS
 
 
 class Snapshot:
@@ -19,6 +22,7 @@ class Snapshot:
         self._capacity = _ROOM_TO_GROW
         self._visible: tuple[Thread, ...] | None = None
         self._journals: dict[object, dict[str, Thread | None]] = {}
+        self._users_threads: OrderedDict[str, None] = OrderedDict()
 
     def visible(self) -> tuple[Thread, ...]:
         with shared_state:
@@ -44,9 +48,23 @@ class Snapshot:
             for journal in self._journals.values():
                 journal[thread_id] = thread
 
+    def note_users_threads(self, threads: Iterable[Thread]) -> None:
+        """Remember the latest ids that a listing of all users' threads has shown with an owner."""
+        with shared_state:
+            for thread in threads:
+                if thread.user_id:
+                    self._users_threads[thread.id] = None
+                    self._users_threads.move_to_end(thread.id)
+            while len(self._users_threads) > _MAX_USERS_THREADS:
+                self._users_threads.popitem(last=False)
+
+    def was_listed_as_a_users(self, thread_id: str) -> bool:
+        return thread_id in self._users_threads
+
     def empty(self) -> None:
         with shared_state:
             self._threads, self._visible = {}, None
+            self._users_threads.clear()
 
     async def fill(self, fetch: Callable[[], Awaitable[list[Thread]]]) -> None:
         with self.journal() as changes:

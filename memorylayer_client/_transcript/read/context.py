@@ -11,7 +11,7 @@ from ..rows.roles import is_summary
 from ..rows.row import Row
 from .copy import BATCH_ROWS, Copy
 from .reader import Reader
-from .selection import Count, select
+from .selection import CountTokens, select
 from .signposts import leaves_alone, unread_part
 from .source import Source
 from .window import certainty_need
@@ -32,7 +32,9 @@ def opening_of(start: Copy, end: Copy) -> tuple[list[Row], Row | None]:
     if end.is_whole:
         live = end.transcript.rows
     else:
-        live = resolve({row.key: row for row in start.rows + end.marked}.values(), end.count).rows
+        live = resolve(
+            {row.key: row for row in start.rows + end.marked}.values(), end.next_index
+        ).rows
     opening = list(takewhile(_opens, live))
     return opening, live[len(opening)] if len(opening) < len(live) else None
 
@@ -48,13 +50,15 @@ def _opening_need(end: Copy, start: Copy) -> int:
 
 async def read_start(reader: Reader, start: Copy | None, end: Copy) -> tuple[Copy, int]:
     """Return the thread's start as it is now, past its opening, and the count that came with it."""
-    holds, count = await reader.probe(start) if start and start.rows else (False, None)
+    holds, next_index = await reader.probe(start) if start and start.rows else (False, None)
     start = start if start and holds else Copy(newest_first=False)
     longer = await reader.satisfy(start, functools.partial(_opening_need, end))
-    return longer, longer.count if count is None or not holds else count
+    return longer, longer.next_index if next_index is None or not holds else next_index
 
 
-def context_of(start: Copy | None, end: Copy, budget: int | None, count: Count) -> Context:
+def context_of(
+    start: Copy | None, end: Copy, budget: int | None, count_tokens: CountTokens
+) -> Context:
     further = Context(max(len(end.rows) // 5, BATCH_ROWS), [], [])
     if end.is_whole:
         opening = opening_of(end, end)[0]
@@ -73,7 +77,7 @@ def context_of(start: Copy | None, end: Copy, budget: int | None, count: Count) 
     rows = {row.message_id: row for row in opening + rest}
     positions = {name: row.position for name, row in rows.items()}
     first, last = ([row.message for row in some if row.message] for some in (opening, rest))
-    chosen = select(first, last, positions, budget, count, whole=end.is_whole)
+    chosen = select(first, last, positions, budget, count_tokens, whole=end.is_whole)
     if not chosen.is_complete or (not chosen.has_summary and unread_part(end).has_summary):
         return further
     ids = [row.message_id for row in rest]
@@ -86,13 +90,15 @@ def context_of(start: Copy | None, end: Copy, budget: int | None, count: Count) 
     return Context(more, [rows[message.id] for message in chosen.messages], unreadable)
 
 
-async def read_context(source: Source, budget: int | None, count: Count) -> list[ChatMessage]:
-    counts: dict[int, tuple[ChatMessage, int]] = {}
+async def read_context(
+    source: Source, budget: int | None, count_tokens: CountTokens
+) -> list[ChatMessage]:
+    tokens: dict[int, tuple[ChatMessage, int]] = {}
 
     def counted(message: ChatMessage) -> int:
-        if id(message) not in counts:
-            counts[id(message)] = message, count(message)
-        return counts[id(message)][1]
+        if id(message) not in tokens:
+            tokens[id(message)] = message, count_tokens(message)
+        return tokens[id(message)][1]
 
     reader, cached = source.reader, source.cached
     writes, start = cached.writes, None
@@ -100,9 +106,11 @@ async def read_context(source: Source, budget: int | None, count: Count) -> list
     end = await source.read(lambda copy: BATCH_ROWS * (copy.is_unread or copy.floor < BATCH_ROWS))
     held = len(end.rows)
     if not end.is_whole:
-        start, thread_count = await read_start(reader, cached.start, end)
-        if thread_count != end.count:  # An update may have moved a row from the start to the end.
-            end = await reader.catch_up(end, count=thread_count, only_the_end=True)
+        start, next_index = await read_start(reader, cached.start, end)
+        if (
+            next_index != end.next_index
+        ):  # An update may have moved a row from the start to the end.
+            end = await reader.catch_up(end, next_index=next_index, only_the_end=True)
     context = functools.lru_cache(1)(lambda copy: context_of(start, copy, budget, counted))
     end = await reader.satisfy(end, lambda copy: context(copy).more)
     cached.start = None if end.is_whole else start

@@ -61,7 +61,7 @@ class Copy:
     """`rows` are all that the server listed up to `cut`, in its order: newest first, as a rule."""
 
     rows: list[Row] = attrs.Factory(list)
-    count: int = 0  # The index that the server will give out next.
+    next_index: int = 0  # The index that the server will give out next.
     newest_first: bool = True
     is_whole: bool = False  # It runs to the thread's other end.
     exists: bool = True
@@ -74,13 +74,17 @@ class Copy:
     _earlier: tuple[Transcript, int] | None = None
 
     @property
+    def count(self) -> int:
+        return self.next_index
+
+    @property
     def is_unread(self) -> bool:
         return not self.rows and not self.is_whole
 
     @property
     def floor(self) -> int:
         """For a copy of the end, the index from which it has the thread's rows."""
-        return 0 if self.is_whole else self.cut.position if self.cut else self.count + 1
+        return 0 if self.is_whole else self.cut.position if self.cut else self.next_index + 1
 
     @functools.cached_property
     def transcript(self) -> Transcript:
@@ -88,17 +92,17 @@ class Copy:
         if self._earlier:
             transcript, added = self._earlier
             new = sorted(self.rows[:added], key=by_index)
-            if is_regular(sorted(self.rows[: added + 1], key=by_index), self.count) and (
+            if is_regular(sorted(self.rows[: added + 1], key=by_index), self.next_index) and (
                 longer := transcript.followed_by(new)
             ):
                 return longer
         listed = reversed(self.rows) if self.newest_first else self.rows
-        return resolve(listed, self.count, is_whole=self.is_whole)
+        return resolve(listed, self.next_index, is_whole=self.is_whole)
 
     @property
     def seen(self) -> Seen:
         """For a copy of the end, how far it shows the thread."""
-        return Seen(max(map(_time, self.rows[:OVERLAP_ROWS]), default=EPOCH), self.count)
+        return Seen(max(map(_time, self.rows[:OVERLAP_ROWS]), default=EPOCH), self.next_index)
 
     @functools.cached_property
     def marked(self) -> list[Row]:
@@ -138,7 +142,7 @@ class Copy:
         furthest = min if self.newest_first else max
         position = furthest(place.position for place in places)
         # Once a slow writer has set the count back, the next rows are listed down there.
-        position = min(position, self.count) if self.newest_first else position
+        position = min(position, self.next_index) if self.newest_first else position
         place = Place(furthest(place.time for place in places), position)
         last = [*self.rows[-OVERLAP_ROWS:], *self.fringe][::-1]
         past = takewhile(lambda row: self.is_past(row, place), last)
@@ -172,9 +176,9 @@ class Copy:
         if not rows or rows[-1].index - rows[0].index != len(rows) - 1:
             return False
         is_at_the_end = self.newest_first and not self.skipped
-        if is_at_the_end and rows[-1].index != self.count - 1:
+        if is_at_the_end and rows[-1].index != self.next_index - 1:
             return False
-        return is_regular(sorted(rows + self.fringe, key=by_index), self.count)
+        return is_regular(sorted(rows + self.fringe, key=by_index), self.next_index)
 
     def up_to(self, rows: list[Row], fringe: list[Row]) -> Self:
         """Return it with other rows, which end at a cut."""
@@ -194,7 +198,7 @@ class Copy:
         )
 
     def as_whole(self) -> "Copy":
-        return Copy(self.rows, self.count, is_whole=True, stands_for_whole=True)
+        return Copy(self.rows, self.next_index, is_whole=True, stands_for_whole=True)
 
     def trimmed(self, size: int) -> "Copy":
         """Return it with no more rows than that."""
@@ -213,24 +217,31 @@ class Copy:
         unverified = sum(row.key not in keys for row in self.rows[: self.unverified])
         rows = [row for row in self.rows if row.key not in keys]
         less = attrs.evolve(self, rows=rows, unverified=unverified, earlier=None)
-        return Copy(count=self.count) if less.is_unread else less
+        return Copy(next_index=self.next_index) if less.is_unread else less
 
-    def with_end(self, newest: list[Row], replaced: int, count: int, unverified: int = 0) -> Self:
+    def with_end(
+        self, newest: list[Row], replaced: int, next_index: int, unverified: int = 0
+    ) -> Self:
         """Return it with `newest` in the place of that many of its first rows."""
         added, earlier = len(newest) - replaced, None
         if added >= 0 and set(newest[added:]) == set(self.rows[:replaced]):
-            if not added and (count, unverified) == (self.count, self.unverified):
+            if not added and (next_index, unverified) == (self.next_index, self.unverified):
                 return self
             if "transcript" in vars(self):
                 earlier = self.transcript, added
         rows = newest + self.rows[replaced:]
         return attrs.evolve(
-            self, rows=rows, count=count, exists=True, unverified=unverified, earlier=earlier
+            self,
+            rows=rows,
+            next_index=next_index,
+            exists=True,
+            unverified=unverified,
+            earlier=earlier,
         )
 
     def reversed(self) -> "Copy":
         """Return a whole thread as it is listed from its other end."""
-        return Copy(self.rows[::-1], self.count, not self.newest_first, True, self.exists)
+        return Copy(self.rows[::-1], self.next_index, not self.newest_first, True, self.exists)
 
 
 UNREAD = Copy()

@@ -19,8 +19,8 @@ def _name(row: Row) -> object:
 def ends_as_expected(copy: Copy, page: Listed) -> bool:
     """Whether there is a reason to believe that a short page has reached the other end."""
     if not page.rows:
-        return not copy.rows and (copy.is_whole or not page.count)
-    last_index = 0 if copy.newest_first else page.count - 1
+        return not copy.rows and (copy.is_whole or not page.next_index)
+    last_index = 0 if copy.newest_first else page.next_index - 1
     last = [_name(row) for row in copy.rows[-1:] if copy.is_whole]
     return any(row.index == last_index or _name(row) in last for row in page.rows)
 
@@ -46,7 +46,7 @@ def continued(copy: Copy, page: Listed, offset: int, start: int, *, is_last: boo
     if not rows and not is_last:
         return None
     if not copy.rows:
-        copy = attrs.evolve(copy, count=page.count, skipped=offset + start)
+        copy = attrs.evolve(copy, next_index=page.next_index, skipped=offset + start)
     longer = copy.up_to(copy.rows + rows, page.rows[max(start, stop) :])
     return attrs.evolve(longer, is_whole=is_last)
 
@@ -58,7 +58,7 @@ def joined(end: Copy, copy: Copy) -> Copy | None:
     # The same rows stay the same objects, so that what was worked out from them still holds.
     rows = [near[depths[row.key]] if row.key in depths else row for row in end.rows]
     if end.is_whole and copy.is_whole:
-        return copy.with_end(rows, len(copy.rows), end.count)
+        return copy.with_end(rows, len(copy.rows), end.next_index)
     fringe = [depths.get(row.key, -1) for row in end.fringe if row.id]
     if min(fringe, default=-1) < 0:
         covers = end.is_whole or (end.rows and (copy.is_unread or end.floor <= copy.floor))
@@ -70,18 +70,18 @@ def joined(end: Copy, copy: Copy) -> Copy | None:
     listed = {row.key for row in rows}
     last = max((depths[key] + 1 for key in listed if key in depths), default=0)
     kept = [row for row in near[replaced:last] if row.key not in listed]
-    return copy.with_end(rows + kept, max(replaced, last), end.count)
+    return copy.with_end(rows + kept, max(replaced, last), end.next_index)
 
 
 def with_next_rows(copy: Copy, page: Listed) -> Copy | None:
     """Return the copy with a page on its verified rows, if that has just the indexes since."""
-    last, first_index = copy.rows[copy.unverified], copy.count - copy.unverified
+    last, first_index = copy.rows[copy.unverified], copy.next_index - copy.unverified
     indexes = sorted(row.index for row in page.rows if row.id and row.time > last.time)
-    if last.index >= first_index or indexes != list(range(first_index, page.count)):
+    if last.index >= first_index or indexes != list(range(first_index, page.next_index)):
         return None
     if not indexes or len(indexes) < len(page.rows):
         return None
-    return copy.with_end(page.rows, copy.unverified, page.count)
+    return copy.with_end(page.rows, copy.unverified, page.next_index)
 
 
 def margin_wanted(end: Copy, copy: Copy) -> int:
@@ -90,15 +90,19 @@ def margin_wanted(end: Copy, copy: Copy) -> int:
     A batch may then have been listed among the known rows. With a delete, it would move no depth.
     """
     known = {row.key for row in copy.rows[: len(end.rows) + OVERLAP_ROWS]}
-    new = [row for row in end.rows if row.id and (row.key not in known or row.index >= copy.count)]
+    new = [
+        row for row in end.rows if row.id and (row.key not in known or row.index >= copy.next_index)
+    ]
     indexes = {row.index for row in new}
     explained = indexes.union(*(row.mark.changed_positions for row in new))
     unreadable = sum(not row.id for row in end.rows)
-    missing = sum(index not in explained for index in range(copy.count, end.count))
-    is_in_turn = len(indexes) == len(new) and min([end.count, *indexes]) >= copy.count
+    missing = sum(index not in explained for index in range(copy.next_index, end.next_index))
+    is_in_turn = len(indexes) == len(new) and min([end.next_index, *indexes]) >= copy.next_index
     if not copy.rows or (is_in_turn and missing <= unreadable and not _is_unsettled(copy)):
         return 0
-    return end.shortfall([Place(copy.rows[0].time, min(copy.rows[0].index, copy.count))], wary=True)
+    return end.shortfall(
+        [Place(copy.rows[0].time, min(copy.rows[0].index, copy.next_index))], wary=True
+    )
 
 
 def _is_unsettled(copy: Copy) -> bool:

@@ -41,7 +41,7 @@ class Listed:
     """`count` is the index that the server will give out next."""
 
     rows: list[Row]
-    count: int
+    next_index: int
     exists: bool = True
 
 
@@ -50,14 +50,14 @@ class _Pass:
     """Places that were read in pieces, with the counts given and where the later pieces begin."""
 
     places: _Places = attrs.Factory(list)
-    counts: set[int] = attrs.Factory(set)
+    next_indexes: set[int] = attrs.Factory(set)
     seams: list[int] = attrs.Factory(list)
 
     def add(self, piece: "_Pass") -> None:
         start = len(self.places)
         self.seams += [start + seam for seam in (0, *piece.seams) if start + seam]
         self.places += piece.places
-        self.counts |= piece.counts
+        self.next_indexes |= piece.next_indexes
 
 
 def parse_rows(raw_rows: Any) -> list[Row]:
@@ -142,14 +142,18 @@ class Listing:
         passes = fruitless = 0
         while fruitless < _MAX_FRUITLESS_PASSES:
             read = await self._pass(offset, limit, passes)
-            places, counts = read.places, read.counts
-            if len(counts) == 1 and _is_gapless(places) and await self._seams_hold(offset, read):
-                return Listed(self._with_stand_ins(places), min(counts))
-            previous, layout = layout, (counts, [row and row.time for row in places])
-            is_steady, known = len(counts) == 1 and layout == previous, len(seen)
+            places, next_indexes = read.places, read.next_indexes
+            if (
+                len(next_indexes) == 1
+                and _is_gapless(places)
+                and await self._seams_hold(offset, read)
+            ):
+                return Listed(self._with_stand_ins(places), min(next_indexes))
+            previous, layout = layout, (next_indexes, [row and row.time for row in places])
+            is_steady, known = len(next_indexes) == 1 and layout == previous, len(seen)
             seen = (seen if is_steady else {}) | {row.key: row for row in places if row}
             if is_steady and (filled := _without_repeats(places, seen)) is not None:
-                return Listed(self._with_stand_ins(filled), min(counts))
+                return Listed(self._with_stand_ins(filled), min(next_indexes))
             if is_steady and fruitless < _MIRRORED_PASSES:
                 seen |= {
                     row.key: row for row in await self._mirrored(offset, len(places), passes) if row
@@ -194,8 +198,10 @@ class Listing:
             if page := await self._try(offset, limit):
                 return _Pass(list(page[0]), {page[1]})
             if limit == 1:
-                _, count = await self._api.call(self._request(PAST_THE_END, 1), _parse_page)
-        return _Pass([None], {count}) if limit == 1 else await self._pass(offset, limit, number)
+                _, next_index = await self._api.call(self._request(PAST_THE_END, 1), _parse_page)
+        return (
+            _Pass([None], {next_index}) if limit == 1 else await self._pass(offset, limit, number)
+        )
 
     def _with_stand_ins(self, places: _Places) -> list[Row]:
         """All that is known of a row that the server fails to return is which row it follows."""

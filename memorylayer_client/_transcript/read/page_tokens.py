@@ -34,7 +34,7 @@ class PageToken:
     tie: float
     furthest: int = _number()
     # The thread's count. A row with a higher index may change a message that is still to come.
-    count: int = _number(0)
+    next_index: int = _number(0)
     # Going backward: the highest position and time to come that a row before the cut changes, and
     # whether each row to come is known to be its message's only one.
     changed: int = _number()

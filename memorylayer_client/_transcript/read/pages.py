@@ -68,7 +68,7 @@ class _PageRead:
         stretch = self._resumed()
         while True:
             stretch = await source.reader.satisfy(stretch, self._need)
-            end = await self._read_new_marks(at.count)
+            end = await self._read_new_marks(at.next_index)
             if self.searched is None and self._meets_a_change(stretch, at):
                 await self._search(
                     end, lambda copy: copy.shortfall([at.last, Place(*(at.cut or at.last[:2]))])
@@ -82,15 +82,17 @@ class _PageRead:
         end = await self.source.read(
             functools.partial(self._end_need, reach), expects_no_change=at is not None
         )
-        count = min(end.count, at.count) if at else end.count
+        next_index = min(end.next_index, at.next_index) if at else end.next_index
         while not end.is_whole:
             self._note(end, end.marked)
             stretch = await self.source.reader.satisfy(stretch, self._need)
-            if not stretch.count == end.count == count:
-                end = await self._read_new_marks(count)
+            if not stretch.next_index == end.next_index == next_index:
+                end = await self._read_new_marks(next_index)
             await self._search(
                 end,
-                functools.partial(_need_to_vouch, self._furthest(stretch, default=stretch.count)),
+                functools.partial(
+                    _need_to_vouch, self._furthest(stretch, default=stretch.next_index)
+                ),
             )
             if stretch.is_whole or not self._need(stretch):
                 return stretch
@@ -105,9 +107,9 @@ class _PageRead:
 
     def _end_need(self, reach: int, end: Copy) -> int:
         """Going forward: all of a short thread, or else what shows the marks for this page."""
-        if not end.count:
+        if not end.next_index:
             return min(self.size, OVERLAP_ROWS) + SPARE_ROWS
-        if end.count <= 2 * self.size:
+        if end.next_index <= 2 * self.size:
             return end.floor + SPARE_ROWS
         if self.searched or len(end.rows) >= _MOST_ROWS_KEPT or leaves_alone(end, reach):
             return 0
@@ -118,13 +120,13 @@ class _PageRead:
             return Copy(newest_first=self.newest_first, cut=self.at.cut, skipped=self.at.depth)
         return Copy(newest_first=self.newest_first)
 
-    async def _read_new_marks(self, count: int) -> Copy:
+    async def _read_new_marks(self, next_index: int) -> Copy:
         """Read the rows that have come since that count, as an update moves its row to the end."""
 
         def need(copy: Copy) -> int:
             if copy.is_unread:
                 return SPARE_ROWS
-            return 0 if copy.floor <= count else copy.floor - count + SPARE_ROWS
+            return 0 if copy.floor <= next_index else copy.floor - next_index + SPARE_ROWS
 
         end = await self.source.read(need, expects_no_change=True)
         self._note(end, end.marked)
@@ -153,7 +155,7 @@ class _PageRead:
         if self.marks:
             known = self.marks | {row.key if row.id else id(row): row for row in stretch.rows}
             has_the_start = stretch.is_whole and self.newest_first
-            rows = resolve(known.values(), stretch.count, is_whole=has_the_start).rows
+            rows = resolve(known.values(), stretch.next_index, is_whole=has_the_start).rows
         else:
             rows = stretch.transcript.rows
         rows = rows[::-1] if self.newest_first else rows
@@ -239,7 +241,7 @@ class _PageRead:
             position=given[-1].place.position,
             tie=given[-1].place.tie,
             furthest=min(positions) if self.newest_first else max(positions),
-            count=stretch.count,
+            next_index=stretch.next_index,
             was_calm=stretch.is_calm and not self._skips_indexes(stretch),
             changed_time=max(times, default=None),
             changed=max(changed, default=-1),

@@ -78,9 +78,11 @@ class Reader:
                 copy, page, offset, start, is_last=len(page.rows) < limit
             ):
                 is_at_the_end = copy.newest_first and copy.rows and not copy.skipped
-                if is_at_the_end and (offset + start, page.count) != (depth, copy.count):
+                if is_at_the_end and (offset + start, page.next_index) != (depth, copy.next_index):
                     # An update made meanwhile has left the older rows, and is at the end.
-                    return await self.catch_up(longer, count=page.count, only_the_end=True)
+                    return await self.catch_up(
+                        longer, next_index=page.next_index, only_the_end=True
+                    )
                 return longer
             known = len(seen)
             seen.update(row.key for row in page.rows)
@@ -95,6 +97,7 @@ class Reader:
         self,
         copy: Copy,
         *,
+        next_index: int | None = None,
         count: int | None = None,
         only_the_end: bool = False,
         trusts_if_busy: bool = False,
@@ -105,21 +108,22 @@ class Reader:
         the thread's, if the caller has just seen it. `only_the_end` takes the older rows on trust,
         and so does `trusts_if_busy` if appends never leave a moment to check them.
         """
+        next_index = count if next_index is None else next_index
         for _ in range(_MAX_CATCH_UPS):
-            end, joined = await self._read_the_end(copy, count)
+            end, joined = await self._read_the_end(copy, next_index)
             if joined is None or len(joined.rows) == len(end.rows):
                 return joined or end
             if only_the_end and not joining.has_lost_rows(copy, joined):
                 return joined
-            holds, count = await self.probe(joined)
-            if not holds and count == joined.count:
+            holds, next_index = await self.probe(joined)
+            if not holds and next_index == joined.next_index:
                 untidied, joined = joined, await self._without_tidied_rows(joined)
                 if joined is not untidied:
-                    holds, count = await self.probe(joined)
-            if holds and count == joined.count:
+                    holds, next_index = await self.probe(joined)
+            if holds and next_index == joined.next_index:
                 return joined
             # An append that is under way shifts the depth too. A long copy is worth another look.
-            if count == joined.count and (len(joined.rows) <= MAX_PAGE or joined is copy):
+            if next_index == joined.next_index and (len(joined.rows) <= MAX_PAGE or joined is copy):
                 return end
             copy, only_the_end = joined, False
         return copy if trusts_if_busy else end
@@ -128,8 +132,12 @@ class Reader:
         """Like `catch_up`, but one small request if nothing has changed, and one more if it has."""
         if _is_light(copy.rows):
             return await self.catch_up(copy)
-        holds, count = await self.probe(copy)
-        return copy if holds and count == copy.count else await self.catch_up(copy, count=count)
+        holds, next_index = await self.probe(copy)
+        return (
+            copy
+            if holds and next_index == copy.next_index
+            else await self.catch_up(copy, next_index=next_index)
+        )
 
     async def probe(self, copy: Copy, size: int | None = None) -> tuple[bool, int]:
         """Return whether the copy's first `size` rows, or all, end at the depth that they did.
@@ -139,7 +147,7 @@ class Reader:
         copy, size = _lighter_way(copy, len(copy.rows) if size is None else size)
         page = await self._listings[copy.newest_first].page(size - 1 if size else PAST_THE_END, 2)
         holds = joining.shows_the_cut(copy, size, page) if size else page.exists == copy.exists
-        return holds, page.count
+        return holds, page.next_index
 
     async def _page(self, copy: Copy, offset: int, limit: int) -> Listed:
         """Beside a rollback, SQLite can end a page early or miss the thread, so ask again."""
@@ -152,22 +160,22 @@ class Reader:
             return page
         return await listing.page(offset, limit)
 
-    async def _read_the_end(self, copy: Copy, count: int | None) -> tuple[Copy, Copy | None]:
+    async def _read_the_end(self, copy: Copy, next_index: int | None) -> tuple[Copy, Copy | None]:
         """Return the thread's end, and the copy with that end if one page reaches down to it."""
-        new = _TURN_ROWS if count is None else max(count - copy.count, 0)
+        new = _TURN_ROWS if next_index is None else max(next_index - copy.next_index, 0)
         overlap = copy.unverified + _TURN_ROWS
         if _is_light(copy.rows):
             overlap = len(copy.rows) + _TURN_ROWS
         elif any(row.size > LIGHT_BYTES for row in copy.rows[copy.unverified : overlap + new]):
             # Large rows are not read again just for the overlap, if the count can stand in for it.
-            count = (await self.probe(copy, 0))[1] if count is None else count
-            new, overlap = max(count - copy.count, 0), copy.unverified + 1
-            if count == copy.count and not copy.unverified:
-                return Copy(count=count), copy
+            next_index = (await self.probe(copy, 0))[1] if next_index is None else next_index
+            new, overlap = max(next_index - copy.next_index, 0), copy.unverified + 1
+            if next_index == copy.next_index and not copy.unverified:
+                return Copy(next_index=next_index), copy
             if 0 < (size := new + copy.unverified) <= SPARE_ROWS:
                 page = await self._listings[True].page(0, size)
                 if longer := joining.with_next_rows(copy, page):
-                    return Copy(count=page.count), longer
+                    return Copy(next_index=page.next_index), longer
         # Past this, it is cheaper to read what an answer needs than all that has come.
         most = min(2 * len(copy.rows) + 2 * OVERLAP_ROWS, MAX_PAGE)
         limit = new + overlap if new + overlap <= most else SPARE_ROWS
@@ -176,11 +184,11 @@ class Reader:
             if not page.exists:
                 return NO_THREAD, None
             end = joining.continued(UNREAD, page, 0, 0, is_last=len(page.rows) < limit)
-            end = end or Copy(count=page.count, fringe=page.rows)
+            end = end or Copy(next_index=page.next_index, fringe=page.rows)
             joined = joining.joined(end, copy)
             if not (more := joining.margin_wanted(end, copy) if joined else limit):
                 return end, joined
-            least = page.count - copy.count + overlap
+            least = page.next_index - copy.next_index + overlap
             if limit >= most or least > most:
                 return end, None
             limit = min(max(limit + more, least), most)

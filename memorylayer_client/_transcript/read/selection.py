@@ -11,7 +11,7 @@ from ..._messages.parts import FilePart, ImagePart, TextPart, ToolCallPart, Tool
 from ..._messages.unfinished import is_draft
 from ..rows.roles import SUMMARY_KEY, edited_id, is_summary
 
-Count = Callable[[ChatMessage], int]
+CountTokens = Callable[[ChatMessage], int]
 
 _BYTES_PER_TOKEN = 3
 _TOKENS_PER_MESSAGE = 4
@@ -53,7 +53,7 @@ def select(
     rest: list[ChatMessage],
     positions: Mapping[str, int],
     budget: int | None,
-    count: Count,
+    count_tokens: CountTokens,
     *,
     whole: bool,
 ) -> Selection:
@@ -77,16 +77,16 @@ def select(
     required = {*asked, *opener, *range(covered, len(blocks))[-1:]}
 
     def cost(number: int) -> int:
-        return 0 if budget is None else sum(count(message) for _, message in blocks[number])
+        return 0 if budget is None else sum(count_tokens(message) for _, message in blocks[number])
 
-    room = 0 if budget is None else budget - sum(map(count, fixed))
+    room = 0 if budget is None else budget - sum(map(count_tokens, fixed))
     used = sum(map(cost, required))
     is_certain = has_every_target and summary == summaries[-1:]
     if used > room and summary:
         plain = [message for message in rest if not is_summary(message)]
-        without = select(opening, plain, positions, budget, count, whole=whole)
+        without = select(opening, plain, positions, budget, count_tokens, whole=whole)
         is_certain &= without.is_complete
-        if sum(map(count, without.messages)) <= (budget or 0):
+        if sum(map(count_tokens, without.messages)) <= (budget or 0):
             return attrs.evolve(without, is_complete=whole or is_certain, has_summary=True)
     used_from: dict[int, int] = {}  # By the first block of each run that fits.
     for number in reversed(range(covered, len(blocks))):

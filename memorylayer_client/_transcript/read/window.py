@@ -78,8 +78,8 @@ def _late_places(copy: Copy, rows: Sequence[Row]) -> Iterator[Place]:
     """Yield where rows landed that came after others which the copy may lack, such as a mark."""
     for row in rows:
         seen = row.mark.seen
-        is_late = seen is not None and seen.count < row.index - row.mark.number
-        if seen and is_late and (seen.count < copy.floor or not copy.is_calm):
+        is_late = seen is not None and seen.next_index < row.index - row.mark.number
+        if seen and is_late and (seen.next_index < copy.floor or not copy.is_calm):
             yield Place(row.time, row.index)
 
 

@@ -27,11 +27,15 @@ class Seen(NamedTuple):
     """How far a writer had seen a thread: its latest row's time, and its count."""
 
     time: datetime
-    count: int  # type: ignore[assignment]
+    next_index: int
 
-    def includes(self, time: datetime, count: int) -> bool:
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return self.next_index
+
+    def includes(self, time: datetime, next_index: int) -> bool:
         """Both must agree, as a slow clock sets the time back and a slow append the count."""
-        return time <= self.time and count <= self.count
+        return time <= self.time and next_index <= self.next_index
 
 
 class Signpost(NamedTuple):
@@ -85,7 +89,7 @@ class Mark(NamedTuple):
         """Where the messages and rows stand that it takes the place of."""
         positions = [position for _, position in self.retires.values()]
         positions += [] if self.over is None else [self.over]
-        positions += [0, self.cleared.count - 1] if self.is_a_clear and self.cleared else []
+        positions += [0, self.cleared.next_index - 1] if self.is_a_clear and self.cleared else []
         return [*positions, self.place.position] if self.place else positions
 
 
@@ -111,9 +115,9 @@ def encode_mark(mark: Mark, row_id: str) -> dict[str, Any]:
     if mark.signpost:
         data["signpost"] = [mark.signpost.through.isoformat(), *mark.signpost[1:]]
     if mark.seen:
-        data["seen"] = [mark.seen.time.isoformat(), mark.seen.count, mark.number]
+        data["seen"] = [mark.seen.time.isoformat(), mark.seen.next_index, mark.number]
     if mark.cleared:
-        data["cleared"] = [mark.cleared.time.isoformat(), mark.cleared.count]
+        data["cleared"] = [mark.cleared.time.isoformat(), mark.cleared.next_index]
     if mark.is_tombstone:
         data["tombstone"] = True
     return data

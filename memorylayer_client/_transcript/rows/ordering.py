@@ -36,7 +36,7 @@ class Retirement(NamedTuple):
     def kills(self, row: Row) -> bool:
         """It spares a row that was appended on purpose by a writer that had not read this far."""
         (life, knew), seen = self.strength, row.mark.seen
-        is_later = seen is not None and seen.time > knew.time and seen.count > knew.count
+        is_later = seen is not None and seen.time > knew.time and seen.next_index > knew.next_index
         is_meant = is_later and (self.is_removal or not is_older(row.message, knew.time))
         return row.mark.life <= life and not (is_meant and row.position != self.position)
 
@@ -79,12 +79,12 @@ class Transcript:
         return attrs.evolve(self, rows=self.rows + rows, live=self.live | new)
 
 
-def is_regular(rows: Sequence[Row], count: int) -> bool:
+def is_regular(rows: Sequence[Row], next_index: int) -> bool:
     """Whether the rows show no sign of overlap: indexes rise with time, and none will be reused."""
     for a, b in pairwise(rows):
         if a.index >= b.index or a.time > b.time:
             return False
-    return not rows or rows[-1].index < count
+    return not rows or rows[-1].index < next_index
 
 
 def is_steady(rows: Sequence[Row]) -> bool:
@@ -97,7 +97,7 @@ def by_place(row: Row) -> tuple[object, ...]:
     return row.mark.place or (row.time, row.index, 0.0), not row.message_id, row.message_id
 
 
-def resolve(listed: Iterable[Row], count: int, *, is_whole: bool = False) -> Transcript:
+def resolve(listed: Iterable[Row], next_index: int, *, is_whole: bool = False) -> Transcript:
     """Return the transcript of these rows. `count` is the index that the server gives out next."""
     rows = sorted(listed, key=by_index)
     strays = orphans(rows, is_whole=is_whole)
@@ -110,9 +110,9 @@ def resolve(listed: Iterable[Row], count: int, *, is_whole: bool = False) -> Tra
         dead += [(row, clears[cleared]) for row in rows if is_cleared(row, cleared)]
         rows = _without(rows, dead)
     plain = {row.message_id: row for row in rows if row.mark.changes_nothing}
-    if not dead and len(plain) == len(rows) and is_regular(rows, count):
+    if not dead and len(plain) == len(rows) and is_regular(rows, next_index):
         return Transcript(rows, live=plain, is_in_turn=True, cleared=cleared)
-    steps = [] if is_steady(rows) else _clock_steps(rows, count)
+    steps = [] if is_steady(rows) else _clock_steps(rows, next_index)
     written = sorted((row for row in rows if not row.mark.is_tombstone), key=_by_time)
     if steps:
         written.sort(key=lambda row: bisect_right(steps, row.index))
@@ -153,11 +153,11 @@ def _retirements(rows: list[Row]) -> dict[str, Retirement]:
     return retired
 
 
-def _clock_steps(rows: list[Row], count: int) -> list[int]:
+def _clock_steps(rows: list[Row], next_index: int) -> list[int]:
     """Return the indexes at which the server's clock was set back."""
     times = [(index, [row.time for row in group]) for index, group in groupby(rows, by_index)]
     return [
         index
         for (_, below), (index, above) in pairwise(times)
-        if index < count and min(below) - max(above) > CLOCK_SLACK
+        if index < next_index and min(below) - max(above) > CLOCK_SLACK
     ]

@@ -85,3 +85,8 @@ def revision_for(message: ChatMessage, revision: str | None) -> str | None:
         return revision  # It means nothing in any thread.
     packed = _LAYOUT.pack(check, content_hash(message), *rest)
     return REVISION_PREFIX + base64.urlsafe_b64encode(packed).decode()
+
+
+def was_loaded(message: ChatMessage) -> bool:
+    """Whether the message was read from some thread, and not made by the caller."""
+    return bool(message.revision)

@@ -27,7 +27,7 @@ def row_id(
     deletes could otherwise hit a message that was stored again.
     """
     prefix = f"ml{'o' if owner else 'r'}{1 if isinstance(name, str) else 2}_"
-    era = [[cleared.time.isoformat(), cleared.count]] if cleared else []
+    era = [[cleared.time.isoformat(), cleared.next_index]] if cleared else []
     return prefix + digest(workspace, thread_id, name, *(owner or ()), *era)
 
 
@@ -78,12 +78,12 @@ class Row:
     @property
     def continues(self) -> bool:
         """Whether it was written for a thread that had rows already."""
-        return bool(self.mark.seen and self.mark.seen.count)
+        return bool(self.mark.seen and self.mark.seen.next_index)
 
     def saw_only_before(self, time: datetime) -> bool:
         """Whether it continues a thread in which its writer saw no row from that time on."""
         seen = self.mark.seen
-        return seen is not None and seen.count > 0 and seen.time < time
+        return seen is not None and seen.next_index > 0 and seen.time < time
 
     @property
     def has_derived_id(self) -> bool:

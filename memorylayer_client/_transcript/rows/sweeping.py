@@ -38,7 +38,7 @@ def was_sent_before(row: Row, cleared: Seen) -> bool:
     seen = row.mark.seen
     if row.mark.cleared == cleared:
         return False
-    if seen is None or (not seen.count and row.index < cleared.count):
+    if seen is None or (not seen.next_index and row.index < cleared.next_index):
         # It does not say, or it opened the thread, perhaps after a delete. So its place decides.
         return cleared.includes(row.time, row.index + 1)
     return cleared.includes(*seen)

@@ -90,14 +90,23 @@ class Changes:
                 cached.saved = _saved(transcript, said, cached.end)
         return result
 
-    async def append(self, messages: list[ChatMessage]) -> SaveResult:
+    async def append(self, messages: list[ChatMessage], *, strict: bool = True) -> SaveResult:
         wanted = Wanted(self._home, distinct(messages), only_appends=True)
         if not messages:
             return SaveResult()
         async with self._cached.writing():
             # An append stores again what others have removed, so it takes nothing on trust.
             first = CatchUp.IN_FULL if _any_held(self._cached.end, wanted.messages) else None
-            return (await self._run(wanted, first))[0].result
+            return (await self._run(wanted, first, strict))[0].result
+
+    async def insert(self, messages: list[ChatMessage]) -> SaveResult:
+        """Store each missing message just before the stored one that follows it in the list.
+
+        This is for restoring a backup, so it takes any role and brings removed messages back.
+        """
+        wanted = Wanted(self._home, messages, replaces=[])
+        async with self._cached.writing():
+            return (await self._run(wanted, CatchUp.IN_FULL, strict=False))[0].result
 
     async def update(self, message: ChatMessage) -> SaveResult:
         edited = self._as_edited(distinct([message]), overwrites=True)
@@ -194,7 +203,7 @@ class Changes:
                 self._note_stored(message, row)
             elif message.id in call.appended:  # Another has changed it since.
                 cached.origins.note(message, Revision.of(as_stored(message), row.place))
-        await deletion.finish(loop.copy.count)
+        await deletion.finish(loop.copy.next_index)
         self._warn(done.result)
         return done, call
 
@@ -268,4 +277,4 @@ def _saved(messages: list[ChatMessage], said: list[object], copy: Copy) -> Saved
 def _rows_since(messages: list[ChatMessage], copy: Copy) -> int:
     """Return about how many rows it takes to save this list again without a read."""
     first = copy.transcript.live.get(messages[0].id) if messages else None
-    return max(len(messages), copy.count - first.position if first else 0)
+    return max(len(messages), copy.next_index - first.position if first else 0)

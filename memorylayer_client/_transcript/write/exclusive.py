@@ -89,7 +89,7 @@ def _what_a_slow_clock_hid(now: Situation) -> str:
 def _is_news(now: Situation, row: Row) -> bool:
     """A row that sorts early may just be before the caller's window. A new Store cannot tell."""
     seen = now.wanted.seen_last
-    return bool(seen) and row.key not in seen and row.index == now.copy.count - 1
+    return bool(seen) and row.key not in seen and row.index == now.copy.next_index - 1
 
 
 def _what_has_come(now: Situation) -> str:

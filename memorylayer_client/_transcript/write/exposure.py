@@ -22,14 +22,14 @@ async def prepare_to_delete(api: Api, thread_id: str, extract_memories: bool | N
     """Erase what was distilled from a thread. Its first rows show how it was written."""
     first = await Listing(api, thread_id, newest_first=False).page(0, SPARE_ROWS)
     is_exposed = any(row.is_exposed for row in first.rows)
-    if first.count and (is_exposed or await exposes_text(api, extract_memories)):
-        await Deletion(api, thread_id).prepare([(0, first.count)])
+    if first.next_index and (is_exposed or await exposes_text(api, extract_memories)):
+        await Deletion(api, thread_id).prepare([(0, first.next_index)])
 
 
 def spans_of_deleted_text(now: Situation) -> Iterator[tuple[int, int]]:
     """Yield the first and last indexes of rows that have held such text."""
     if now.wanted.clears and any(row.is_exposed for row in now.copy.rows):
-        yield 0, max(now.copy.count - 1, *(row.index for row in now.copy.rows))
+        yield 0, max(now.copy.next_index - 1, *(row.index for row in now.copy.rows))
     updates = {message.id: message for message, _ in now.updates}
     for row in now.rewritten:
         old, new = row.message, updates.get(row.message_id)

@@ -16,7 +16,7 @@ from ..._errors import (
     ServerError,
     TransportError,
 )
-from ..._threads.records import get_thread, revive_thread
+from ..._threads.records import get_even_if_expired, get_thread
 from ..read.context import read_start
 from ..read.copy import OVERLAP_ROWS, UNREAD, Copy
 from ..read.listing import MAX_PAGE
@@ -72,7 +72,7 @@ class Loop:
     _failures: int = 0  # Since the last gain.
     _drops: int = 0
     _unseen: list[Row] = attrs.Factory(list)  # Acknowledged since the last read.
-    _count: int | None = None  # The thread's, if a reply has given it since the last read.
+    _next_index: int | None = None  # The thread's, if a reply has given it since the last read.
 
     async def run(self) -> Done:
         """The retry policy covers all of the call's requests, and starts afresh after each gain."""
@@ -151,12 +151,12 @@ class Loop:
                 case _:
                     only_the_end = step is CatchUp.THE_END
                     self.copy = await reader.catch_up(
-                        before, count=self._count, only_the_end=only_the_end
+                        before, next_index=self._next_index, only_the_end=only_the_end
                     )
         except MemoryLayerError as error:
             self._final = error
             raise
-        call.answered, call.owed, self._count = True, None, None
+        call.answered, call.owed, self._next_index = True, None, None
         self._doubt_a_copy_without_our_rows()
         call.durable.update(row.key for row in call.acknowledged.values())
         if step is not CatchUp.THE_END:
@@ -196,7 +196,7 @@ class Loop:
             if first and first.time != (last and last.time):
                 ours = [row for row in rows.values() if row.time == first.time]
                 others = {row.index for row in rows.values() if row.time != first.time}
-                if any(row.index >= self.copy.count or row.index in others for row in ours):
+                if any(row.index >= self.copy.next_index or row.index in others for row in ours):
                     names = {row.id for row in ours}
                     self._claim([row for row in batch if row.row_id in names])
 
@@ -205,10 +205,10 @@ class Loop:
         api, thread_id = self.source.api, self.source.thread_id
         if not describe:
             await delete_row(api, thread_id, "commit")  # There is no such row, so nothing changes.
-        elif record := await revive_thread(
+        elif record := await get_even_if_expired(
             attrs.evolve(api, retry=attrs.evolve(api.retry, attempts=1)), thread_id
         ):
-            self.source.cached.owner, expiry = record
+            self.source.cached.owner, expiry = (record.tenant_id, record.user_id), record.expires_at
             if expiry and expiry <= datetime.now(UTC):
                 detail = f"{APPEND_REFUSAL}: the thread expired at {expiry:%Y-%m-%d %H:%M} UTC; "
                 detail += "delete it to use its id again"
@@ -355,13 +355,16 @@ class Loop:
         call, rows, first = self.call, receipt.rows, receipt.rows[0]
         copy = self.copy
         # Anything else shows another writer, a rollback, a slow clock or a thread made anew.
-        is_as_expected = (first.index, receipt.total) == (copy.count, rows[-1].index + 1) and all(
-            row.index < first.index and row.time < first.time for row in copy.rows[:1]
-        )
+        is_as_expected = (first.index, receipt.next_index) == (
+            copy.next_index,
+            rows[-1].index + 1,
+        ) and all(row.index < first.index and row.time < first.time for row in copy.rows[:1])
         if is_as_expected and not call.confirms:
-            self.copy = copy.with_end(rows[::-1], 0, receipt.total, copy.unverified + len(rows))
+            self.copy = copy.with_end(
+                rows[::-1], 0, receipt.next_index, copy.unverified + len(rows)
+            )
         else:
-            self._count = max(receipt.total, copy.count + len(rows))
+            self._next_index = max(receipt.next_index, copy.next_index + len(rows))
             self._unseen += rows
             call.owe(CatchUp.THE_END)
         self.receipt, call.answered = receipt, True

@@ -115,7 +115,7 @@ def _in_turn(now: Situation, new_row: NewRow) -> NewRow:
     # Where an earlier winner was removed, its id must not come round again.
     start = last.position + 1 if last else 0
     used = {row.index for row in now.thread.rows}
-    hole = next((n for n in reversed(range(start, now.copy.count)) if n not in used), None)
+    hole = next((n for n in reversed(range(start, now.copy.next_index)) if n not in used), None)
     if last is None:
         return new_row._replace(name=["first", hole])
     name: list[object] = ["after", last.message_id, last.time.isoformat(), hole]

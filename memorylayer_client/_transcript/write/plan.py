@@ -104,16 +104,18 @@ def _append(now: Situation) -> Step | None:
 
 def _with_a_signpost_if_due(now: Situation, planned: list[NewRow]) -> Step:
     """One takes reads only if the thread passes a round count, and only of the last few rows."""
-    copy, count = now.copy, now.copy.count + len(planned)
+    copy, next_index = now.copy, now.copy.next_index + len(planned)
     recent = copy.rows[: SIGNPOST_SPACING - len(planned)]
     going = {*now.victims, *(new_row.over for new_row in planned)}
-    if count < SIGNPOST_SPACING or any(row.mark.signpost and row not in going for row in recent):
+    if next_index < SIGNPOST_SPACING or any(
+        row.mark.signpost and row not in going for row in recent
+    ):
         return Append(planned)
     if signpost := new_signpost(copy):
         last = planned[-1]
         return Append([*planned[:-1], last._replace(mark=last.mark._replace(signpost=signpost))])
     sent = len(now.call.acknowledged) + len(planned)
-    if sent < SIGNPOST_SPACING and count % SIGNPOST_SPACING >= len(planned):
+    if sent < SIGNPOST_SPACING and next_index % SIGNPOST_SPACING >= len(planned):
         return Append(planned)
     if copy.unverified:
         return CatchUp.IN_FULL
@@ -128,7 +130,7 @@ def _finish(now: Situation) -> Step:
         return CatchUp.IN_FULL
     # A row at or above the count belongs to an append that is unfinished, or was refused part-way.
     shared = now.shared_indexes if call.confirms and not now.thread.is_in_turn else ()
-    at_risk = [row for _, row in now.held if row.index >= copy.count or row.index in shared]
+    at_risk = [row for _, row in now.held if row.index >= copy.next_index or row.index in shared]
     at_risk += [*keepers(now.thread).values(), *now.thread.tombstones] if call.confirms else []
     if not all(map(now.is_durable, at_risk)):
         return Commit()

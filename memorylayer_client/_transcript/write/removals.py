@@ -36,7 +36,7 @@ def clearing(now: Situation) -> list[NewRow]:
     if any(is_cleared(row, through) for row in thread.rows) or any(
         was_sent_before(row, through) for row in marks
     ):
-        name = ["clear", through.time.isoformat(), through.count]
+        name = ["clear", through.time.isoformat(), through.next_index]
         return [_tombstone("cleared", name, Mark(seen=through, cleared=through))]
     return []
 
@@ -47,8 +47,8 @@ def _all_seen(now: Situation) -> Seen:
     for row in now.copy.rows:
         points += [Seen(max(row.time, row.place.time), row.index + 1), row.mark.seen or points[0]]
     if earlier := now.thread.cleared:
-        points.append(Seen(earlier.time, earlier.count + 1))
-    return Seen(max(point.time for point in points), max(point.count for point in points))
+        points.append(Seen(earlier.time, earlier.next_index + 1))
+    return Seen(max(point.time for point in points), max(point.next_index for point in points))
 
 
 def stale_summaries(now: Situation) -> list[Row]:
@@ -140,7 +140,7 @@ def _survivor(now: Situation, going: Collection[Row]) -> NewRow | None:
 def _may_be_taken_back(now: Situation, row: Row) -> bool:
     """Whether it is an exclusive save's or a replacement's, and another append slipped in first."""
     seen, first_index = row.mark.seen, row.index - row.mark.number
-    if seen is None or seen.count == first_index or row.mark.version:
+    if seen is None or seen.next_index == first_index or row.mark.version:
         return False
     batch = (one for one in now.copy.rows[:OVERLAP_ROWS] if one.time == row.time)
     return any(one.id.startswith(("mlr2_", "mlo2_")) for one in batch)

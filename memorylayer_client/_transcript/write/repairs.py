@@ -105,7 +105,7 @@ def _after_a_slow_clock(now: Situation) -> dict[str, Place]:
         # Where appends have overlapped or failed part-way, a lower index can also be a later one.
         if other.position >= row.index or now.shared_indexes or other.place.tie > 0:
             return False
-        if row.index >= now.copy.count and not precedes:
+        if row.index >= now.copy.next_index and not precedes:
             return False
         # A row that is not this call's must look like what a failed one left at the end.
         is_left_over = row.time == newest.time and (precedes or now.wanted.exclusive)

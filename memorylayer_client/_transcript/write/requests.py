@@ -15,7 +15,7 @@ class Receipt(NamedTuple):
     """An append's rows, and the count afterwards. PostgreSQL gives none if the thread vanished."""
 
     rows: list[Row]
-    total: int
+    next_index: int
 
 
 def _parse_receipt(reply: Any) -> Receipt:

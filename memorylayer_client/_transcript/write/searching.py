@@ -42,7 +42,9 @@ def _for_own_rows(now: Situation) -> Step | None:
     if any(row.index < copy.floor for row in own):
         return further(now)
     # Overlapping appends, or a slow replica's, may be listed further down than the copy goes.
-    if call.is_current and not is_regular(sorted(copy.rows[:SPARE_ROWS], key=by_index), copy.count):
+    if call.is_current and not is_regular(
+        sorted(copy.rows[:SPARE_ROWS], key=by_index), copy.next_index
+    ):
         own += copy.rows[:1]
     written = [Place(row.time, row.index) for row in own if row.key not in call.deleted]
     more = copy.shortfall(written, wary=True)
@@ -88,7 +90,7 @@ def _is_listed_out_of_turn(now: Situation) -> bool:
     """Then what follows a message can be listed further down than that is."""
     if now.thread.is_in_turn:
         return False
-    return not is_regular(sorted(now.copy.rows[:OVERLAP_ROWS], key=by_index), now.copy.count)
+    return not is_regular(sorted(now.copy.rows[:OVERLAP_ROWS], key=by_index), now.copy.next_index)
 
 
 def _for_listed_messages(now: Situation) -> Step | None:

@@ -244,7 +244,7 @@ class Situation:
 
         An append raises the count as it commits, so a row below that is safe unless another did.
         """
-        is_counted = row.index < self.copy.count and row.index not in self.shared_indexes
+        is_counted = row.index < self.copy.next_index and row.index not in self.shared_indexes
         return is_counted or row.key in self.call.durable
 
     def is_removal(self, name: str) -> bool:

@@ -40,8 +40,10 @@ def _why_it_may_undo_a_removal(now: Situation) -> str:
     call, cleared = now.call, now.thread.cleared
     for message in now.absent if call.unanswered else ():
         if (sent := call.unanswered.get(message.id)) and sent.seen:
-            was_cleared = cleared and cleared != sent.cleared and cleared.count > sent.seen.count
-            if was_cleared or (sent.seen.count and not now.copy.exists):
+            was_cleared = (
+                cleared and cleared != sent.cleared and cleared.next_index > sent.seen.next_index
+            )
+            if was_cleared or (sent.seen.next_index and not now.copy.exists):
                 verb = "cleared" if was_cleared else "deleted"
                 return f"it was {verb} while {message.id!r} was on its way ({_STORE_ANEW})"
     return ""
@@ -71,7 +73,7 @@ def _why_the_list_has_no_place(now: Situation) -> str:
         if message.id not in now.thread.retired and (basis := now.wanted.basis_of(message)):
             time, position, _ = basis.revision.place
             # A delete never frees an index.
-            if position >= now.copy.count or latest.get(position, time) > time:
+            if position >= now.copy.next_index or latest.get(position, time) > time:
                 return (
                     f"it has gone back to before message {message.id!r}, as when it is begun "
                     f"again or restored from a backup ({_STORE_ANEW})"
@@ -84,7 +86,7 @@ def _came_first(now: Situation, gone: list[ChatMessage]) -> bool:
     own = min((row.index for row in now.own_rows), default=None)
     marks = [now.thread.retired.get(message.id) for message in gone]
     return own is not None and all(
-        mark and mark.by.mark.seen and mark.by.mark.seen.count > own for mark in marks
+        mark and mark.by.mark.seen and mark.by.mark.seen.next_index > own for mark in marks
     )
 
 
