@@ -14,13 +14,15 @@ from .._core.identity import has_user
 from .._core.ids import digest
 from .._core.offsets import json_pager
 from .._core.revisions import MAX_PAGE, Json
-from .addenda import without_others_addenda
-from .readers import reading_user
+from .addenda import with_visible_addenda
+from .ownership import reading_user
 
 _SOURCE_RANK = {"server": 0, "mirrored": 1, "filesystem": 2}
 
 
 class _Secrets(Mapping[str, str]):
+    """A mapping whose repr shows its keys and hides its values."""
+
     def __init__(self, values: Mapping[str, str]) -> None:
         self._values = dict(values)
 
@@ -37,7 +39,7 @@ class _Secrets(Mapping[str, str]):
         return repr(dict.fromkeys(self._values, "***"))
 
 
-def _hide(values: Mapping[str, str]) -> Mapping[str, str]:
+def _as_secrets(values: Mapping[str, str]) -> Mapping[str, str]:
     return _Secrets(values)
 
 
@@ -54,9 +56,12 @@ class Skill:
     version: str
     """The author's version label."""
     body: str
-    """The instructions, followed by any addenda that have been accepted."""
+    """The instructions, followed by the accepted addenda that are shared or the caller's own.
+
+    `RefinementResourceEditor.get` gives the instructions alone, which is what an edit needs.
+    """
     allowed_tools: tuple[str, ...]
-    """The tools that it may use, each once."""
+    """The tools that it may use, each once. An entry such as `Bash(git add:*)` stays whole."""
     license: str | None
     """The terms of its use."""
     compatibility: str | None
@@ -75,8 +80,8 @@ class Skill:
 class McpServer:
     """How to reach an MCP server: a `command` for stdio, and a `url` for the others.
 
-    `env` and `headers` hold the real values, and no repr shows them. It leaves out `args` and
-    `url` as well, since keys are often passed there.
+    `env` and `headers` hold the real values. The repr hides those, and also `args` and `url`,
+    since keys are often passed there.
     """
 
     id: str
@@ -91,11 +96,11 @@ class McpServer:
     """The program to start, for stdio."""
     args: tuple[str, ...] = attrs.field(repr=False)
     """That program's arguments."""
-    env: Mapping[str, str] = attrs.field(converter=_hide)
+    env: Mapping[str, str] = attrs.field(converter=_as_secrets)
     """That program's environment variables."""
     url: str | None = attrs.field(repr=False)
     """Where it listens, unless it is stdio."""
-    headers: Mapping[str, str] = attrs.field(converter=_hide)
+    headers: Mapping[str, str] = attrs.field(converter=_as_secrets)
     """What to send with each request to `url`."""
     metadata: dict[str, Any]
     """Whatever its author attached."""
@@ -108,15 +113,15 @@ class Catalog:
     """Skills and MCP servers, each sorted by name. `revision` changes when any of them does."""
 
     skills: tuple[Skill, ...]
-    """The enabled skills that nothing shadows."""
+    """The enabled skills."""
     mcp_servers: tuple[McpServer, ...]
     """The enabled MCP servers that have a command or a URL."""
     revision: str
     """A digest to compare with an earlier load's."""
 
 
-def split_tools(text: str) -> list[str]:
-    """Split at commas and spaces outside parentheses, as in `Bash(git add:*)`. No repeats."""
+def _split_tools(text: str) -> list[str]:
+    """Return each tool once. Commas and spaces separate tools, except inside parentheses."""
     tools, depth = [""], 0
     for char in text:
         if depth == 0 and (char == "," or char.isspace()):
@@ -127,8 +132,8 @@ def split_tools(text: str) -> list[str]:
     return [tool for tool in dict.fromkeys(tools) if tool]
 
 
-def winners(entries: list[Json], user_id: str | None) -> list[Json]:
-    """Return the enabled entries that nothing shadows, by name. A disabled one shadows too."""
+def _in_effect(entries: list[Json], user_id: str | None) -> list[Json]:
+    """Return the first-ranked entry of each name, unless it is disabled, sorted by name."""
 
     def rank(raw: Json) -> tuple[bool, bool, int, float]:
         return (
@@ -146,23 +151,29 @@ def winners(entries: list[Json], user_id: str | None) -> list[Json]:
 
 
 async def _load(api: Api, route: str, envelope: str, query: Json) -> list[Json]:
-    # The server shadows each page by itself, and after filtering, so it is asked to do neither.
+    # The server would choose among entries of one name within each page, so ask it for them all.
     query = {**query, "include_shadowed": True}
     entries = await json_pager(api, route, envelope + "s", query, MAX_PAGE, MAX_PAGE).collect()
-    # The list holds everyone's private entries.
-    private = {raw["user_id"]: raw["name"] for raw in entries if raw["user_id"] is not None}
-    user_id = await reading_user(api) if private else None
-    if user_id is None and private and await has_user(api):
-        # This caller may only read. A name resolves to their own entry, if they have one.
-        for name in set(private.values()):
+    return _in_effect(entries, await _callers_user_id(api, route, envelope, entries))
+
+
+async def _callers_user_id(api: Api, route: str, envelope: str, entries: list[Json]) -> str | None:
+    """Return the user whose own entries count. The server lists every user's."""
+    owned_names = {raw["user_id"]: raw["name"] for raw in entries if raw["user_id"] is not None}
+    if not owned_names:
+        return None
+    user_id = await reading_user(api)
+    if user_id is None and await has_user(api):
+        # This user may only read. The server resolves a name to their own entry, if they have one.
+        for name in set(owned_names.values()):
             request = api.request("POST", f"{route}/resolve", body={"name": name})
             if user_id := await api.call(request, lambda r: (r[envelope] or {}).get("user_id")):
                 break
-    return winners(entries, user_id)
+    return user_id
 
 
 def _skill(raw: Json) -> Skill:
-    tools, metadata = split_tools(raw["allowed_tools"] or ""), without_create_mark(raw["metadata"])
+    tools, metadata = _split_tools(raw["allowed_tools"] or ""), without_create_mark(raw["metadata"])
     fields = raw | {"allowed_tools": tools, "metadata": metadata}
     return decode(fields, Skill, f"skill {raw['name']!r}")
 
@@ -172,7 +183,12 @@ def _is_launchable(server: McpServer) -> bool:
 
 
 class CatalogProvider(Client):
-    """Loads a workspace's catalog, global skills and the calling user's own entries included."""
+    """Loads the skills and the MCP servers that the caller may use in a workspace.
+
+    Of entries with one name, the calling user's own comes first, then the workspace's, and then a
+    global skill. If the first is disabled, the catalog has none of them. Other users' entries are
+    left out. So are global MCP servers, which the server does not list.
+    """
 
     async def load(self) -> Catalog:
         """Return the enabled skills and the MCP servers that can be launched. Nothing is cached."""
@@ -190,10 +206,10 @@ class CatalogProvider(Client):
             failure = group.exceptions[0]
         if failure is not None:
             raise failure
-        skills = tuple(map(_skill, await without_others_addenda(self._api, found["skill"])))
+        skills = tuple(map(_skill, await with_visible_addenda(self._api, found["skill"])))
         servers = [decode(r, McpServer, f"MCP server {r['name']!r}") for r in found["mcp_server"]]
         servers = list(filter(_is_launchable, servers))
-        # A server's time of change stands in for its fields, so no secret goes into the digest.
+        # An MCP server's time of change stands for its fields, so that no secret is hashed.
         stamps = [(server.id, server.updated_at.isoformat()) for server in servers]
         revision = digest(list(map(unstructure, skills)), stamps)
         return Catalog(skills=skills, mcp_servers=tuple(servers), revision=revision)

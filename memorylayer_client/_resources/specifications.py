@@ -16,7 +16,7 @@ _MAX_INSTRUCTION_BYTES = 64 * 1024
 
 @attrs.frozen(kw_only=True)
 class AgentSpecification:
-    """A subagent: `key` is its type and `instructions` its prompt. `max_turns` 0 means unset."""
+    """The definition of a subagent that other agents can call."""
 
     id: str
     """The server's id, for an edit's `resource_id`."""
@@ -64,8 +64,10 @@ class AgentSpecification:
         return f"{self.description}\nWhen to use: {guidance}" if guidance else self.description
 
 
-def load_fault(fields: Json) -> str | None:
-    """Return why no loader, here or in Go, takes an enabled specification with these fields."""
+def why_unloadable(fields: Json) -> str | None:
+    """Return why this package and Go would refuse to load a specification, or None."""
+    if not fields.get("enabled", True):
+        return None  # A load skips it.
     texts = [fields[name] for name in ("name", "description", "instructions")]
     version, mode = fields.get("schema_version", 1), fields.get("permission_mode", "inherit")
     faults = {
@@ -77,8 +79,7 @@ def load_fault(fields: Json) -> str | None:
         "max_turns is negative": fields.get("max_turns", 0) < 0,
         "its permission mode is unknown": mode not in get_args(_PermissionMode),
     }
-    is_loaded = fields.get("enabled", True)
-    return next((fault for fault, found in faults.items() if found and is_loaded), None)
+    return next((fault for fault, found in faults.items() if found), None)
 
 
 def _specification(raw: Json) -> AgentSpecification:
@@ -86,15 +87,24 @@ def _specification(raw: Json) -> AgentSpecification:
     if raw.get("schema_version") != 1:
         raise DecodeError(f"{name} has schema version {raw.get('schema_version')}; only 1 is known")
     spec = decode(raw, AgentSpecification, name)
-    if fault := load_fault(raw):
-        raise DecodeError(f"{name} is invalid: {fault}")
+    if reason := why_unloadable(raw):
+        raise DecodeError(f"{name} is invalid: {reason}")
     return spec
 
 
 class AgentSpecificationProvider(HeadsProvider):
-    """Loads a workspace's agent specifications. More than `max_items` raises `PageLimitError`."""
+    """Loads a workspace's agent specifications.
+
+    A load raises `PageLimitError` if there are more than `max_items`, disabled ones included. The
+    Go package loads at most 128 enabled ones.
+    """
 
     async def load(self) -> list[AgentSpecification]:
-        """Return the enabled ones by key. An invalid one raises a `DecodeError` that names it."""
+        """Return the enabled specifications, sorted by key. Nothing is cached.
+
+        A `DecodeError` names one that another client wrote with a schema version other than 1,
+        blank required text, over 64 KiB of instructions, negative turns or an unknown permission
+        mode.
+        """
         heads = await self._heads("/v1/agent-specifications", "specification")
         return [_specification(raw) for raw in heads if raw.get("enabled") is not False]

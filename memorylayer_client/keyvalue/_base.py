@@ -13,7 +13,7 @@ from ._protocol import KeyValueMemory, MemoryInfo
 
 FORMAT = 1
 
-# Escaped twice on its way to the server, the largest value still fits a 1 MiB request.
+# A value is escaped twice on its way to the server, and the largest still fits a 1 MiB request.
 MAX_VALUE_BYTES = 256 * 1024
 _MAX_KEY_LENGTH = 1024
 
@@ -60,7 +60,7 @@ def _contains(value: Any, text: str) -> bool:
 
 
 class BaseMemory(KeyValueMemory, abc.ABC):
-    """Each method has its promise, and its docstring, from `KeyValueMemory`."""
+    """The base of both backends. `KeyValueMemory` documents the public methods."""
 
     _type: str
 
@@ -78,7 +78,7 @@ class BaseMemory(KeyValueMemory, abc.ABC):
 
     @abc.abstractmethod
     async def _rewrite(self, key: str, rewrite: Rewrite) -> tuple[str | None, str | None]:
-        """Replace the text with `rewrite` of it, atomically. Return the old and the new."""
+        """Replace a key's text with `rewrite(text)` atomically, and return both. None is absent."""
 
     @abc.abstractmethod
     async def _entries(self) -> dict[str, str]: ...

@@ -15,7 +15,7 @@ from .._core.retry import logger
 from .._transport.protocol import Transport
 from ._drivers import DriverContext, find_driver
 from ._protocol import KeyValueMemory
-from ._scopes import held_to
+from ._scopes import restricted_to
 
 _VARIABLE = re.compile(r"\$\$|\$([A-Za-z_]\w*)|\$\{(\w+)\}|%([A-Za-z_]\w{2,})%", re.ASCII)
 
@@ -37,7 +37,7 @@ class Memories(Mapping[str, KeyValueMemory]):
         return len(self._memories)
 
     async def aclose(self) -> None:
-        """Run the drivers' clean-ups."""
+        """Close what the drivers opened. A transport that the caller gave stays open."""
         await self._cleanup.aclose()
 
     async def __aenter__(self) -> Self:
@@ -52,8 +52,15 @@ def open_memories(
 ) -> Memories:
     """Return the memories that a mapping or a TOML file defines, one table to a name.
 
-    A table holds `type`, `config` and perhaps `description`. `transport` serves the `memorylayer`
-    memories that give no `url`. Any mistake raises a `ValueError` that names the memory and key.
+    A table holds `type`, `config` and perhaps `description`. Any mistake raises a `ValueError`
+    that names the memory and the key. The two built-in types take these keys in `config`:
+
+    - `file` takes `folder`, which is relative to the file. Both kinds of slash separate its parts.
+      `~`, `$NAME`, `${NAME}` and `%NAME%` are expanded, and `$$` is a dollar sign. A folder that
+      exists under the unexpanded name is used instead, with a warning.
+    - `memorylayer` takes `workspace`, and perhaps `url` and `api_key_env`, which names the
+      environment variable that holds the key. With neither of those two it uses `transport`, or
+      else `HttpTransport.from_env()`.
     """
     if isinstance(config, Mapping):
         definitions, base, source = config, Path.cwd(), ""
@@ -73,7 +80,8 @@ def open_memories(
                 on_close=memories._cleanup.push_async_callback,
             )
             settings = _settings(driver.config, table.config, base)
-            memories._memories[name] = held_to(driver.scopes, driver.open(settings, context), name)
+            memory = driver.open(settings, context)
+            memories._memories[name] = restricted_to(driver.scopes, memory, name)
         except ValueError as error:
             raise ValueError(f"{source}memory {name!r}: {error}") from error.__cause__
     return memories

@@ -29,7 +29,7 @@ class Database:
     def __init__(self, folder: Path) -> None:
         self.path = folder / "memories.sqlite3"
         # SQLite would make this process's threads take turns too, but by sleeping and polling.
-        self.turn = threading.Lock()
+        self.lock = threading.Lock()
 
     async def read(self, statement: str, *values: str) -> list[Any]:
         rows, _ = await anyio.to_thread.run_sync(self._run, statement, values, False)
@@ -42,7 +42,7 @@ class Database:
 
     def _run(self, statement: str, values: tuple[str, ...], create: bool) -> tuple[list[Any], int]:
         try:
-            with self.turn:
+            with self.lock:
                 try:
                     self.path.stat()
                 except FileNotFoundError:
@@ -59,7 +59,7 @@ class Database:
         uri = f"{self.path.as_uri()}?mode=rw"
         connection = sqlite3.connect(uri, uri=True, timeout=_LOCK_TIMEOUT, isolation_level=None)
         with contextlib.closing(connection):
-            # To SQLite an emptied file is a new database, and only the version gives it away.
+            # SQLite takes an emptied file for a new database, but its version is then 0.
             [version] = connection.execute("PRAGMA user_version").fetchone()
             if version != FORMAT:
                 problem = f"has format {version}; upgrade this package" if version else "is damaged"
@@ -92,18 +92,18 @@ def database_in(folder: str | os.PathLike[str]) -> Database:
         return _databases.setdefault(resolved, Database(resolved))
 
 
-_paused = contextlib.ExitStack()
+_held_for_fork = contextlib.ExitStack()
 
 
 def _pause_for_fork() -> None:
     # A child that was forked in the middle of a statement would inherit its locks for good.
     _databases_lock.acquire()
     for database in list(_databases.values()):
-        _paused.enter_context(database.turn)
+        _held_for_fork.enter_context(database.lock)
 
 
 def _resume_after_fork() -> None:
-    _paused.close()
+    _held_for_fork.close()
     _databases_lock.release()
 
 

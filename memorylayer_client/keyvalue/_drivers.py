@@ -33,7 +33,11 @@ class DriverContext:
 
 @attrs.frozen(kw_only=True)
 class Driver:
-    """A type of memory. Publish one under the entry point group `memorylayer_client.keyvalue`."""
+    """A type of memory that a configuration can name.
+
+    Publish one under the entry point group `memorylayer_client.keyvalue`. The entry point's name
+    is the `type` that configurations use.
+    """
 
     config: type
     """An attrs class. Its `Path` fields are taken relative to the configuration file."""

@@ -12,7 +12,9 @@ _ONE_ENTRY = "WHERE scope = ? AND key = ?"
 class FileMemory(BaseMemory):
     """A `KeyValueMemory` in `folder`, which any number of memories and processes may share.
 
-    The first write creates the folder if need be, and makes it private to the current user.
+    The values are in one SQLite file, `memories.sqlite3`, so the folder must be on a local disk.
+    The first write creates the folder if need be, and makes the folder and the file private to the
+    current user. Each write is atomic. A damaged file raises a `DecodeError` that names it.
     """
 
     _type = "file"
@@ -44,14 +46,14 @@ class FileMemory(BaseMemory):
         return rows[0][0] if rows else None
 
     async def _rewrite(self, key: str, rewrite: Rewrite) -> tuple[str | None, str | None]:
-        # No lock is held while the caller's function runs. A miss means another writer's progress.
+        # The caller's function runs without a lock, so start again if another writer was quicker.
         while True:
             old = await self._read(key)
             new = rewrite(old)
-            if new == old or await self._swap(key, old, new):
+            if new == old or await self._compare_and_swap(key, old, new):
                 return old, new
 
-    async def _swap(self, key: str, old: str | None, new: str | None) -> bool:
+    async def _compare_and_swap(self, key: str, old: str | None, new: str | None) -> bool:
         write, scope = self._database.write, self._scope
         if old is None:
             statement = "INSERT OR IGNORE INTO entries VALUES (?, ?, ?)"

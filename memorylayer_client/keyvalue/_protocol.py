@@ -25,11 +25,12 @@ class MemoryInfo:
 class KeyValueMemory(Protocol):
     """JSON values under case-sensitive text keys, in one scope of one named memory.
 
-    A value comes back exactly as given, or is refused with `ValueError`.
+    A key has up to 1,024 characters, and a value up to 256 KiB of JSON. A value comes back exactly
+    as it was given. One that would not, such as a tuple, raises `ValueError`.
     """
 
     def for_session(self, session_id: str | None) -> Self:
-        """Return this memory's scope that is private to a session, or the shared one for None."""
+        """Return the separate scope of one session, or the shared scope for None."""
 
     async def get(self, key: str, default: Any = None) -> Any:
         """Return the value, or `default` if there is none."""
@@ -38,7 +39,7 @@ class KeyValueMemory(Protocol):
         """Store the value, whatever was there."""
 
     async def create(self, key: str, value: Any) -> bool:
-        """Store the value only if the key is absent, and say whether it was. One racer wins."""
+        """Store the value only if the key is absent, and return whether this call stored it."""
 
     async def update(self, key: str, function: Callable[[Any], Any], default: Any = None) -> Any:
         """Store and return `function` of the value, or of `default` if there is none.
@@ -47,16 +48,16 @@ class KeyValueMemory(Protocol):
         """
 
     async def delete(self, key: str) -> bool:
-        """Remove the key, and say whether it existed."""
+        """Remove the key, and return whether it existed."""
 
     async def list(self, prefix: str = "", limit: int | None = None) -> list[str]:
         """Return the keys that start with `prefix`, sorted, or the first `limit` of them."""
 
     async def search(self, text: str) -> dict[str, Any]:
-        """Return the entries whose key or value contains `text`, case and all, sorted by key."""
+        """Return the entries whose key or value contains `text` in the same case, sorted by key."""
 
     async def clear(self) -> None:
         """Remove every key of this scope."""
 
     async def describe(self) -> MemoryInfo:
-        """Return the memory's name, scope and whereabouts."""
+        """Return the memory's name, scope and location."""

@@ -1,8 +1,10 @@
 """A named memory on the server.
 
-Memories and session state alter values or leak them into recall. Workspace views do neither, are
-addressed by the caller's ids and have ETags. So each scope is a view in a companion workspace, and
-each key is one observation of that view, with the entry in its metadata.
+Each scope is a view in a companion workspace, and each key is one observation of that view, with
+the entry in its metadata. An observation is read by a name that the caller chooses, has an ETag,
+and keeps its metadata exactly. The server's other records do not serve: it alters memories and
+copies session state into recall, a thread is private to one user, and behind Aether only a
+workspace's managers may erase a data provider or an MCP server.
 """
 
 import uuid
@@ -24,7 +26,15 @@ _PAGE_SIZE = 100  # That many of the largest values fit in one reply.
 
 
 class RemoteMemory(BaseMemory, Client):
-    """A `KeyValueMemory` that everyone with access to `workspace` and its companion shares."""
+    """A `KeyValueMemory` on the server, which all users of `workspace` share.
+
+    The values are in the workspace `<workspace>.named-memory`, so a scoped grant must cover that
+    too. `describe` gives its exact name. They appear in no recall, notes or views of `workspace`.
+
+    A `get` takes one request and a `set` two, however many keys there are. `list`, `search` and
+    `clear` read the whole scope, and `clear` deletes one key after another. The server keeps a
+    key's earlier values in its history until the workspace is deleted.
+    """
 
     _type = "memorylayer"
 
@@ -43,12 +53,12 @@ class RemoteMemory(BaseMemory, Client):
         Client.__init__(self, transport, workspace=workspace, authority=authority, retry=retry)
 
     @property
-    def _location(self) -> str:
-        return companion(self._api.workspace, "named-memory")
+    def _companion(self) -> Api:
+        return attrs.evolve(self._api, workspace=companion(self._api.workspace, "named-memory"))
 
     @property
-    def _companion(self) -> Api:
-        return attrs.evolve(self._api, workspace=self._location)
+    def _location(self) -> str:
+        return self._companion.workspace
 
     @property
     def _view_id(self) -> str:
@@ -88,13 +98,13 @@ class RemoteMemory(BaseMemory, Client):
         return await contend(self._api, f"writing to memory {self._name!r}", attempt)
 
     async def _put(self, key: str, value: str | None, record: Json | None) -> None:
-        # Each write has a key of its own: two racers who add 1 send the same thing otherwise.
+        # Two racers who each add 1 send the same value, and neither must count as a replay.
         operation = uuid.uuid4().hex
         body = {
             "generation": operation,
             "sequence": 0,
             "observed_at": datetime.now(UTC),
-            # A delete is a write of no value, since the server cannot replay onto a tombstone.
+            # A delete writes no value, since the server replays no write to a deleted record.
             "metadata": {"format": FORMAT, "key": key, "value": value},
         }
         etag = record["etag"] if record else None

@@ -81,7 +81,7 @@ async def test_a_create_that_gave_a_users_skill_no_owner_is_replayed(client, raw
 async def test_a_users_addendum_to_a_shared_skill_is_theirs_alone(client, raw):
     made = await client(None, Editor).apply("op", creation("skill"))
     metadata = {"skill_id": made.after.resource_id, "status": "accepted"}
-    for user, text in [(None, "For all\nof you"), ("alice", "Her secret")]:
+    for user, text in [(None, "For all \n\nof you"), ("alice", "Her secret")]:
         addendum = {"content": text, "subtype": "skill_addendum", "metadata": metadata}
         raw.post("/v1/memories", json=addendum | {"user_id": user}).raise_for_status()
     [whole] = get(raw, "/v1/skills", include_addenda=True)["skills"]
@@ -89,6 +89,33 @@ async def test_a_users_addendum_to_a_shared_skill_is_theirs_alone(client, raw):
     for user in (None, "bob"):
         shared = whole["body"].removesuffix("\n- Her secret")
         assert await bodies(client(user, ml.CatalogProvider)) == [shared] != [whole["body"]]
+
+
+async def with_alices_addendum(make, raw, text):
+    """Create a shared skill, and return the id of an addendum to it that is Alice's own."""
+    made = await make(Editor).apply("op", creation("skill"))
+    metadata = {"skill_id": made.after.resource_id, "status": "accepted"}
+    body = {"content": text, "subtype": "skill_addendum", "metadata": metadata, "user_id": "alice"}
+    return raw.post("/v1/memories", json=body).json()["memory"]["id"]
+
+
+async def test_an_addendum_that_is_deleted_during_a_load_reaches_nobody_else(make, transport, raw):
+    async def send(request):
+        if request.path == "/v1/memories":
+            raw.delete(f"/v1/memories/{addendum_id}").raise_for_status()
+        return await transport.send(request)
+
+    addendum_id = await with_alices_addendum(make, raw, "Her secret")
+    assert await bodies(make(ml.CatalogProvider, Via(send))) == ["one"]
+
+
+async def test_an_addendum_does_not_show_what_the_server_merged_into_it(make, client, raw):
+    address = "My home address is the old red house at number twelve in "
+    addendum_id = await with_alices_addendum(make, raw, address + "Leeds")
+    his = raw.post("/v1/memories", json={"content": address + "York", "user_id": "bob"}).json()
+    assert his["memory"]["id"] == addendum_id
+    [body] = await bodies(client("alice", ml.CatalogProvider))
+    assert body.endswith(f"- {address}Leeds")
 
 
 async def test_a_user_who_may_only_read_gets_their_own_skills(make, transport, workspace):

@@ -80,6 +80,18 @@ async def test_a_stale_sequence_is_refused_even_from_a_former_generation(publish
     assert stored(SEEN)["generation"] == "boot-2"
 
 
+async def test_a_late_observation_is_refused_however_many_have_followed_it(
+    publisher, stored, monkeypatch
+):
+    monkeypatch.setattr("memorylayer_client._resources.views.publisher.MAX_PAGE", 2)
+    await publisher.publish(VIEW, late := observation(5))
+    for sequence in range(4):
+        await publisher.publish(VIEW, observation(sequence, generation="boot-2"))
+    with pytest.raises(StaleObservationError):
+        await publisher.publish(VIEW, late)
+    assert stored(SEEN)["generation"] == "boot-2"
+
+
 async def test_racing_publishers_end_at_the_highest_sequence(publisher, stored):
     async def publish(sequence):
         with contextlib.suppress(StaleObservationError):

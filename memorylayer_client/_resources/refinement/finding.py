@@ -7,25 +7,28 @@ from ..views.claims import Claim
 
 
 async def find_shared(collection: Collection, key: str) -> Json | None:
-    """Return the head of a note or a specification, which may be deleted."""
+    """Return the note or the specification with this key, even a deleted one, or None."""
     heads = collection.listing(dict, lambda raw: raw["id"], {"include_deleted": True})
     count = 0
     async for raw in heads:
         if raw["key"] == key:
             return raw
         count += 1
-    # An edit moves its resource to the top of the list, behind the back of a reader of pages.
+    # An edit moves its resource to the top of the list, which the later pages then lack.
     top = (await heads.page()).items if count >= MAX_PAGE else ()
     return next((raw for raw in top if raw["key"] == key), None)
 
 
 async def find_owned(collection: Collection, key: str, owner: str | None) -> Json | None:
-    """Return the head of one owner's memory or skill. Only its claim leads to a deleted one."""
+    """Return one owner's memory or skill with this key, or None.
+
+    The server lists no deleted ones, so those are found only if a claim names them.
+    """
     claim = await Claim.read(collection.api, collection.envelope, key, owner)
     if (holder := claim.state.get("holder")) and (head := await collection.find(holder)):
         return head
-    alike = await live_with_key(collection, key, owner)
-    return next((raw for raw in alike if raw["user_id"] == owner), None)
+    namesakes = await live_with_key(collection, key, owner)
+    return next((raw for raw in namesakes if raw["user_id"] == owner), None)
 
 
 async def live_with_key(collection: Collection, key: str, owner: str | None) -> list[Json]:

@@ -9,13 +9,19 @@ from ..._core.converter import decode
 from ..._core.create_mark import without_create_mark
 from ..._core.jsonable import jsonable
 from ..._core.revisions import Json
-from ..specifications import load_fault
+from ..specifications import why_unloadable
 from .models import Edit, ResourceSnapshot
 from .rules import check_numbers, check_schema_version, portable_content
 
 
 @attrs.frozen(kw_only=True)
-class Kind:
+class KindRules:
+    """The routes of one kind of resource, and the fields of its content with their types.
+
+    `envelope` is the field of a reply that holds the resource. `delete` is a method and what
+    follows the resource's path. `has_owner` says that a resource can be one user's.
+    """
+
     route: str
     envelope: str
     required: Mapping[str, type]
@@ -24,17 +30,17 @@ class Kind:
     metadata_field: str = "metadata"
     replace_suffix: str = ""
     delete: tuple[str, str] = ("DELETE", "")
-    has_owner: bool = False  # Whether one can be a user's. Those kinds have claims on their keys.
+    has_owner: bool = False
 
     def body(self, edit: Edit) -> Json:
-        """Return an edit's content as a request body. The server would ignore a misspelt field."""
+        """Return an edit's content as a request body, or raise `ValueError`."""
         name = f"the content of {edit.resource_kind} {edit.resource_key!r}"
         content = jsonable(edit.content, "content")
         if not isinstance(content, dict):
             raise ValueError(f"{name} must be a dict for a {edit.action}")
         allowed: dict[str, Any] = {**self.required, **self.optional, "metadata": dict}
         for field, value in content.items():
-            if field not in allowed:
+            if field not in allowed:  # The server would ignore a misspelt field.
                 raise ValueError(f"{name} has the unknown field {field!r}; known: {list(allowed)}")
             if value is not None and type(value) is not allowed[field]:
                 raise ValueError(f"{name}: {field} must be a {allowed[field].__name__}")
@@ -43,8 +49,8 @@ class Kind:
             raise ValueError(f"{name} lacks {missing}")
         check_schema_version(f"{name}: schema_version", body.get("schema_version"))
         check_numbers(name, body)
-        if edit.resource_kind == "agent_specification" and (fault := load_fault(body)):
-            raise ValueError(f"{name} would make every load fail: {fault}")
+        if edit.resource_kind == "agent_specification" and (reason := why_unloadable(body)):
+            raise ValueError(f"{name} would make every load fail: {reason}")
         return portable_content(edit.resource_kind, edit.action, body)
 
     def snapshot(self, raw: Json) -> ResourceSnapshot:
@@ -64,13 +70,13 @@ class Kind:
 
 
 KINDS = {
-    "prompt_note": Kind(
+    "prompt_note": KindRules(
         route="/v1/prompt-notes",
         envelope="note",
         required={"title": str, "content": str},
         optional={"enabled": bool, "schema_version": int},
     ),
-    "agent_specification": Kind(
+    "agent_specification": KindRules(
         route="/v1/agent-specifications",
         envelope="specification",
         required={"name": str, "description": str, "instructions": str},
@@ -89,7 +95,7 @@ KINDS = {
             "schema_version": int,
         },
     ),
-    "memory": Kind(
+    "memory": KindRules(
         route="/v1/memories",
         envelope="memory",
         required={"content": str, "type": str},
@@ -100,7 +106,7 @@ KINDS = {
         has_owner=True,
         delete=("POST", "/delete"),
     ),
-    "skill": Kind(
+    "skill": KindRules(
         route="/v1/skills",
         envelope="skill",
         required={"description": str},

@@ -78,6 +78,23 @@ class Edit:
 
     A create and a replace need `content`. All but a create need `resource_id` and `expected_etag`.
     The fields from `applied` on say how it went, for a record of the application.
+
+    A replace sets the whole resource, so a field that `content` leaves out returns to its default.
+    A deleted resource keeps its key, and comes back by a restore. Every kind takes `metadata`.
+
+    | Kind | `content` needs | It may also have |
+    |---|---|---|
+    | `prompt_note` | `title`, `content` | `enabled`, `schema_version` |
+    | `memory` | `content`, `type` | `subtype`, `tags`, `pinned` |
+    | `agent_specification` | `name`, `description`, `instructions` | See below |
+    | `skill` | `description` | See below |
+
+    A specification may have the fields of `AgentSpecification` from `invocation_guidance` to
+    `background`, and `enabled` and `schema_version`. A skill may have `body`, `version`, `license`,
+    `compatibility`, `allowed_tools` as one string, `source_mode`, and in a replace `enabled`.
+
+    A memory's `metadata` is stored as its `refinement_metadata`, which is also accepted as the
+    field's name. If a create has both, `metadata` is the memory's own, which a recall shows.
     """
 
     action: Action
@@ -126,13 +143,16 @@ class Mutation:
     """Whether an earlier call did the work."""
 
     def reverse(self, reason: str) -> Edit:
-        """Return the edit that undoes this one, unless the resource has changed again."""
+        """Return the edit that undoes this one, unless the resource has changed again.
+
+        For an edit from a record, first make a `Mutation` of it and its `before` and `after`.
+        """
         action: Action = "restore" if self.after.deleted else "delete"
         content = None
         if self.edit.action == "replace" and self.before is not None:
             action = "replace"
             content = dict(self.before.content or {})
-            # A snapshot that 0.1 recorded has these beside its content.
+            # Release 0.1 recorded the metadata and the schema version beside the content.
             if content.keys().isdisjoint(("metadata", "refinement_metadata")):
                 content["metadata"] = self.before.metadata or {}
                 if (self.before.schema_version or 1) != 1:
@@ -153,6 +173,13 @@ class Refinement:
     """One step in a refinement's life, to be recorded.
 
     `key` is unique to the step, and `refinement_id` is shared by all its steps.
+
+    | Phase | Outcomes |
+    |---|---|
+    | `proposal` | `proposed`, `no_op` |
+    | `decision` | `approved`, `rejected` |
+    | `application` | `applied`, `partially_applied`, `failed`, `no_op` |
+    | `rollback` | `rolled_back`, `partially_applied`, `failed`, `no_op` |
     """
 
     key: str
@@ -180,7 +207,7 @@ class Refinement:
     parent_record_id: str | None = None
     """The record of the step before."""
     rollback_of_record_id: str | None = None
-    """The application that is being undone."""
+    """The record of the application that is being undone. A rollback needs it."""
     task_ref: ExternalReference | None = None
     """The task that did this step."""
     approval_ref: ExternalReference | None = None

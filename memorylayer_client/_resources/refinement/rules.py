@@ -1,7 +1,7 @@
-"""The rules for a record, checked before it is sent. Reading applies none of them.
+"""The rules that a record is checked against before it is sent. Reading applies none of them.
 
-They are the server's and the Go package's together. Go is the stricter, one record that it refuses
-fails its whole page, and a record can never be deleted.
+They are the server's rules and the Go package's stricter ones. One record that Go refuses fails
+every page of Go's that holds it, and a record can never be deleted.
 """
 
 import json
@@ -46,7 +46,7 @@ def check_schema_version(name: str, version: int | None) -> None:
 
 
 def check_numbers(name: str, body: Json) -> None:
-    """Refuse a number that Go cannot read. It takes each one in free-form JSON for a float."""
+    """Refuse a number that Go cannot read. Go decodes the numbers of free-form JSON as floats."""
 
     def check(digits: str) -> None:
         if abs(int(digits)) > sys.float_info.max:
@@ -94,21 +94,22 @@ def record_body(refinement: Refinement) -> Json:
     )
     if not 1 <= len(body["evidence"]) <= _MAX_ENTRIES:
         raise ValueError(f"a record needs 1 to {_MAX_ENTRIES} pieces of evidence")
-    if not (body["outcome"] != "no_op") <= len(body["edits"]) <= _MAX_ENTRIES:
+    fewest_edits = 0 if body["outcome"] == "no_op" else 1
+    if not fewest_edits <= len(body["edits"]) <= _MAX_ENTRIES:
         raise ValueError(f"a record needs 1 to {_MAX_ENTRIES} edits, or none if it is a no_op")
     if phase == "rollback" and not (body["rollback_of_record_id"] or "").strip():
         raise ValueError("a rollback needs rollback_of_record_id")
-    for at, evidence in enumerate(body["evidence"]):
-        check_choice(f"evidence[{at}].kind", evidence["kind"], EvidenceKind)
-        _check_texts(f"evidence[{at}].", evidence, reference=2048, description=4096)
-    for at, edit in enumerate(body["edits"]):
-        check_choice(f"edits[{at}].action", edit["action"], Action)
-        check_choice(f"edits[{at}].resource_kind", edit["resource_kind"], ResourceKind)
-        check_key(f"edits[{at}].resource_key", edit["resource_key"])
-        _check_texts(f"edits[{at}].", edit, reason=4096)
+    for index, evidence in enumerate(body["evidence"]):
+        check_choice(f"evidence[{index}].kind", evidence["kind"], EvidenceKind)
+        _check_texts(f"evidence[{index}].", evidence, reference=2048, description=4096)
+    for index, edit in enumerate(body["edits"]):
+        check_choice(f"edits[{index}].action", edit["action"], Action)
+        check_choice(f"edits[{index}].resource_kind", edit["resource_kind"], ResourceKind)
+        check_key(f"edits[{index}].resource_key", edit["resource_key"])
+        _check_texts(f"edits[{index}].", edit, reason=4096)
         for side in ("before", "after"):
             version = (edit[side] or {}).get("schema_version")
-            check_schema_version(f"edits[{at}].{side}.schema_version", version)
+            check_schema_version(f"edits[{index}].{side}.schema_version", version)
     for name in ("task_ref", "approval_ref"):
         if body[name] is not None:
             _check_texts(f"{name}.", body[name], system=100, id=500)

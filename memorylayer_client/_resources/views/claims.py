@@ -1,10 +1,15 @@
-"""Claims on the keys of memories and skills, kept as the observations of one view.
+"""Small records that lead to what the server cannot list, kept as the observations of one view.
 
-The server cannot say whether a deleted resource holds a key, and a create that finds out the hard
-way rolls back other clients' writes. An observation has an ETag and is read by its name, so it can
-serve as a lock while a key is being created, and afterwards as a pointer to the key's holder.
+The server cannot say whether a deleted memory or skill holds a key, and a create under a taken key
+rolls back other clients' writes. An observation has an ETag and is read by its name, so each key
+gets one, called its claim. A claim's metadata is in one of three states:
 
-A *lead* is such a pointer for one user's erasure: the id of something that no list will show.
+- `{}`: the key is free.
+- `{"operation": id}`: that operation is creating the key, and others must not.
+- `{"holder": id}`: that resource has the key, even if it has been deleted since.
+
+The same view keeps leads, as `{"lead": id}`. A lead is the id of one user's thread or memory that
+no list will show, so that erasing the user can still find it.
 """
 
 import contextlib
@@ -20,12 +25,13 @@ from ..._errors import NotFoundError, PermissionDeniedError
 from .routes import observations, views
 
 VIEW_ID = "memorylayer-client.claims"
+# After this long, an operation that has not finished its create is taken to have died.
 _LEASE = timedelta(minutes=5)
 
 
 @attrs.define
 class Claim:
-    """The record of one key. Each write raises `ConflictError` if another came first."""
+    """One key's claim as it was read. A write raises `ConflictError` if it has changed since."""
 
     api: Api
     name: str
@@ -47,7 +53,7 @@ class Claim:
         body["observed_at"] = datetime.now(UTC).isoformat()
         etag = self.record["etag"] if self.record else None
         claims = observations(self.api, VIEW_ID)
-        # A caller who may not write views goes without the protection, and not without the create.
+        # A caller who may not write views can still create resources, though with no claim.
         with contextlib.suppress(PermissionDeniedError):
             try:
                 written = await claims.change("PUT", self.name, etag=etag, body=body)
@@ -56,8 +62,12 @@ class Claim:
                 written = await claims.change("PUT", self.name, etag=etag, body=body)
             self.record = written.resource
 
+    async def release(self) -> None:
+        """Say that the key is free again, after a create that was refused."""
+        await self.write()
+
     def is_held_against(self, operation: str) -> bool:
-        """Whether another operation is creating the key, and has not had time to die."""
+        """Whether another operation is creating the key, and its lease has not run out."""
         if self.record is None or self.state.get("operation", operation) == operation:
             return False
         return datetime.now(UTC) - datetime.fromisoformat(self.record["observed_at"]) < _LEASE
@@ -76,11 +86,13 @@ async def note_holder(api: Api, kind: str, key: str, resource: Json) -> None:
 
 async def holders(api: Api) -> list[str]:
     """Return the ids of the memories and skills that hold a key, which may be deleted or erased."""
-    return [raw["metadata"]["holder"] for raw in await _all(api) if "holder" in raw["metadata"]]
+    return [
+        raw["metadata"]["holder"] for raw in await _all_claims(api) if "holder" in raw["metadata"]
+    ]
 
 
 async def note_lead(api: Api, kind: str, item_id: str, user_id: str) -> bool:
-    """Record an id that the server chose, and return False if the caller may not."""
+    """Record a lead to a user's thread or memory. Return False if the caller may not write it."""
 
     async def attempt() -> bool:
         claim = await Claim.read(api, f"lead to {kind}", item_id, user_id)
@@ -92,14 +104,15 @@ async def note_lead(api: Api, kind: str, item_id: str, user_id: str) -> bool:
 
 
 async def leads(api: Api, kind: str, user_id: str) -> list[str]:
-    """Return the ids of one kind that were noted for a user. Only a claim's name says whose."""
-    noted = {raw["observer_id"]: raw["metadata"].get("lead") for raw in await _all(api)}
+    """Return the ids in a user's leads of one kind."""
+    # A lead does not store its user, but its name is a digest that includes the user.
+    noted = {raw["observer_id"]: raw["metadata"].get("lead") for raw in await _all_claims(api)}
     return [
         lead for name, lead in noted.items() if name == digest(f"lead to {kind}", lead, user_id)
     ]
 
 
-async def _all(api: Api) -> list[Json]:
+async def _all_claims(api: Api) -> list[Json]:
     try:
         return await observations(api, VIEW_ID).heads(None)
     except NotFoundError:

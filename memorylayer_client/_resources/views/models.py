@@ -12,13 +12,13 @@ ExecutionSite = Literal["client", "worker", "remote"]
 
 
 def _capabilities(names: Any) -> tuple[str, ...]:
-    """As the server stores them, so that an unchanged view compares equal."""
+    """Return the names as the server stores them, so that an unchanged view compares equal."""
     return tuple(sorted({name.strip() for name in text_list("capabilities", names)} - {""}))
 
 
 @attrs.frozen(kw_only=True)
 class WorkspaceView:
-    """A view's lasting identity. The id is the caller's choice."""
+    """A named checkout of a workspace. The caller chooses its id."""
 
     view_id: str
     """Unique in the workspace, with no '/'."""
@@ -84,7 +84,7 @@ class ViewObservation:
 
 @attrs.frozen(kw_only=True)
 class ExecutionBinding:
-    """A claim that tools may run on one host, in one root of a view, perhaps at one revision."""
+    """A request to run tools on one host, in one root of a view, perhaps at one revision."""
 
     workspace_id: str
     """The view's workspace."""

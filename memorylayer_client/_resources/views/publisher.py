@@ -17,12 +17,12 @@ from ..._errors import (
     NotFoundError,
     StaleObservationError,
 )
-from .bindings import validate
+from .bindings import validate_binding
 from .models import ExecutionBinding, ExecutionSite, ViewKind, ViewObservation, WorkspaceView
 from .routes import observations, views
 
 
-def _check(view: WorkspaceView, seen: ViewObservation) -> None:
+def _check_arguments(view: WorkspaceView, seen: ViewObservation) -> None:
     for name, value in (("view_id", view.view_id), ("observer_id", seen.observer_id)):
         path_segment(name, value)
     names = (view.view_id, seen.observer_id, seen.generation, seen.tool_host_id or "-")
@@ -57,30 +57,49 @@ async def _upsert_view(collection: Collection, wanted: Json) -> None:
         await collection.change("PUT", view_id, etag=head["etag"], body=body)
 
 
-async def _put_observation(collection: Collection, wanted: Json, seen: ViewObservation) -> None:
-    name, path = seen.observer_id, f"/v1/workspaces/{collection.ids[0]}/views"
+async def _latest_revisions(
+    collection: Collection, seen: ViewObservation
+) -> tuple[Json | None, Json | None]:
+    """Return an observer's latest revision, and its latest one in the generation of `seen`."""
     try:
         # Unlike a GET, the history also gives the ETag of a deleted observation.
-        history = (await collection.revisions(name, page_size=1).page()).items
-        if history and history[0]["generation"] != seen.generation:
-            history = (await collection.revisions(name, page_size=MAX_PAGE).page()).items
+        newest = (await collection.revisions(seen.observer_id, page_size=1).page()).items
+        if not newest:
+            return None, None
+        if newest[0]["generation"] == seen.generation:
+            return newest[0], newest[0]
+        history: list[Json] = []
+        async for raw in collection.revisions(seen.observer_id, page_size=MAX_PAGE):
+            history.append(raw)
+            if raw["generation"] == seen.generation:
+                return history[0], raw
+            # Whatever has overtaken `seen` was observed after it. The full page allows for skew.
+            if len(history) >= MAX_PAGE and _observation(raw).observed_at < seen.observed_at:
+                break
     except NotFoundError:
-        history = ()
-    # The server compares only with the head, so a replaced process could replay its way back in.
-    last = next((raw for raw in history if raw["generation"] == seen.generation), None)
-    is_repeat = last is not None and decode(last, ViewObservation, "the observation") == seen
-    if (
-        last is not None
-        and last["sequence"] >= seen.sequence
-        and not (is_repeat and last is history[0])
-    ):
-        detail = f"sequence {seen.sequence} does not follow {last['sequence']}"
+        return None, None
+    return next(iter(history), None), None
+
+
+def _observation(raw: Json) -> ViewObservation:
+    return decode(raw, ViewObservation, "the observation")
+
+
+async def _put_observation(collection: Collection, wanted: Json, seen: ViewObservation) -> None:
+    name = seen.observer_id
+    latest, of_generation = await _latest_revisions(collection, seen)
+    is_repeat = latest is not None and _observation(latest) == seen
+    # The server compares sequences only within the latest generation. Without this check, a late
+    # report from an earlier process would take the place of the present one's.
+    if of_generation and of_generation["sequence"] >= seen.sequence and not is_repeat:
+        detail = f"sequence {seen.sequence} does not follow {of_generation['sequence']}"
+        path = f"/v1/workspaces/{collection.api.workspace}/views"
         raise StaleObservationError(None, detail, "PUT", path)
-    etag = history[0]["etag"] if history else None
-    if history and history[0]["deleted_at"]:
+    etag = latest["etag"] if latest else None
+    if latest and latest["deleted_at"]:
         etag = (await collection.change("POST", name, "/restore", etag=etag)).resource["etag"]
-    elif is_repeat:
-        await collection.confirm(name, history[0])
+    elif latest and is_repeat:
+        await collection.confirm(name, latest)
     if not is_repeat:
         body = {field: value for field, value in wanted.items() if field != "observer_id"}
         try:
@@ -96,26 +115,29 @@ class WorkspaceViewPublisher(Client):
     """Tells the server which views this host has, and vets requests to bind to them."""
 
     async def publish(self, view: WorkspaceView, observation: ViewObservation) -> None:
-        """Ensure the workspace and the view, then publish the observation.
+        """Publish an observation of a view, and create the workspace and the view if need be.
 
         The view is written only if it differs or was deleted, and keeps its metadata. Publishing
-        the latest observation again does nothing; any other whose sequence has not grown raises
-        `StaleObservationError`.
+        the latest observation again does nothing. Any other one whose sequence has not grown
+        within its generation raises `StaleObservationError`.
         """
         api = self._api
-        wanted = jsonable(attrs.asdict(view), "view")
+        view_fields = jsonable(attrs.asdict(view), "view")
         fields = jsonable(attrs.asdict(observation), "observation")
-        named, seen = structure(wanted, WorkspaceView), structure(fields, ViewObservation)
-        _check(named, seen)
+        seen = structure(fields, ViewObservation)
+        _check_arguments(structure(view_fields, WorkspaceView), seen)
 
         async def attempt() -> None:
-            await _upsert_view(views(api), wanted)
+            await _upsert_view(views(api), view_fields)
             await _put_observation(observations(api, view.view_id), fields, seen)
 
         await contend(api, f"publishing view {view.view_id!r}", attempt)
 
     async def authorize_binding(self, binding: ExecutionBinding, *, requester: str) -> None:
-        """Raise `BindingError` unless the binding is valid and `requester` is its tool host."""
+        """Raise `BindingError` unless the binding is valid and `requester` is its tool host.
+
+        The error's `check` is `requester`, or one of `WorkspaceBindingValidator.validate`.
+        """
         if not requester or requester != binding.tool_host_id:
             raise BindingError("only the tool host may ask for its binding", check="requester")
-        await validate(self._api, binding)
+        await validate_binding(self._api, binding)
