@@ -20,8 +20,13 @@ class Storage(Memories, Messages, Threads, Workspaces, SQLiteStorageBackend):
                 "jsonb", encoder=json.dumps, decoder=json.loads, schema="pg_catalog"
             )
 
+        async def keep_session(connection):
+            """No statement changes a session, so the pool's reset would waste a round trip."""
+
         url = os.environ["STAND_IN_DATABASE"]
-        self.pool = await asyncpg.create_pool(url, min_size=2, max_size=30, init=use_json)
+        self.pool = await asyncpg.create_pool(
+            url, min_size=2, max_size=30, init=use_json, reset=keep_session
+        )
         await super().connect()
 
     async def disconnect(self):
