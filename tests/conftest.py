@@ -4,15 +4,15 @@ import uuid
 import zlib
 
 import attrs
-import httpx
 import pytest
 from hypothesis import settings
 
 from memorylayer_client import Authority, HttpTransport, Store, TransportError
+from tests.cores import keep_to_one_core
 from tests.memory.helpers import known_to_proxy
 from tests.postgresql import cluster
 from tests.postgresql.stand_in import running_stand_in
-from tests.support import QUICK, Via, create_workspace, running_server
+from tests.support import QUICK, Via, create_workspace, plain_client, running_server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -32,6 +32,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "both_editions: runs on SQLite and on the stand-in")
     config.addinivalue_line("markers", "sqlite_only(reason): never runs on the stand-in")
+    if worker := getattr(config, "workerinput", None):
+        keep_to_one_core(int(worker["workerid"].removeprefix("gw")), worker["workercount"])
+    # By default the collector runs every 700 allocations, which is several times in each request.
+    gc.set_threshold(50_000)
 
 
 def pytest_generate_tests(metafunc):
@@ -110,6 +114,9 @@ def _stand_in():
     if not cluster.find_programs():
         pytest.skip(cluster.MISSING)
     with running_stand_in() as started:
+        # The edition has no such index, so each read would scan the rows of every earlier test.
+        # It gives a thread's rows in the table's order, as that scan does, so ties sort the same.
+        started.sql("CREATE INDEX ON messages (thread)")
         yield started
 
 
@@ -159,7 +166,7 @@ def store(new_store):
 @pytest.fixture
 def raw(server, workspace):
     """Another client, which uses none of this package."""
-    with httpx.Client(base_url=server.url, params={"workspace_id": workspace}, timeout=60) as other:
+    with plain_client(server.url, workspace) as other:
         yield other
 
 

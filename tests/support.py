@@ -27,10 +27,16 @@ def local_server(*args, **options):
 running_server = local_server
 
 
-def create_workspace(url, name):
+def plain_client(url, workspace=None, **options):
+    """An httpx client for a server on loopback, which uses none of this package."""
+    params = {"workspace_id": workspace} if workspace else {}
     # Plain HTTP needs no certificate store, which is slow to load.
-    reply = httpx.post(f"{url}/v1/workspaces", json={"id": name, "name": name}, verify=False)
-    reply.raise_for_status()
+    return httpx.Client(base_url=url, params=params, timeout=60, verify=False, **options)
+
+
+def create_workspace(url, name):
+    with plain_client(url) as client:
+        client.post("/v1/workspaces", json={"id": name, "name": name}).raise_for_status()
 
 
 def numbered(count, prefix="m", text="text"):
@@ -161,7 +167,7 @@ def serving(command, port):
         try:
             while process.poll() is None:
                 with contextlib.suppress(httpx.TransportError):
-                    httpx.get(url)
+                    httpx.get(url, verify=False)
                     break
                 time.sleep(0.1)
             yield url

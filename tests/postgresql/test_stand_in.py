@@ -7,10 +7,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
-import httpx
 import pytest
 
-from tests.support import append_raw, foreign_row, get
+from tests.support import append_raw, foreign_row, get, plain_client
 
 pytestmark = pytest.mark.usefixtures("postgresql")
 
@@ -19,10 +18,7 @@ MESSAGES = "/v1/threads/t/messages"
 
 @pytest.fixture
 def replicas(postgresql, workspace):
-    first, second = (
-        httpx.Client(base_url=replica.url, params={"workspace_id": workspace}, timeout=60)
-        for replica in postgresql.replicas
-    )
+    first, second = (plain_client(replica.url, workspace) for replica in postgresql.replicas)
     with first, second:
         yield first, second
 
@@ -71,7 +67,7 @@ def test_requests_are_spread_over_two_replicas_of_which_one_can_be_skewed(postgr
 def test_an_authority_is_the_user(postgresql, workspace):
     url = postgresql.url
     for headers, user in [({}, None), (acting_for("alice"), "alice")]:
-        with httpx.Client(base_url=url, params={"workspace_id": workspace}, headers=headers) as own:
+        with plain_client(url, workspace, headers=headers) as own:
             append_raw(own, "t", *rows("a"))
             thread = get(own, "/v1/threads/t")["thread"]
             assert (thread["user_id"], thread["message_count"]) == (user, 1)
@@ -204,7 +200,7 @@ def test_creating_a_workspace_again_overwrites_it_for_both_replicas(replicas, wo
 
 @pytest.mark.parametrize("name", ["never-made", "_default"])
 def test_no_workspace_is_seeded_or_created_by_a_write(postgresql, name):
-    with httpx.Client(base_url=postgresql.url, params={"workspace_id": name}) as client:
+    with plain_client(postgresql.url, name) as client:
         assert append_raw(client, "t", *rows("a")).status_code == 404
         assert client.post("/v1/memories", json={"content": "x"}).status_code == 404
         assert client.post("/v1/memories/recall", json={"query": "x"}).status_code == 500
@@ -227,7 +223,7 @@ def test_the_rate_limit_counts_both_replicas_and_always_names_a_whole_minute(pos
 
 
 def test_the_rate_limit_is_each_users_own(postgresql):
-    with postgresql.rate_limited(1), httpx.Client(base_url=postgresql.url) as client:
+    with postgresql.rate_limited(1), plain_client(postgresql.url) as client:
         users = ("alice", "bob", "alice")
         replies = [client.get("/v1/threads", headers=acting_for(user)) for user in users]
     assert [reply.status_code for reply in replies] == [200, 200, 429]

@@ -107,19 +107,19 @@ def outline(reply):
 
 
 @pytest.fixture
-async def real(users_server, anyio_backend):
-    async with HttpTransport(users_server.url) as opened:
+async def real(server, anyio_backend):
+    async with HttpTransport(server.url) as opened:
         yield opened
 
 
 @pytest.mark.sqlite_only("it is SQLite's model")
 @pytest.mark.parametrize("seed", range(3))
-async def test_the_sqlite_model_answers_as_its_server_does(real, users_server, workspace, seed):
+async def test_the_sqlite_model_answers_as_its_server_does(real, server, workspace, seed):
     def conflicting_create():
         memory = {"content": "x", "type": "semantic", "logical_key": "taken"}
         headers = {"Idempotency-Key": uuid.uuid4().hex, "If-None-Match": "*"}
-        url = f"{users_server.url}/v1/memories?workspace_id={workspace}"
-        return httpx.post(url, json=memory, headers=headers).status_code
+        url = f"{server.url}/v1/memories?workspace_id={workspace}"
+        return httpx.post(url, json=memory, headers=headers, verify=False).status_code
 
     chance, model, statuses = random.Random(seed), SqliteModel(lambda: 0), set()
     assert conflicting_create() == 201

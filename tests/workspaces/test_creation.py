@@ -36,10 +36,10 @@ async def test_a_first_write_creates_its_workspace_without_a_retry(make, raw, wo
     assert exists(raw, workspace)
 
 
-async def test_a_first_write_creates_a_companion_and_the_users_home(users_server, make, workspace):
+async def test_a_first_write_creates_a_companion_and_the_users_home(server, make, workspace):
     await make(RemoteMemory).set("key", 1)
     assert await make(RemoteMemory).get("key") == 1
-    async with ml.HttpTransport(users_server.url) as transport:
+    async with ml.HttpTransport(server.url) as transport:
         own = make(ml.Store, transport, authority=ALICE, ownership="user")
         await own.save_history(workspace, sent := numbered(2))
         assert await own.load_history(workspace) == sent
@@ -77,20 +77,20 @@ async def test_reads_and_deletes_find_a_missing_workspace_empty_and_leave_it_mis
 
 
 async def test_a_grant_that_may_not_create_the_workspace_is_told_so_at_once(
-    users_server, make, workspace
+    server, make, workspace
 ):
-    async with scoped(users_server, workspace) as transport:
+    async with scoped(server, workspace) as transport:
         meter = Meter(transport)
         with pytest.raises(ml.NotFoundError, match=f"'{workspace}' does not exist.*_default"):
             await make(ml.Store, meter, authority=ALICE).save_history("t", numbered(1))
         assert len(meter.requests) < 15
 
 
-async def test_a_scoped_grant_works_on_the_routes_under_workspaces(users_server, make, workspace):
+async def test_a_scoped_grant_works_on_the_routes_under_workspaces(server, make, workspace):
     names = workspace, f"{workspace}.named-memory"
     for name in names:
         await make(ml.Store, workspace=name).ensure_workspace()
-    async with scoped(users_server, *names) as transport:
+    async with scoped(server, *names) as transport:
         await make(ml.Store, transport, authority=ALICE).ensure_workspace()
         memory = make(RemoteMemory, transport, authority=ALICE)
         await memory.set("key", 1)
