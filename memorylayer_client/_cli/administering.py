@@ -9,23 +9,23 @@ import anyio.to_thread
 
 from .. import admin
 from ..admin._export.workspace import require_workspace
-from .access import Access, CommandError
+from .target import CommandError, Target
 from .terminal import Terminal
 
 _ALWAYS_SHOWN = {"thread": 0, "message": 0, "memory": 0}
 
 
 async def export(
-    access: Access, terminal: Terminal, *, output: Path | None, shared: bool | None, secrets: bool
+    target: Target, terminal: Terminal, *, output: Path | None, shared: bool | None, secrets: bool
 ) -> None:
     # With --user, the other users in a file of grants are not asked for.
-    grants = None if access.user else access.grants
+    grants = None if target.user else target.grants
     with terminal.progress(hidden=output is None and terminal.out.is_terminal) as progress:
         call = admin.export_workspace(
-            access.store(),
+            target.store(),
             output or sys.stdout,
             grants=grants,
-            grant_id=access.grant_id,
+            grant_id=target.grant_id,
             shared=shared,
             secrets=secrets,
             progress=progress,
@@ -34,15 +34,15 @@ async def export(
     _tell(terminal, "Exported", report)
 
 
-async def import_file(access: Access, terminal: Terminal, *, path: str) -> None:
+async def import_file(target: Target, terminal: Terminal, *, path: str) -> None:
     # What a write would log is in the report, in words that fit a command.
     terminal.setLevel(logging.ERROR)
     with terminal.progress() as progress:
         call = admin.import_workspace(
-            access.store(),
+            target.store(),
             sys.stdin.buffer if path == "-" else path,
-            grants=access.grants,
-            grant_id=access.grant_id,
+            grants=target.grants,
+            grant_id=target.grant_id,
             progress=progress,
         )
         report = await _report_of(call)
@@ -66,19 +66,23 @@ def _tell(terminal: Terminal, verb: str, report: admin.BackupReport) -> None:
     terminal.say(f"{verb} {', '.join(f'{plurals[kind]}: {n:,}' for kind, n in counts.items())}")
 
 
-async def erase(access: Access, terminal: Terminal, *, yes: bool) -> None:
-    store = access.store()
+async def erase(target: Target, terminal: Terminal, *, yes: bool) -> None:
+    store = target.store()
     await store.ping()
     await require_workspace(store)  # Erasing nothing under a misspelt name is no all-clear.
-    server = getattr(access.transport, "base_url", "the server")
-    target = f"user {access.user!r} in workspace {access.workspace!r} at {server}"
+    server = getattr(target.transport, "base_url", "the server")
+    description = f"user {target.user!r} in workspace {target.workspace!r} at {server}"
     if not yes:
         if not sys.stdin.isatty():
-            raise CommandError(f"nothing was erased; to erase {target} without asking, pass --yes")
-        terminal.say(f"This erases {target}, and their own threads. It cannot be undone.")
+            raise CommandError(
+                f"nothing was erased; to erase {description} without asking, pass --yes"
+            )
+        terminal.say(f"This erases {description}, and their own threads. It cannot be undone.")
         terminal.say("To go on, type the user's id:")
         answer = await anyio.to_thread.run_sync(sys.stdin.readline, abandon_on_cancel=True)
-        if answer.strip() != access.user:
+        if answer.strip() != target.user:
             raise CommandError("that is not the user's id, so nothing was erased")
-    await admin.erase_user(store)
-    terminal.say(f"Erased {target}")
+    if await admin.erase_user(store):
+        terminal.say(f"Erased {description}")
+    else:
+        terminal.say(f"Found nothing of {description}. Unless it is erased, check the spelling")

@@ -17,36 +17,36 @@ from .._errors import (
     UnknownRouteError,
 )
 from .._resources.prompt_notes import PromptNoteProvider
-from .access import Access, CommandError
+from .target import CommandError, Target
 from .terminal import Terminal, line
 
 _PROXY_AUTHENTICATION = 407
 
 
-async def check(access: Access, terminal: Terminal) -> None:
+async def check(target: Target, terminal: Terminal) -> None:
     def passed(part: str, finding: str) -> None:
         text = Text.assemble(("ok  ", "bold green"), f"{part:<10}", line(finding))
         terminal.out.print(text)
 
-    caller, has_key = access.acting_for(None), bool(os.environ.get("MEMORYLAYER_API_KEY"))
+    caller, has_key = target.acting_for(None), bool(os.environ.get("MEMORYLAYER_API_KEY"))
     try:
         await caller.store().ping()
     except MemoryLayerError as error:
         raise CommandError(f"{_diagnosis(error, has_key)}: {error}") from None
-    passed("server", f"{getattr(access.transport, 'base_url', 'it')} answers")
+    passed("server", f"{getattr(target.transport, 'base_url', 'it')} answers")
     passed("key", "MEMORYLAYER_API_KEY is accepted" if has_key else "none is set, or needed")
-    passed("workspace", f"the threads of {access.workspace!r} can be listed")
+    passed("workspace", f"the threads of {target.workspace!r} can be listed")
     # Prompt notes came with 0.2. Any refusal but that of the route itself shows that it is there.
     with contextlib.suppress(PageLimitError, PermissionDeniedError):
         try:
-            await PromptNoteProvider(access.transport, workspace=access.workspace).load()
+            await PromptNoteProvider(target.transport, workspace=target.workspace).load()
         except UnknownRouteError:
             raise CommandError("the server is older than 0.2; upgrade it") from None
     passed("version", "0.2 or later")
     passed("identity", await _identity(caller))
-    for user in [access.user] if access.user else access.grants:
+    for user in [target.user] if target.user else target.grants:
         try:
-            passed("grant", await _identity(access.acting_for(user)))
+            passed("grant", await _identity(target.acting_for(user)))
         except (AuthenticationError, PermissionDeniedError, TransportError) as error:
             raise CommandError(f"the grant for {user!r} does not work: {error}") from None
 
@@ -72,11 +72,11 @@ def _diagnosis(error: MemoryLayerError, has_key: bool) -> str:
     return "MEMORYLAYER_URL is not the root of a MemoryLayer server"
 
 
-async def _identity(access: Access) -> str:
-    if not await access.has_user():  # With a grant that the server ignores, it raises.
+async def _identity(target: Target) -> str:
+    if not await target.has_user():  # With a grant that the server ignores, it raises.
         return "the caller is no user, so it reads only the threads that have no owner"
-    threads = (await access.store().list_threads(include_archived=True, page_size=1).page()).items
+    threads = (await target.store().list_threads(include_archived=True, page_size=1).page()).items
     if threads:
         return f"the server acts for {threads[0].user_id!r}"
-    whom = "a user" if access.user is None else f"a user when asked to for {access.user!r}"
+    whom = "a user" if target.user is None else f"a user when asked to for {target.user!r}"
     return f"the server acts for {whom}; they have no thread here that would name them"

@@ -16,9 +16,9 @@ from .._errors import MemoryLayerError
 from .._transport.http import HttpTransport
 from .._version import __version__
 from . import viewing
-from .access import Access, CommandError, read_grants
 from .administering import erase, export, import_file
 from .checking import check
+from .target import CommandError, Target, read_grants
 from .terminal import Terminal
 
 _FAILED, _INCOMPLETE = 1, 3
@@ -95,8 +95,8 @@ async def _run(
     except ValueError as error:
         raise CommandError(str(error).replace("base_url", "MEMORYLAYER_URL")) from None
     async with transport:
-        access = Access(transport, workspace, read_grants(grants) if grants else {}, user)
-        await run(access, terminal, **options)
+        target = Target(transport, workspace, read_grants(grants) if grants else {}, user)
+        await run(target, terminal, **options)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

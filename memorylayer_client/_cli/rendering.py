@@ -21,6 +21,7 @@ from .._messages.parts import (
     ToolResultPart,
 )
 from .._threads.records import Thread
+from .._transcript.rows.roles import covered_id
 from .terminal import block, line
 
 _ROLE_COLOURS = {"user": "green", "assistant": "blue", "system": "magenta", "tool": "yellow"}
@@ -54,7 +55,7 @@ def thread_heading(thread: Thread, children: Iterable[Thread]) -> Iterator[Text]
 
 def print_message(console: Console, message: ChatMessage, label: str = "") -> None:
     """Only the heading starts at the margin, so no text can pass for another message."""
-    through = message.meta.get("summary_through") if message.role == "system" else None
+    through = covered_id(message)
     heading = [
         line(message.role, f"bold {_ROLE_COLOURS.get(message.role, 'cyan')}"),
         line(label, "bold yellow"),

@@ -8,14 +8,14 @@ from .._follow.events import MessageAdded, MessageUpdated
 from .._messages.message import ChatMessage
 from .._threads.records import Thread
 from ..admin._reading import describe_unreadable, messages_of
-from .access import Access, CommandError
 from .rendering import print_message, thread_heading, thread_table
+from .target import CommandError, Target
 from .terminal import Terminal, line
 
 
-def _missing(access: Access, thread_id: str) -> str:
-    advice = "; if it belongs to a user, pass --user" * (access.user is None)
-    return f"workspace {access.workspace!r} has no thread {thread_id!r}{advice}"
+def _missing(target: Target, thread_id: str) -> str:
+    advice = "; if it belongs to a user, pass --user" * (target.user is None)
+    return f"workspace {target.workspace!r} has no thread {thread_id!r}{advice}"
 
 
 def _as_json(thread: Thread) -> dict[str, object]:
@@ -27,18 +27,18 @@ def _as_json(thread: Thread) -> dict[str, object]:
 
 
 async def threads(
-    access: Access, terminal: Terminal, *, parent: str | None, archived: bool, as_json: bool
+    target: Target, terminal: Terminal, *, parent: str | None, archived: bool, as_json: bool
 ) -> None:
-    store = access.store()
+    store = target.store()
     pager = store.list_threads(
         parent_id=parent,
         include_archived=archived,
-        all_users=not await access.has_user(),
+        all_users=not await target.has_user(),
         max_items=None,
     )
     found = await pager.collect()
     if not found and parent is not None and await store.get_thread(parent) is None:
-        raise CommandError(_missing(access, parent))
+        raise CommandError(_missing(target, parent))
     if as_json:
         for thread in found:
             terminal.write_json(_as_json(thread))
@@ -46,17 +46,17 @@ async def threads(
         for text in thread_table(found):
             terminal.out.print(text)
     else:
-        place = f"in workspace {access.workspace!r}" if parent is None else f"under {parent!r}"
+        place = f"in workspace {target.workspace!r}" if parent is None else f"under {parent!r}"
         terminal.say(f"no threads to list {place}")
 
 
 async def show(
-    access: Access, terminal: Terminal, *, thread_id: str, last: int | None, as_json: bool
+    target: Target, terminal: Terminal, *, thread_id: str, last: int | None, as_json: bool
 ) -> None:
-    store = access.store(window=last)
+    store = target.store(window=last)
     thread = await store.get_thread(thread_id)
     if thread is None:
-        raise CommandError(_missing(access, thread_id))
+        raise CommandError(_missing(target, thread_id))
     if not as_json:
         children = store.list_threads(parent_id=thread_id, include_archived=True)
         for text in thread_heading(thread, await children.collect()):
@@ -82,12 +82,12 @@ async def show(
 
 
 async def tail(
-    access: Access, terminal: Terminal, *, thread_id: str, last: int, as_json: bool
+    target: Target, terminal: Terminal, *, thread_id: str, last: int, as_json: bool
 ) -> None:
-    store = access.store(window=last)
+    store = target.store(window=last)
     # A follower waits out a wrong address, where a person wants to be told.
     if await store.get_thread(thread_id) is None:
-        terminal.say(f"{_missing(access, thread_id)}. Waiting for it")
+        terminal.say(f"{_missing(target, thread_id)}. Waiting for it")
     async with contextlib.aclosing(store.follow(thread_id, skip_unreadable=True)) as events:
         async for event in events:
             is_update = isinstance(event, MessageUpdated)

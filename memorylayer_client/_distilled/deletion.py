@@ -14,7 +14,7 @@ from .._errors import MemoryLayerError, NotFoundError, PermissionDeniedError
 from .._memory.erasing import erase
 from .._memory.listing import list_all
 from .._memory.requests import list_active
-from .notices import Notice, Span, close_notice, give_notice, origin_of, overlaps, restored_tag
+from .notices import Notice, Span, close_notice, open_notice, overlaps, provenance_of, restored_tag
 
 
 @attrs.define
@@ -31,7 +31,7 @@ class Deletion:
         if not (new := set(spans) - self._spans):
             return
         joined = _joined(new)
-        for step in (self._give_notice, self._erase_distilled, self._erase_restored):
+        for step in (self._open_notice, self._erase_distilled, self._erase_restored):
             try:
                 await step(joined)
             except (PermissionDeniedError, NotFoundError) as error:
@@ -45,16 +45,20 @@ class Deletion:
             for notice in self._notices:
                 await close_notice(self.api, notice, count)
 
-    async def _give_notice(self, spans: list[Span]) -> None:
-        self._notices.append(await give_notice(self.api, self.thread_id, spans))
+    async def _open_notice(self, spans: list[Span]) -> None:
+        self._notices.append(await open_notice(self.api, self.thread_id, spans))
 
     async def _erase_distilled(self, spans: list[Span]) -> None:
         if not await self._has_distilled_past(spans[0][0]):
             return
         sources, pieces = [], []
         async for memory in list_all(self.api, [None]):
-            origin = origin_of(memory)
-            if origin and origin.thread_id == self.thread_id and overlaps(origin.span, spans):
+            provenance = provenance_of(memory)
+            if (
+                provenance
+                and provenance.thread_id == self.thread_id
+                and overlaps(provenance.span, spans)
+            ):
                 sources.append(memory["id"])
             elif memory["source_memory_id"]:
                 pieces.append((memory["id"], memory["source_memory_id"]))

@@ -27,7 +27,7 @@ Span = tuple[int, int]
 """The first and the last of some indexes of a thread."""
 
 
-class Origin(NamedTuple):
+class Provenance(NamedTuple):
     """The rows that the server's LLM read for a memory, and when it last wrote to that."""
 
     thread_id: str
@@ -35,7 +35,7 @@ class Origin(NamedTuple):
     time: datetime
 
 
-def origin_of(memory: Json) -> Origin | None:
+def provenance_of(memory: Json) -> Provenance | None:
     """Return None unless the server distilled it, or merged a distilled text into it."""
     metadata = memory["metadata"]
     is_merged = "merged_from" in metadata
@@ -44,7 +44,7 @@ def origin_of(memory: Json) -> Origin | None:
     match metadata.get("thread_id"), metadata.get("message_range"):
         case str(thread_id), [int(first), int(last)] if is_merged or memory["source_thread_id"]:
             time = datetime.fromisoformat(memory["updated_at" if is_merged else "created_at"])
-            return Origin(thread_id, (min(first, last), max(first, last)), with_zone(time))
+            return Provenance(thread_id, (min(first, last), max(first, last)), with_zone(time))
     return None
 
 
@@ -57,12 +57,12 @@ class Notice:
     time: datetime
     clean_from: int | None = None
 
-    def covers(self, origin: Origin) -> bool:
-        if origin.time > self.time + _LONGEST_DISTILLING:
+    def covers(self, provenance: Provenance) -> bool:
+        if provenance.time > self.time + _LONGEST_DISTILLING:
             return False
-        if self.clean_from is not None and origin.span[1] >= self.clean_from:
+        if self.clean_from is not None and provenance.span[1] >= self.clean_from:
             return False  # The LLM read a row that came after these had gone.
-        return overlaps(origin.span, self.spans)
+        return overlaps(provenance.span, self.spans)
 
 
 def restored_tag(thread_id: str) -> str:
@@ -74,7 +74,7 @@ def overlaps(span: Span, others: list[Span]) -> bool:
     return any(first <= span[1] and span[0] <= last for first, last in others)
 
 
-def _home(api: Api) -> Api:
+def _notices_api(api: Api) -> Api:
     return attrs.evolve(api, workspace=companion(api.workspace, "deletions"))
 
 
@@ -85,13 +85,13 @@ def _notice(raw: Json) -> Notice:
 
 
 async def notices_for(api: Api, thread_id: str) -> list[Notice]:
-    return [_notice(raw) async for raw in list_active(_home(api), tag=digest(thread_id))]
+    return [_notice(raw) async for raw in list_active(_notices_api(api), tag=digest(thread_id))]
 
 
-async def give_notice(api: Api, thread_id: str, spans: list[Span]) -> Notice:
+async def open_notice(api: Api, thread_id: str, spans: list[Span]) -> Notice:
     key = uuid.uuid4().hex
     body = {
-        "workspace_id": _home(api).workspace,
+        "workspace_id": _notices_api(api).workspace,
         "logical_key": key,
         "content": key,
         "type": "working",
@@ -99,26 +99,26 @@ async def give_notice(api: Api, thread_id: str, spans: list[Span]) -> Notice:
         "tags": [digest(thread_id)],
         "metadata": {"spans": spans},
     }
-    return _notice((await memories(_home(api)).create(body, key=key)).resource)
+    return _notice((await memories(_notices_api(api)).create(body, key=key)).resource)
 
 
 async def close_notice(api: Api, notice: Notice, count: int) -> None:
     metadata = {"spans": [list(span) for span in notice.spans], "clean_from": count}
-    await overwrite(_home(api), notice.id, {"metadata": metadata})
+    await overwrite(_notices_api(api), notice.id, {"metadata": metadata})
 
 
 @attrs.define
-class DeletedSources:
+class NoticeCache:
     """Answers for the length of one call, and asks the server about each thread once."""
 
     api: Api
     _notices: dict[tuple[str, str], list[Notice]] = attrs.Factory(dict)
 
-    async def include(self, memory: Json) -> bool:
+    async def covers(self, memory: Json) -> bool:
         """Whether it was distilled from text that has been deleted."""
-        if (origin := origin_of(memory)) is None:
+        if (provenance := provenance_of(memory)) is None:
             return False
-        key = memory["workspace_id"], origin.thread_id
+        key = memory["workspace_id"], provenance.thread_id
         if key not in self._notices:
             self._notices[key] = await notices_for(attrs.evolve(self.api, workspace=key[0]), key[1])
-        return any(notice.covers(origin) for notice in self._notices[key])
+        return any(notice.covers(provenance) for notice in self._notices[key])

@@ -20,7 +20,7 @@ from .._memory.listing import list_all
 from .._memory.requests import list_active
 from .._resources.views import claims
 from .._resources.views.routes import observations, views
-from .draining import NAMED, PAGE, by_offset, delete_item, describe, drain
+from .draining import MAX_NAMED, PAGE, delete_item, describe, drain, list_by_offset
 
 _NOT_IMPLEMENTED = 501
 _SHADOWED_TOO = {"include_shadowed": True}
@@ -34,13 +34,13 @@ async def erase_contents(api: Api) -> list[str]:
     erasers: dict[str, Callable[[Api, str], Awaitable[list[str]]]] = {
         "threads": _threads,
         "sessions": partial(
-            _plain, "/v1/sessions", "sessions", _UNPAGED | {"include_expired": True}
+            _deletable, "/v1/sessions", "sessions", _UNPAGED | {"include_expired": True}
         ),
-        "data providers": partial(_plain, "/v1/data-providers", "providers", {}),
-        "documents": partial(_plain, "/v1/documents", "documents", {}),
+        "data providers": partial(_deletable, "/v1/data-providers", "providers", {}),
+        "documents": partial(_deletable, "/v1/documents", "documents", {}),
         "memories": _memories,
         "skills": _skills,
-        "MCP servers": partial(_plain, "/v1/mcp-servers", "mcp_servers", _SHADOWED_TOO),
+        "MCP servers": partial(_deletable, "/v1/mcp-servers", "mcp_servers", _SHADOWED_TOO),
         "prompt notes": partial(_revisioned, "/v1/prompt-notes", "note"),
         "agent specifications": partial(_revisioned, "/v1/agent-specifications", "specification"),
         "views": _named_values if api.workspace.endswith(".named-memory") else _views,
@@ -58,16 +58,16 @@ async def erase_contents(api: Api) -> list[str]:
     return left
 
 
-async def _plain(route: str, field: str, query: Json, api: Api, label: str) -> list[str]:
+async def _deletable(route: str, field: str, query: Json, api: Api, label: str) -> list[str]:
     rows = await drain(
-        partial(by_offset, api, route, field, query), partial(delete_item, api, route)
+        partial(list_by_offset, api, route, field, query), partial(delete_item, api, route)
     )
     # The server makes an empty data provider of this name whenever they are listed.
     return describe(label, [raw["id"] for raw in rows if raw["id"] != "_default"])
 
 
 async def _undeletable(route: str, field: str, api: Api, label: str) -> list[str]:
-    request = api.request("GET", route, query={"limit": NAMED})
+    request = api.request("GET", route, query={"limit": MAX_NAMED})
     some = await api.call(request, lambda reply: [raw["id"] for raw in reply[field]])
     return describe(f"{label} such as", some)
 
@@ -80,7 +80,7 @@ async def _threads(api: Api, label: str) -> list[str]:
         if is_user or raw["user_id"] is None:
             await delete_item(api, route, raw)
 
-    listing = partial(by_offset, api, route, "threads", {"include_hidden": True})
+    listing = partial(list_by_offset, api, route, "threads", {"include_hidden": True})
     rows = await drain(listing, delete)
     left = describe(label, [raw["id"] for raw in rows if is_user or raw["user_id"] is None])
     if is_user:
@@ -107,7 +107,7 @@ async def _memories(api: Api, label: str) -> list[str]:
     # No list shows a forgotten memory.
     for holder in await claims.holders(api):
         await erase(holder)
-    return describe(label, [raw["id"] for raw in rows]) + refusals[:NAMED]
+    return describe(label, [raw["id"] for raw in rows]) + refusals[:MAX_NAMED]
 
 
 async def _skills(api: Api, label: str) -> list[str]:
@@ -118,7 +118,7 @@ async def _skills(api: Api, label: str) -> list[str]:
         await claims.note_holder(api, "skill", raw["name"], raw)
         await delete_item(api, route, raw)
 
-    rows = await drain(partial(by_offset, api, route, "skills", query), delete)
+    rows = await drain(partial(list_by_offset, api, route, "skills", query), delete)
     skills = Collection(api, route, "skill")
     heads = [head for holder in await claims.holders(api) if (head := await skills.find(holder))]
     deleted = [head["name"] for head in heads if head["deleted_at"]]
@@ -133,13 +133,13 @@ async def _heads(collection: Collection, query: Json) -> list[Json]:
     return await collection.listing(dict, lambda raw: raw["id"], query, page_size=PAGE).collect()
 
 
-async def _entomb(collection: Collection, raw: Json) -> None:
+async def _soft_delete(collection: Collection, raw: Json) -> None:
     await collection.change("DELETE", raw[collection.item], etag=raw["etag"])
 
 
 async def _revisioned(route: str, envelope: str, api: Api, label: str) -> list[str]:
     collection = Collection(api, route, envelope)
-    await drain(partial(_heads, collection, {}), partial(_entomb, collection))
+    await drain(partial(_heads, collection, {}), partial(_soft_delete, collection))
     return _remains(label, "key", await _heads(collection, {"include_deleted": True}))
 
 
@@ -156,8 +156,8 @@ async def _views(api: Api, label: str) -> list[str]:
 
     async def delete(view: Json) -> None:
         seen = observations(api, view["view_id"])
-        await drain(partial(_heads, seen, {}), partial(_entomb, seen))
-        await _entomb(views(api), view)
+        await drain(partial(_heads, seen, {}), partial(_soft_delete, seen))
+        await _soft_delete(views(api), view)
 
     await drain(partial(listing, {}), delete)
     return _remains(label, "view_id", await listing({"include_deleted": True}))

@@ -8,11 +8,11 @@ from .._core.revisions import Json
 from .._errors import ConflictError, MemoryLayerError, NotFoundError, PermissionDeniedError
 
 PAGE = 100
-NAMED = 5
+MAX_NAMED = 5
 
 _PASSES = 5
 # Whatever refuses to go, or has an id that no URL can hold, shows in the next listing.
-_STAYS = NotFoundError, PermissionDeniedError, ConflictError, ValueError
+_REFUSALS = NotFoundError, PermissionDeniedError, ConflictError, ValueError
 
 
 async def drain(
@@ -24,7 +24,7 @@ async def drain(
         if not rows:
             break
         for raw in rows:
-            with contextlib.suppress(*_STAYS):
+            with contextlib.suppress(*_REFUSALS):
                 await delete(raw)
         before, rows = rows, await listing()
         if [*map(_identity, rows)] == [*map(_identity, before)]:
@@ -37,12 +37,12 @@ def _identity(raw: Json) -> tuple[object, ...]:
 
 
 def describe(label: str, names: Sequence[object]) -> list[str]:
-    shown = [repr(name) for name in names[:NAMED]]
-    more = f" and {len(names) - NAMED:,} more" if len(names) > NAMED else ""
+    shown = [repr(name) for name in names[:MAX_NAMED]]
+    more = f" and {len(names) - MAX_NAMED:,} more" if len(names) > MAX_NAMED else ""
     return [f"{label} {', '.join(shown)}{more}"] if names else []
 
 
-async def by_offset(api: Api, route: str, field: str, query: Json) -> list[Json]:
+async def list_by_offset(api: Api, route: str, field: str, query: Json) -> list[Json]:
     """Return a list in any order. A row that it skips comes up in `drain`'s next pass."""
     rows: dict[object, Json] = {}
     while True:

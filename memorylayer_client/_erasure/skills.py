@@ -10,7 +10,7 @@ from .._core.api import Api, ignore
 from .._core.journaled import Journaled
 from .._core.revisions import Json, contend
 from .._resources.views import claims
-from .draining import by_offset, describe, drain
+from .draining import describe, drain, list_by_offset
 
 _ROUTE = "/v1/skills"
 _FILES = _ROUTE + "/{id}/files"
@@ -41,7 +41,7 @@ async def erase_skills(api: Api, user_id: str) -> list[str]:
 async def _skills_of(api: Api, user_id: str) -> list[Json]:
     """Return the heads of the user's skills, with those that an editor or an erasure deleted."""
     query = {"include_shadowed": True, "include_global": False}
-    heads = {raw["id"]: raw for raw in await by_offset(api, _ROUTE, "skills", query)}
+    heads = {raw["id"]: raw for raw in await list_by_offset(api, _ROUTE, "skills", query)}
     for holder in await claims.holders(api):
         is_unlisted_skill = holder.startswith("skl_") and holder not in heads
         if is_unlisted_skill and (head := await _skills(api).find(holder)):

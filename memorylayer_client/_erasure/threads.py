@@ -5,7 +5,7 @@ from .._core.quirks import is_missing_thread, is_missing_workspace
 from .._core.revisions import Json
 from .._errors import NotFoundError
 from .._resources.views import claims
-from .draining import by_offset
+from .draining import list_by_offset
 
 _ROUTE = "/v1/threads"
 
@@ -39,7 +39,7 @@ async def threads_of(api: Api, user_id: str) -> list[Json]:
 async def _listed(api: Api, parent_id: str | None) -> list[Json]:
     query = {"include_hidden": True, "parent_thread": parent_id}
     try:
-        return await by_offset(api, _ROUTE, "threads", query)
+        return await list_by_offset(api, _ROUTE, "threads", query)
     except NotFoundError as error:
         if is_missing_workspace(error):
             return []

@@ -22,19 +22,19 @@ from .._memory.listing import list_all
 from .._memory.merges import is_merge
 from .._memory.requests import memories
 from .._resources.views import claims
-from .distilling import POLL_INTERVAL, Origin
+from .attribution import LONGEST_RUN, UserText, explains_change, time_of
 from .draining import describe
-from .writings import LONGEST_RUN, Writing, supplied_change, time_of
+from .source_threads import POLL_INTERVAL, SourceThread
 
 
 @attrs.frozen
-class Sources:
+class UserSources:
     """What the server may have made memories of."""
 
     user_id: str
-    threads: Mapping[str, Origin]
+    threads: Mapping[str, SourceThread]
     memory_ids: set[str] = attrs.Factory(set)
-    writings: set[Writing] = attrs.Factory(set)  # The memories that the LLM may have split.
+    split_texts: set[UserText] = attrs.Factory(set)  # The memories that the LLM may have split.
 
     @property
     def has_distilled_threads(self) -> bool:
@@ -48,7 +48,7 @@ class Sources:
         match said:
             case {"thread_id": str(name), "message_range": [int(first), int(last)]}:
                 if thread := self.threads.get(name):
-                    return await thread.may_have_given(first, last, time_of(written_at))
+                    return await thread.may_be_source_of(first, last, time_of(written_at))
         return False
 
     async def caused(self, before: Json, after: Json) -> bool:
@@ -61,18 +61,22 @@ class Sources:
         if not is_merge(before, after):
             return False
         texts, time = (before["content"], after["content"]), time_of(after["updated_at"])
-        recent = [one.text for one in self.writings if one.time <= time <= one.time + LONGEST_RUN]
-        return supplied_change(recent, *texts) or any(
-            [await thread.may_have_changed(*texts, time) for thread in self.threads.values()]
+        recent = [
+            one.text for one in self.split_texts if one.time <= time <= one.time + LONGEST_RUN
+        ]
+        return explains_change(recent, *texts) or any(
+            [await thread.may_have_merged(*texts, time) for thread in self.threads.values()]
         )
 
     def add_memory(self, head: Json) -> None:
         self.memory_ids.add(head["id"])
-        if head["status"] != "active" and not marks.began_unfilled(head):
-            self.writings.add(Writing(time_of(head["created_at"]), head["content"]))
+        if head["status"] != "active" and not marks.began_as_placeholder(head):
+            self.split_texts.add(UserText(time_of(head["created_at"]), head["content"]))
 
 
-async def find_traces(api: Api, sources: Sources, deadline: float) -> tuple[list[str], list[str]]:
+async def find_traces(
+    api: Api, sources: UserSources, deadline: float
+) -> tuple[list[str], list[str]]:
     """Return the ids of others' and of shared memories that have, or once had, the user's words.
 
     Those that the LLM may yet split are returned apart, since their pieces would outlive them.
@@ -92,7 +96,7 @@ def _may_be_split(head: Json) -> bool:
     return is_new and is_distilled and head["status"] == "active" and not head["abstract"]
 
 
-async def _find(api: Api, sources: Sources) -> list[Json]:
+async def _find(api: Api, sources: UserSources) -> list[Json]:
     heads = await _listed(api, widely=sources.has_distilled_threads)
     # A memory that the LLM has split is archived, and its pieces lead to it.
     for source_id in {raw["source_memory_id"] for raw in heads.values()} - {None, *heads}:
@@ -107,7 +111,7 @@ async def _find(api: Api, sources: Sources) -> list[Json]:
     # Those of a memory that someone else wrote were cut before any merge.
     pieces = [raw for raw in others if raw["source_memory_id"] in found]
     for piece in pieces:
-        if await _is_servers_own(api, heads[piece["source_memory_id"]]):
+        if await _is_server_made(api, heads[piece["source_memory_id"]]):
             found[piece["id"]] = piece
     return list(found.values())
 
@@ -122,9 +126,9 @@ async def _listed(api: Api, *, widely: bool) -> dict[str, Json]:
     return {raw["id"]: raw async for raw in list_all(api, [None])}
 
 
-async def _is_trace(api: Api, head: Json, sources: Sources) -> bool:
+async def _is_trace(api: Api, head: Json, sources: UserSources) -> bool:
     # A history takes a request, which the memories of most users give no reason for.
-    may_have_merged = sources.has_distilled_threads or bool(sources.writings)
+    may_have_merged = sources.has_distilled_threads or bool(sources.split_texts)
     is_suspect = may_have_merged or "merged_from" in head["metadata"]
     states = await _history(api, head) if is_suspect else [head]
     if await sources.are_named_by(states[0], head["created_at"]):
@@ -141,7 +145,7 @@ async def _history(api: Api, head: Json) -> list[Json]:
     return states[::-1] or [head]
 
 
-async def _is_servers_own(api: Api, head: Json) -> bool:
+async def _is_server_made(api: Api, head: Json) -> bool:
     """Whether the server made a memory, from something that its owner still has."""
     said = (await _history(api, head))[0]["metadata"]
     is_distilled = head["user_id"] is None and said.get("source") == "chat_history"
@@ -154,7 +158,7 @@ async def erase_traces(api: Api, user_id: str, found: list[str]) -> list[str]:
     for memory_id in dict.fromkeys([*reversed(found), *await claims.leads(api, "memory", user_id)]):
         if (head := await memories(api).find(memory_id)) is None:
             continue
-        if not (head["deleted_at"] or marks.is_blanked(head) or await _is_servers_own(api, head)):
+        if not (head["deleted_at"] or marks.is_blanked(head) or await _is_server_made(api, head)):
             merged.append(memory_id)
         elif why := await erase(api, memory_id):
             refusals.append(why)

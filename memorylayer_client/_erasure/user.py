@@ -12,22 +12,23 @@ from .._core.identity import USER_HOME, calling_user
 from .._core.revisions import Json
 from .._core.workspaces import companion
 from .._errors import APIError
-from .._memory.erasing_all import erase_memories_of
+from .._memory.erasing import erase_each
+from .._memory.owned import memories_of
+from .._memory.requests import GLOBAL_USER_WORKSPACE
 from .._resources.refinement.records import private_records
 from .._resources.views import claims
 from .._store import Store
 from .._threads.records import delete_thread
-from .distilling import Origin
-from .draining import by_offset, delete_item, describe, drain, raise_if_left
+from .draining import delete_item, describe, drain, list_by_offset, raise_if_left
 from .skills import erase_skills
+from .source_threads import SourceThread
 from .threads import threads_of
-from .traces import Sources, erase_traces, find_traces
+from .traces import UserSources, erase_traces, find_traces
 
-_GLOBAL_HOME = "_global_user"
 _SECONDS_FOR_THE_LLM = 30.0
 
 
-async def erase_user(store: Store) -> None:
+async def erase_user(store: Store) -> bool:
     """Erase the threads, checkpoints, memories, skills and MCP servers of the Store's user.
 
     It covers the Store's workspace, and the user's own threads and global memories. If anything
@@ -40,8 +41,9 @@ async def erase_user(store: Store) -> None:
     user_id = await calling_user(api)
     if user_id is None:
         raise ValueError("this Store has no user to erase; pass store.using(authority=...)")
-    homes = [api.workspace, companion(api.workspace, "checkpoints"), USER_HOME, _GLOBAL_HOME]
-    erasures = {name: _Erasure(attrs.evolve(api, workspace=name), user_id) for name in homes}
+    checkpoints = companion(api.workspace, "checkpoints")
+    names = [api.workspace, checkpoints, USER_HOME, GLOBAL_USER_WORKSPACE]
+    erasures = {name: _UserErasure(attrs.evolve(api, workspace=name), user_id) for name in names}
     try:
         for erasure in erasures.values():
             await erasure.run()
@@ -50,15 +52,17 @@ async def erase_user(store: Store) -> None:
         for name in erasures:
             store._snapshots.get((name, store._scope[1])).empty()
     raise_if_left({name: erasure.left for name, erasure in erasures.items()})
+    return any(erasure.has_found_data for erasure in erasures.values())
 
 
 @attrs.define
-class _Erasure:
+class _UserErasure:
     """One user's erasure in one workspace."""
 
     api: Api
     user_id: str
-    left: list[str] = attrs.Factory(list)
+    left: list[str] = attrs.Factory(list)  # What remains, in words for the error.
+    has_found_data: bool = False
 
     @contextlib.contextmanager
     def _step(self, label: str) -> Iterator[None]:
@@ -75,15 +79,20 @@ class _Erasure:
     async def _erase(self, threads: list[Json]) -> None:
         # Threads and memories are what ties other memories to the user, so those are found first.
         api, user_id = self.api, self.user_id
-        origins = {raw["id"]: Origin(api, raw) for raw in threads}
+        self.has_found_data = bool(threads)
+        sources = {raw["id"]: SourceThread(api, raw) for raw in threads}
         deadline = anyio.current_time() + _SECONDS_FOR_THE_LLM
-        busy = [name for name, origin in origins.items() if not await origin.settle(deadline)]
+        busy = [
+            name
+            for name, source in sources.items()
+            if not await source.wait_for_distiller(deadline)
+        ]
         self.left += describe("threads that the server's LLM is still reading:", busy)
 
         # Until leads are noted, only these threads could tell a later call what is left of them.
-        needed = [name for name, origin in origins.items() if origin.was_distilled]
+        needed = [name for name, source in sources.items() if source.was_distilled]
         with self._step("memories that the server made of the user's words"):
-            found, fresh = await find_traces(api, Sources(user_id, origins), deadline)
+            found, fresh = await find_traces(api, UserSources(user_id, sources), deadline)
             if not fresh and all(
                 [await claims.note_lead(api, "memory", one, user_id) for one in found]
             ):
@@ -96,7 +105,9 @@ class _Erasure:
 
         await self._delete_threads(threads, {*busy, *needed})
         with self._step("memories"):
-            self.left += await erase_memories_of(api, user_id)
+            memory_ids = await memories_of(api, user_id)
+            self.has_found_data |= bool(memory_ids)
+            self.left += await erase_each(api, memory_ids)
         with self._step("skills"):
             self.left += await erase_skills(api, user_id)
         with self._step("MCP servers"):
@@ -126,8 +137,10 @@ class _Erasure:
         route = "/v1/mcp-servers"
 
         async def listing() -> list[Json]:
-            rows = await by_offset(self.api, route, "mcp_servers", {"include_shadowed": True})
-            return [raw for raw in rows if raw["user_id"] == self.user_id]
+            rows = await list_by_offset(self.api, route, "mcp_servers", {"include_shadowed": True})
+            theirs = [raw for raw in rows if raw["user_id"] == self.user_id]
+            self.has_found_data |= bool(theirs)
+            return theirs
 
         rest = await drain(listing, partial(delete_item, self.api, route))
         self.left += describe("MCP servers", [raw["id"] for raw in rest])

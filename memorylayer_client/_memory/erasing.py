@@ -58,7 +58,11 @@ async def erase(api: Api, memory_id: str) -> str | None:
         try:
             await _require_right_to_delete(api, memory_id)
             await _remove_text(api, head)
-            return None if await _remove_row(api, memory_id) else await _retire(api, memory_id)
+            return (
+                None
+                if await _remove_row(api, memory_id)
+                else await _leave_blank_row(api, memory_id)
+            )
         except NotFoundError as error:
             # It has gone: by step 2 on PostgreSQL, or by another call that may be under way.
             await commit(api)
@@ -68,6 +72,11 @@ async def erase(api: Api, memory_id: str) -> str | None:
 
     label = f"erasing memory {memory_id}"
     return await until_kept(api, label, lambda: contend(api, label, attempt))
+
+
+async def erase_each(api: Api, memory_ids: list[str]) -> list[str]:
+    """Erase these memories in order, and return a sentence for each one whose text stays."""
+    return [why for memory_id in memory_ids if (why := await erase(api, memory_id))]
 
 
 def _hard_delete(api: Api, memory_id: str) -> Request:
@@ -203,7 +212,7 @@ async def _remove_row(api: Api, memory_id: str) -> bool:
     return is_removed
 
 
-async def _retire(api: Api, memory_id: str) -> str | None:
+async def _leave_blank_row(api: Api, memory_id: str) -> str | None:
     """Blank the rest of a row that has to stay. Hide it, unless its summary has the text."""
     head = await overwrite(api, memory_id, {"metadata": {}})
     key = head["logical_key"]

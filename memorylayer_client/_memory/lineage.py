@@ -9,7 +9,7 @@ import attrs
 
 from .._core.api import Api
 from .._core.revisions import MAX_PAGE, Json
-from .._distilled.notices import DeletedSources
+from .._distilled.notices import NoticeCache
 from .._errors import NotFoundError
 from . import marks
 from .merges import is_plain, without_merges
@@ -23,7 +23,7 @@ def _is_edit(state: Json) -> bool:
     return is_unsplit or not is_plain(state)
 
 
-def _squeezed(raw: Json) -> str:
+def _without_spaces(raw: Json) -> str:
     return "".join(raw["content"].split())
 
 
@@ -32,7 +32,7 @@ class Lineage:
     """Answers for the length of one call, and asks the server about each memory once."""
 
     api: Api
-    _deleted: DeletedSources = attrs.Factory(lambda self: DeletedSources(self.api), takes_self=True)
+    _deleted: NoticeCache = attrs.Factory(lambda self: NoticeCache(self.api), takes_self=True)
     _heads: dict[str, Json | None] = attrs.Factory(dict)
     _histories: dict[str, list[Json]] = attrs.Factory(dict)
 
@@ -49,7 +49,7 @@ class Lineage:
 
     async def _has_a_users_fact(self, raw: Json) -> bool:
         """Whether the server has merged in a fact that it split from a user's memory."""
-        links = await links_of(self.home(raw), raw["id"])
+        links = await links_of(self.api_for(raw), raw["id"])
         sources = [link["target_id"] for link in links if link["relationship"] == "part_of"]
         sources += [state["metadata"].get("decomposed_from") for state in await self._history(raw)]
         for source_id in sources:
@@ -72,7 +72,7 @@ class Lineage:
             return False  # A server before 0.2 lacks the fields that tell.
         if raw["source_memory_id"] and (source := await self.source(raw)):
             raw = source
-        return await self._deleted.include(raw)
+        return await self._deleted.covers(raw)
 
     async def is_stale(self, raw: Json) -> bool:
         """Whether it is a piece of a text that has been forgotten or changed."""
@@ -84,33 +84,33 @@ class Lineage:
         if await self._was_edited(raw):
             return False
         if "source_span_start" in raw["metadata"]:
-            return _squeezed(raw) not in _squeezed(source)
+            return _without_spaces(raw) not in _without_spaces(source)
         return await self._was_edited(source)
 
     async def is_archived(self, raw: Json) -> bool:
         """Whether the server has put it away, and nobody has shown that it still matters."""
         return raw["status"] != "active" and not raw["pinned"] and not await self._was_edited(raw)
 
-    async def counts(self, raw: Json) -> bool:
+    async def is_recallable(self, raw: Json) -> bool:
         """Whether a recall may give it. What was remembered does not decay out of reach."""
         if marks.is_blanked(raw) or await self.is_stale(raw):
             return False
         return marks.is_remembered(raw) or not await self.is_archived(raw)
 
-    def home(self, raw: Json) -> Api:
+    def api_for(self, raw: Json) -> Api:
         return attrs.evolve(self.api, workspace=raw["workspace_id"])
 
     async def _head(self, beside: Json, memory_id: str) -> Json | None:
         if memory_id not in self._heads:
-            self._heads[memory_id] = await memories(self.home(beside)).find(memory_id)
+            self._heads[memory_id] = await memories(self.api_for(beside)).find(memory_id)
         return self._heads[memory_id]
 
     async def _history(self, raw: Json) -> list[Json]:
         """Return the revisions that have a text, oldest first."""
         if raw["id"] not in self._histories:
-            pager = memories(self.home(raw)).revisions(raw["id"], page_size=MAX_PAGE)
+            pager = memories(self.api_for(raw)).revisions(raw["id"], page_size=MAX_PAGE)
             try:
-                states = [state async for state in pager if not marks.is_unfilled(state)]
+                states = [state async for state in pager if not marks.has_placeholder(state)]
             except NotFoundError:
                 states = []  # It has just been erased.
             self._histories[raw["id"]] = states[::-1]
@@ -118,7 +118,7 @@ class Lineage:
 
     async def _was_edited(self, raw: Json) -> bool:
         """Whether a writer has given it another text than its first."""
-        if raw.get("revision", 1) <= 1 + marks.began_unfilled(raw):
+        if raw.get("revision", 1) <= 1 + marks.began_as_placeholder(raw):
             return False
         states = await self._history(raw)
         is_new = bool(states) and raw["content"] != states[0]["content"]

@@ -12,10 +12,10 @@ from .._core.paging import Page, Pager, Tokens, check_count
 from .._core.retry import retrying
 from .._core.revisions import Json
 from .._core.workspaces import workspace_exists
+from .filters import MemoryFilter
 from .hits import MemoryHit, to_hit
 from .lineage import Lineage
 from .requests import MAX_LISTED, UNRANKED, Search, list_active, searchable
-from .selection import Selection
 
 # Only a search shows an archived memory, and only if its similarity to the query is not negative.
 # Nearly every text is a little like at least one of these.
@@ -31,13 +31,13 @@ _END_OF_TIME = datetime.max.replace(tzinfo=UTC)
 
 
 @attrs.frozen
-class _Cursor:
+class _MergeCursor:
     active: str | None = None  # The token of the server's own list.
     until: datetime | None = None  # Archived memories from this time on have been given.
 
 
 @attrs.frozen
-class _Place:
+class _WorkspaceCursor:
     home: int = 0
     token: str | None = None
 
@@ -62,7 +62,7 @@ def list_all(
 
     async def fetch(token: str | None) -> Page[Json]:
         nonlocal archived
-        at = _Cursor() if token is None else tokens.read(token, _Cursor)
+        at = _MergeCursor() if token is None else tokens.read(token, _MergeCursor)
         page = await active.page(at.active)
         if token is None or archived is None:
             # The PostgreSQL edition cannot search a period, so one search serves all the pages.
@@ -72,7 +72,7 @@ def list_all(
         until = at.until or _END_OF_TIME
         since = min([*map(created, page.items), until]) if page.next_token else _START_OF_TIME
         rows = [*page.items, *(raw for raw in archived if since <= created(raw) < until)]
-        following = page.next_token and tokens.write(_Cursor(page.next_token, since))
+        following = page.next_token and tokens.write(_MergeCursor(page.next_token, since))
         return Page(tuple(sorted(rows, key=created, reverse=True)), following)
 
     label = f"memories of workspace {api.workspace}"
@@ -108,8 +108,8 @@ async def pieces_of(rows: Pager[Json], source_id: str, source: Json | None) -> l
     return pieces
 
 
-def list_selected(
-    wanted: Selection,
+def list_filtered(
+    wanted: MemoryFilter,
     homes: list[Api],
     include_archived: bool,
     page_size: int,
@@ -132,7 +132,7 @@ def list_selected(
         if (raw := await wanted.admit(listed, lineage)) is None:
             return None
         if not await lineage.is_stale(raw):
-            if for_recall and not await lineage.counts(raw):
+            if for_recall and not await lineage.is_recallable(raw):
                 return None
             return to_hit(raw, archived=await lineage.is_archived(raw))
         # An edited source counts again, and where it is archived only its pieces lead to it.
@@ -141,14 +141,14 @@ def list_selected(
         return await choose(source, lineage) if source and is_hidden else None
 
     async def fetch(token: str | None) -> Page[MemoryHit]:
-        at = _Place() if token is None else tokens.read(token, _Place)
+        at = _WorkspaceCursor() if token is None else tokens.read(token, _WorkspaceCursor)
         if at.home not in range(len(homes)):
             raise ValueError("the page token did not come from this listing")
         await wanted.identify()
         page = await listing_of(homes[at.home]).page(at.token)
         lineage = Lineage(wanted.api)
         hits = {hit.id: hit for raw in page.items if (hit := await choose(raw, lineage))}
-        following = _Place(at.home + (page.next_token is None), page.next_token)
+        following = _WorkspaceCursor(at.home + (page.next_token is None), page.next_token)
         is_last = following.home == len(homes)
         return Page(tuple(hits.values()), None if is_last else tokens.write(following))
 
@@ -156,12 +156,12 @@ def list_selected(
     return Pager(fetch, key=lambda hit: hit.id, label=label, max_items=max_items)
 
 
-async def newest(wanted: Selection, limit: int) -> list[MemoryHit]:
+async def newest(wanted: MemoryFilter, limit: int) -> list[MemoryHit]:
     """Return the newest of the memories that a recall may give."""
 
     async def first(home: Api, include_archived: bool) -> list[MemoryHit]:
         hits = []
-        pager = list_selected(wanted, [home], include_archived, MAX_LISTED, None, for_recall=True)
+        pager = list_filtered(wanted, [home], include_archived, MAX_LISTED, None, for_recall=True)
         async for hit in pager:
             hits.append(hit)
             if len(hits) == limit:
@@ -169,7 +169,7 @@ async def newest(wanted: Selection, limit: int) -> list[MemoryHit]:
         return hits
 
     found: dict[str, MemoryHit] = {}
-    for home in wanted.homes:
+    for home in wanted.workspaces:
         hits = await first(home, False)
         # Finding the archived ones takes several searches, and young ones cannot have decayed.
         if len(hits) < limit or datetime.now(UTC) - with_zone(hits[-1].created_at) > _DECAY_AGE:

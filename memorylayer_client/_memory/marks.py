@@ -22,11 +22,11 @@ def placeholder(key: str | None) -> str:
     return f"[omitted {digest(key)}]"
 
 
-def is_unfilled(raw: Json) -> bool:
+def has_placeholder(raw: Json) -> bool:
     return bool(raw["content"] == placeholder(raw.get("logical_key")))
 
 
-def began_unfilled(raw: Json) -> bool:
+def began_as_placeholder(raw: Json) -> bool:
     """Whether the server saw only the placeholder, and so has cut no pieces from the text."""
     return bool(raw.get("abstract") == placeholder(raw.get("logical_key")))
 

@@ -26,11 +26,12 @@ from .._threads import records as threads
 from .._threads.creation import create_thread
 from .._transport.protocol import Authority, Transport
 from . import erasing, listing, marks, prompt, requests, searching, unconditional, writing
+from .embedder import Embedder
+from .filters import MemoryFilter, check_types, clean_tags, owner_for
 from .hits import MemoryHit, MemoryType, to_hit
 from .lineage import Lineage
-from .selection import Selection, check_types, clean_tags, owner_for
 from .tools import make_tools
-from .words import telling_words
+from .words import keywords_of
 
 
 def _check_text(text: str) -> str:
@@ -74,6 +75,7 @@ class Recaller(Client):
         super().__init__(transport, workspace=workspace, authority=authority, retry=retry)
         threads.home(self._api, ownership)
         self._ownership = ownership
+        self._embedder = Embedder()
         self._knows_keyed_writes = False
         self._existing_workspace: str | None = None
 
@@ -100,7 +102,7 @@ class Recaller(Client):
         _check_query(query)
         if min_relevance is not None:
             _check_fraction("min_relevance", min_relevance)
-        wanted = Selection(
+        wanted = MemoryFilter(
             self._api, tags, types, user_id, include_shared, include_global, all_users
         )
         await wanted.identify()
@@ -108,7 +110,9 @@ class Recaller(Client):
         if query.strip() in ("", "*", "**"):
             return await listing.newest(wanted, limit)
         exists = await self._has_workspace()
-        return await searching.search(wanted, query, limit, min_relevance, exists=exists)
+        return await searching.search(
+            wanted, self._embedder, query, limit, min_relevance, exists=exists
+        )
 
     async def context(self, query: str, *, max_tokens: int, user_id: str | None = None) -> str:
         """Return the memories that bear on `query` as text for a system prompt, or else "".
@@ -144,13 +148,17 @@ class Recaller(Client):
         return make_tools(partial(self.remember, user_id=user_id), search, forget_own)
 
     async def _relevant(self, query: str, limit: int, user_id: str | None) -> list[MemoryHit]:
-        wanted = Selection(self._api, (), (), user_id, include_shared=False, include_global=False)
+        wanted = MemoryFilter(
+            self._api, (), (), user_id, include_shared=False, include_global=False
+        )
         await wanted.identify()
         # For the server one word in common is a match, even "the".
-        if not (words := telling_words(query)):
+        if not (words := keywords_of(query)):
             return []
         exists = await self._has_workspace()
-        return await searching.search(wanted, words, limit, exists=exists, strict=True)
+        return await searching.search(
+            wanted, self._embedder, words, limit, exists=exists, strict=True
+        )
 
     async def _has_workspace(self) -> bool:
         api = self._api
@@ -180,10 +188,12 @@ class Recaller(Client):
         Global ones follow the workspace's. A page may be empty, and its archived memories come
         on top of `page_size`. A memory whose erasure is incomplete is listed with a blank text.
         """
-        wanted = Selection(
+        wanted = MemoryFilter(
             self._api, tags, types, user_id, include_shared, include_global, all_users
         )
-        return listing.list_selected(wanted, wanted.homes, include_archived, page_size, max_items)
+        return listing.list_filtered(
+            wanted, wanted.workspaces, include_archived, page_size, max_items
+        )
 
     async def get(self, memory_id: str, *, user_id: str | None = None) -> MemoryHit | None:
         """Return a memory of this workspace that is the user's own or shared, or else None."""
@@ -247,7 +257,7 @@ class Recaller(Client):
 
         async def attempt() -> Json | None:
             head = await self._live(memory_id)
-            if head and head["user_id"] and await self._is_for_nobody(owner):
+            if head and head["user_id"] and await self._is_anonymous(owner):
                 detail = "the memory belongs to a user; pass their user_id"
                 raise PermissionDeniedError(None, detail, "PUT", path)
             if head is None or not _may_change(owner, head, "PUT"):
@@ -257,7 +267,7 @@ class Recaller(Client):
             if head["content"] == content:
                 await requests.memories(self._api).confirm(memory_id, head)
             try:
-                return await writing.reword(self._api, head, content)
+                return await writing.replace_text(self._api, head, content)
             except UnmendedError:
                 if not marks.is_remembered(head):
                     raise
@@ -289,7 +299,7 @@ class Recaller(Client):
         if head and head["deleted_at"]:
             await commit(self._api)  # The delete that hides it may still be under way.
             head = await requests.memories(self._api).find(memory_id)
-        if head and await self._is_for_nobody(owner):
+        if head and await self._is_anonymous(owner):
             owner = head["user_id"]
         if head and (erasing.is_erased(head) or not _may_change(owner, head, "DELETE")):
             return False
@@ -307,26 +317,31 @@ class Recaller(Client):
         return True
 
     async def _erase(self, memory_id: str, head: Json | None, owner: str | None) -> bool:
-        doomed = []
-        if head is None or not marks.began_unfilled(head):
+        to_erase = []
+        if head is None or not marks.began_as_placeholder(head):
             pieces = await listing.pieces_of(listing.list_all(self._api, [owner]), memory_id, head)
-            is_anyones = await self._is_for_nobody(owner)
-            doomed = [raw["id"] for raw in pieces if is_anyones or raw["user_id"] == owner]
-        doomed += [memory_id] if head else []
-        if refusals := [why for one in doomed if (why := await erasing.erase(self._api, one))]:
+            is_anyones = await self._is_anonymous(owner)
+            to_erase = [raw["id"] for raw in pieces if is_anyones or raw["user_id"] == owner]
+        to_erase += [memory_id] if head else []
+        if refusals := await erasing.erase_each(self._api, to_erase):
             raise MemoryLayerError(
                 f"erasure is incomplete: {'; '.join(refusals)}. Deleting the workspace removes it"
             )
-        return bool(doomed)
+        return bool(to_erase)
 
-    async def _is_for_nobody(self, owner: str | None) -> bool:
+    async def _is_anonymous(self, owner: str | None) -> bool:
         """Whether the call names no user, and is not an agent's or a service's either."""
         return owner is None and not await has_user(self._api)
 
     async def _live(self, memory_id: str) -> Json | None:
         # The routes that write ignore the workspace and the user, so a look comes before each.
         head = await requests.memories(self._api).find(memory_id)
-        if head is None or head["deleted_at"] or marks.is_unfilled(head) or marks.is_blanked(head):
+        if (
+            head is None
+            or head["deleted_at"]
+            or marks.has_placeholder(head)
+            or marks.is_blanked(head)
+        ):
             return None
         return head
 

@@ -20,6 +20,8 @@ from .._transport.protocol import Request
 
 ROUTE = "/v1/memories"
 LINKS = ROUTE + "/{id}/associations"
+# The memories in the first are for every workspace. Those in the second follow one user around.
+GLOBAL_WORKSPACE, GLOBAL_USER_WORKSPACE = "_global", "_global_user"
 MAX_LISTED = 200
 MAX_HITS = 100
 UNRANKED = dict.fromkeys(("boosted_score", "relevance_score"))

@@ -38,7 +38,7 @@ async def overwrite(api: Api, memory_id: str, fields: Json) -> Json:
     def shows(head: Json) -> bool:
         return all(_is_close(head[name], value) for name, value in fields.items())
 
-    return await _insist(api, memory_id, attempt, shows)
+    return await _write_until_kept(api, memory_id, attempt, shows)
 
 
 def _is_close(stored: object, sent: object) -> bool:
@@ -62,10 +62,10 @@ async def delete(api: Api, memory_id: str) -> None:
         return head
 
     with contextlib.suppress(NotFoundError):  # Someone has erased it.
-        await _insist(api, memory_id, attempt, lambda head: bool(head["deleted_at"]))
+        await _write_until_kept(api, memory_id, attempt, lambda head: bool(head["deleted_at"]))
 
 
-async def _insist(
+async def _write_until_kept(
     api: Api, memory_id: str, attempt: Callable[[], Awaitable[Json]], shows: Callable[[Json], bool]
 ) -> Json:
     """Repeat a write until it is kept, and finish any half-written change that is in its way."""

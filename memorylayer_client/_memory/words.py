@@ -4,7 +4,7 @@ import re
 from collections import Counter
 
 from .._core.revisions import Json
-from .filler import FILLER
+from .stop_words import STOP_WORDS
 
 # The server's score for a memory is about this many times its relevance.
 _SCORE_PER_RELEVANCE = 1.5
@@ -16,15 +16,15 @@ _WORD = re.compile(rf"([{_UNSPACED}]+)|((?:[^\W{_UNSPACED}]|[{_SIGNS}])+)")
 _SHORTEST_STEM, _LONGEST_STEM = 4, 5
 
 
-def beyond_ascii(query: str) -> str:
+def non_ascii_words(query: str) -> str:
     """Return the words that the server's keyword search and default embedder cannot read."""
     return " ".join(word[0] for word in _WORD.finditer(query) if not word[0].isascii())
 
 
-def telling_words(text: str) -> str:
+def keywords_of(text: str) -> str:
     """Return the words that say what a text is about."""
     words = (word[0] for word in _WORD.finditer(text.replace("_", " ")))
-    return " ".join(word for word in words if word.casefold() not in FILLER)
+    return " ".join(word for word in words if word.casefold() not in STOP_WORDS)
 
 
 def _terms(query: str) -> set[str]:
@@ -40,7 +40,7 @@ def _terms(query: str) -> set[str]:
     return terms
 
 
-def by_words(query: str, rows: list[Json]) -> list[Json]:
+def match_words(query: str, rows: list[Json]) -> list[Json]:
     """Return the rows that share a word with the query, scored on the server's scale.
 
     There any match of a word has a relevance near 0.5. Here rarer words add more to that.

@@ -35,8 +35,8 @@ async def store(api: Api, fields: Json, *, pinned: bool) -> Json:
     """Return the one live memory with these fields, creating or restoring it if need be."""
 
     async def attempt() -> Json:
-        head = await until_kept(api, "remembering", lambda: _place(api, fields))
-        home = Lineage(api).home(head)  # The server may have filed it in the user's global one.
+        head = await until_kept(api, "remembering", lambda: _find_or_create(api, fields))
+        home = Lineage(api).api_for(head)  # The server may have filed it in the user's global one.
         stays_pinned = head["pinned"] and not head["deleted_at"]
         if head["deleted_at"]:
             written = await memories(home).change("POST", head["id"], "/restore", etag=head["etag"])
@@ -45,7 +45,7 @@ async def store(api: Api, fields: Json, *, pinned: bool) -> Json:
             # Decay has been at work.
             await overwrite(home, head["id"], {"importance": fields["importance"]})
             head["importance"] = fields["importance"]
-        await _keep_listed(home, head)
+        await _prevent_archiving(home, head)
         changes = {"type": fields["type"], "pinned": pinned or stays_pinned}
         if head["content"] != fields["content"]:
             # It has its placeholder, or a text that the server has merged in.
@@ -55,7 +55,7 @@ async def store(api: Api, fields: Json, *, pinned: bool) -> Json:
     return await contend(api, "remembering", attempt)
 
 
-async def _keep_listed(api: Api, head: Json) -> None:
+async def _prevent_archiving(api: Api, head: Json) -> None:
     """Use a memory so often that the server never archives it. An empty update is one use.
 
     No list shows an archived memory, and the search of a user or an agent finds no shared one.
@@ -65,36 +65,36 @@ async def _keep_listed(api: Api, head: Json) -> None:
         await api.call(api.request("POST", f"{ROUTE}/batch", body=body), ignore)
 
 
-async def _place(api: Api, fields: Json) -> Json:
+async def _find_or_create(api: Api, fields: Json) -> Json:
     """Return the memory for these fields, which may be unfilled, overwritten or forgotten."""
-    for variant in _variants():
+    for variant in _key_variants():
         key, head, may_be_there = KEY_PREFIX + digest(fields, variant), None, False
         try:
-            written, head = await memories(api).create_once(_unfilled(fields, key), key)
+            written, head = await memories(api).create_once(_creation_body(fields, key), key)
         except ConflictError as error:
             # The memory may be there under this key, if a rollback took only the key's record.
             may_be_there = not is_spent_idempotency_key(error)
-            head = None if may_be_there else await _stored_whole(api, fields, key)
+            head = None if may_be_there else await _stored_by_earlier_release(api, fields, key)
         else:
             if not written.replayed and head is None:
                 raise RolledBackError(api.request("POST", ROUTE))
         # A key is spent once its memory is changed or rolled back, or another user has taken it.
-        if head and not await _serves(api, head, fields["content"]):
+        if head and not await _is_usable_for(api, head, fields["content"]):
             head = None
         if may_be_there or (variant == 0 and (head is None or head["deleted_at"])):
             head = await _search_for(api, fields) or head
         if head is not None:
             return head
     key = KEY_PREFIX + uuid.uuid4().hex
-    return (await memories(api).create(_unfilled(fields, key), key=key)).resource
+    return (await memories(api).create(_creation_body(fields, key), key=key)).resource
 
 
-def _unfilled(fields: Json, key: str) -> Json:
+def _creation_body(fields: Json, key: str) -> Json:
     """Return the request that creates a memory. `marks` says why the text is not in it."""
     return fields | {"logical_key": key, "content": marks.placeholder(key), "tags": []}
 
 
-async def _stored_whole(api: Api, fields: Json, key: str) -> Json | None:
+async def _stored_by_earlier_release(api: Api, fields: Json, key: str) -> Json | None:
     """Return the memory that 0.1 or 0.2 stored under a spent key, by replaying their request."""
     # To keep the server from splitting a text of several sentences, 0.2 sent it as this type.
     is_splittable = len(_SENTENCE_END.findall(fields["content"])) > 1
@@ -104,14 +104,16 @@ async def _stored_whole(api: Api, fields: Json, key: str) -> Json | None:
     return None
 
 
-async def _serves(api: Api, head: Json, content: str) -> bool:
+async def _is_usable_for(api: Api, head: Json, content: str) -> bool:
     """Whether a memory has this text or is waiting for it, and the caller can recall it."""
     if head["status"] != "active" and head["user_id"] is None and await has_user(api):
         return False
-    return marks.is_unfilled(head) or (await Lineage(api).as_written(head))["content"] == content
+    return (
+        marks.has_placeholder(head) or (await Lineage(api).as_written(head))["content"] == content
+    )
 
 
-def _variants() -> list[object]:
+def _key_variants() -> list[object]:
     # Racers agree on the hour, and nobody walks through the keys that earlier hours spent.
     hour = int(time.time() // 3600)
     return [0, 1, 2, *([hour, number] for number in range(10))]
@@ -151,7 +153,7 @@ async def as_remembered(api: Api, head: Json, content: str) -> Json:
     }
 
 
-async def reword(api: Api, head: Json, content: str) -> Json:
+async def replace_text(api: Api, head: Json, content: str) -> Json:
     """Return the memory with a new text, where remembering that text will find it.
 
     The write spends the key that `store` would try first, which makes that search for the text.

@@ -12,18 +12,18 @@ from .._memory.recaller import Recaller
 from .._store import Store
 from .._transport.protocol import Authority
 from ..keyvalue import RemoteMemory
-from ._records import Place
+from ._records import ThreadPlace
 
 
 @attrs.frozen
-class Access:
+class WorkspaceAccess:
     """The caller's Store, and the grants with which it can act for others."""
 
-    origin: Store = attrs.field()
+    store: Store = attrs.field()
     grants: Mapping[str, Authority] = attrs.field()
     grant_id: str | None = attrs.field(repr=False)
 
-    @origin.validator
+    @store.validator
     def _check_store(self, _field: object, store: object) -> None:
         if not isinstance(store, Store):
             raise ValueError(f"store must be a Store, not {type(store).__name__}")
@@ -37,7 +37,7 @@ class Access:
 
     @property
     def api(self) -> Api:
-        return self.origin._api
+        return self.store._api
 
     def has_grant_for(self, user: str) -> bool:
         return user in self.grants or self.grant_id is not None
@@ -52,23 +52,23 @@ class Access:
                 f"acting for {user!r} takes a grant; pass grants or grant_id, or on the command "
                 "line --grants or MEMORYLAYER_GRANT_ID"
             )
-        return attrs.evolve(self, origin=self.origin.using(authority=authority))
+        return attrs.evolve(self, store=self.store.using(authority=authority))
 
-    def api_at(self, place: Place) -> Api:
+    def api_at(self, place: ThreadPlace) -> Api:
         workspace = self.api.workspace
         if place != "workspace":
             workspace = USER_HOME if place == "own" else companion(workspace, "checkpoints")
         return attrs.evolve(self.api, workspace=workspace)
 
-    def store_at(self, place: Place, *, kept_from_llm: bool = False) -> Store:
+    def store_at(self, place: ThreadPlace, *, kept_from_llm: bool = False) -> Store:
         """Return a new Store. What one remembers of threads would add up over a backup."""
-        api, extracts = self.api_at(place), self.origin._extract_memories
+        api, extracts = self.api_at(place), self.store._extract_memories
         return Store(
             api.transport,
             workspace=api.workspace,
             authority=api.authority,
             retry=api.retry,
-            verify=self.origin._verify,
+            verify=self.store._verify,
             extract_memories=False if kept_from_llm and extracts is None else extracts,
         )
 

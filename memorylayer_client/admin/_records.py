@@ -9,9 +9,9 @@ FORMAT, VERSION = "memorylayer-export", 2
 MAX_LINE = 128 * 1024 * 1024
 
 # Where a thread is kept: in the workspace, among its user's own, or with the checkpoints.
-Place = Literal["workspace", "own", "checkpoints"]
-PLACES: tuple[Place, ...] = get_args(Place)
-ThreadKey = tuple[Place, str | None, str]
+ThreadPlace = Literal["workspace", "own", "checkpoints"]
+PLACES: tuple[ThreadPlace, ...] = get_args(ThreadPlace)
+ThreadKey = tuple[ThreadPlace, str | None, str]
 
 FILE_FIELDS = "path", "mime_type", "base64"
 OBSERVATION_FIELDS = (
@@ -36,7 +36,7 @@ class ThreadRecord:
 
     kind: ClassVar[str] = "thread"
     id: str
-    place: Place
+    place: ThreadPlace
     user_id: str | None
     parent_id: str | None
     title: str | None
@@ -68,7 +68,7 @@ class MessageRecord:
 
     kind: ClassVar[str] = "message"
     thread_id: str
-    place: Place
+    place: ThreadPlace
     user_id: str | None
     message: dict[str, Any]
 

@@ -6,7 +6,7 @@ import pytest
 
 from memorylayer_client import Authority
 from memorylayer_client.admin import IncompleteBackupError
-from memorylayer_client.admin._import.threads import ORIGIN
+from memorylayer_client.admin._import.thread_details import IMPORTED_ID
 from tests.support import Via
 
 HERE = Path(__file__).parent
@@ -43,7 +43,7 @@ async def threads_of(store, parent=None):
         (
             thread.id if parent is None else None,
             thread.title,
-            {name: value for name, value in thread.metadata.items() if name != ORIGIN},
+            {name: value for name, value in thread.metadata.items() if name != IMPORTED_ID},
             thread.archived,
             await store.load_history(thread.id, window=None),
             await threads_of(store, thread.id),

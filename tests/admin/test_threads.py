@@ -236,6 +236,39 @@ async def test_a_message_that_another_client_deleted_comes_back_in_its_place(sto
     assert await store.load_history("t") == messages
 
 
+@pytest.mark.both_editions
+async def test_restoring_one_thread_undoes_no_later_change_to_another(store, path):
+    for thread_id in ("lost", "renamed", "closed", "reopened"):
+        await store.save_history(thread_id, numbered(2))
+        await store.update_thread(thread_id, metadata={"status": "open", "team": "a"})
+        await store.rename_thread(thread_id, "Old")
+    for thread_id in ("lost", "reopened"):
+        await store.archive_thread(thread_id)
+    await export_workspace(store, path)
+    await store.delete_thread("lost")
+    await store.rename_thread("renamed", "New")
+    await store.update_thread("closed", metadata={"status": "closed"})
+    await store.remove_messages("closed", ["m2"])
+    await store.archive_thread("closed")
+    await store.restore_thread("reopened")
+
+    left_out = await left_out_by(import_workspace(store, path))
+
+    assert {
+        one.id: (one.title, one.metadata["status"], one.metadata["team"], one.archived)
+        async for one in store.list_threads(include_archived=True)
+    } == {
+        "lost": ("Old", "open", "a", True),
+        "renamed": ("New", "open", "a", False),
+        "closed": ("Old", "closed", "a", True),
+        "reopened": ("Old", "open", "a", False),
+    }
+    assert ids(await store.load_history("closed")) == ["m1", "m2"]
+    for named in ("'renamed': its title", "its metadata key 'status'", "'reopened': its archived"):
+        assert named in left_out
+    assert "'lost'" not in left_out
+
+
 @pytest.mark.parametrize("change", ["edit", "regenerate"])
 async def test_what_was_changed_since_stays_and_is_named_with_the_summary_of_it(
     store, path, change

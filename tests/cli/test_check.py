@@ -2,8 +2,8 @@ import socket
 
 import pytest
 
-from memorylayer_client._cli.access import Access, CommandError
 from memorylayer_client._cli.checking import check
+from memorylayer_client._cli.target import CommandError, Target
 from memorylayer_client._cli.terminal import Terminal
 from tests.support import Scripted, reply
 
@@ -60,4 +60,4 @@ async def test_a_dead_proxy_is_named(cli, closed_url, monkeypatch):
 )
 async def test_a_refusal_is_explained(replies, finding):
     with pytest.raises(CommandError, match=finding):
-        await check(Access(Scripted(*replies), "w"), Terminal())
+        await check(Target(Scripted(*replies), "w"), Terminal())

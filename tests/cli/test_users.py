@@ -9,9 +9,9 @@ from memorylayer_client import (
     RefinementResourceEditor,
     Store,
 )
-from memorylayer_client._cli.access import Access, CommandError
 from memorylayer_client._cli.checking import check
 from memorylayer_client._cli.main import main
+from memorylayer_client._cli.target import CommandError, Target
 from memorylayer_client._cli.terminal import Terminal
 from tests import samples
 from tests.admin.helpers import HERE, authority, known_as
@@ -91,7 +91,7 @@ async def test_check_names_the_user_that_the_server_acts_for(door, cli, workspac
     assert "the server acts for 'ingrid'" in (await cli("check", "--user", "ingrid")).out
     proxy = known_as("omar", door, passes_grants=False)
     with pytest.raises(CommandError, match="the grant for 'ingrid' does not work"):
-        await check(Access(proxy, workspace, user="ingrid"), Terminal())
+        await check(Target(proxy, workspace, user="ingrid"), Terminal())
 
 
 async def owners_of_threads(cli):
@@ -117,7 +117,7 @@ async def test_erase_does_nothing_unless_its_target_is_spelt_out_and_confirmed(
     asked = (await cli(*erase, workspace, status=1)).err
     assert f"user 'ingrid' in workspace {workspace!r} at {door.base_url}" in asked
     assert await owners_of_threads(cli) == {*OWNERS}
-    await cli(*erase, workspace)
+    assert "Erased user 'ingrid'" in (await cli(*erase, workspace)).err
     assert await owners_of_threads(cli) == {"omar", None}
 
 
@@ -129,3 +129,9 @@ async def test_erase_fails_for_as_long_as_anything_remains(door, cli, workspace)
         result = await cli("erase", "--user", "ingrid", "-w", workspace, "--yes", status=1)
         assert "erasure is incomplete" in result.err
     assert await owners_of_threads(cli) == {"omar", None}
+
+
+async def test_erase_does_not_claim_to_have_erased_a_misspelt_user(door, cli, workspace):
+    said = (await cli("erase", "--user", "ingird", "-w", workspace, "--yes")).err
+    assert "Found nothing of user 'ingird'" in said
+    assert "Erased" not in said

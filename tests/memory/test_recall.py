@@ -394,12 +394,33 @@ async def test_a_long_query_sends_its_later_words_once_and_finds_its_text(make, 
         sent.append(repr(request.body))
         return await transport.send(request)
 
-    story = " ".join(f"Row {n} of the orchard has pears." for n in range(200))
+    story = " ".join(f"Row {n} grows orchard pears yearly." for n in range(200))
     stored = await make(Recaller).remember(story)
     assert [hit.id for hit in await make(Recaller, Via(record)).recall(story)] == [stored.id]
-    # Sixteen of them start within the first 500 characters.
-    assert max(body.count("orchard") for body in sent) == 16
+    # Fifteen of them start within the first 500 characters.
+    assert max(body.count("orchard") for body in sent) == 15
     assert any("199" in body for body in sent)
+
+
+@pytest.mark.both_editions
+async def test_a_word_that_matters_outranks_words_like_the(recaller):
+    for text in ("The name of the dog is Rex.", "Birthday: 3 May.", "It is what it is."):
+        await recaller.remember(text)
+    assert await texts(recaller, "What is the date of the birthday?", limit=1) == [
+        "Birthday: 3 May."
+    ]
+    assert await texts(recaller, "what is it", limit=1) == ["It is what it is."]
+
+
+async def test_a_server_that_cannot_search_by_meaning_is_explained_once(recaller, caplog):
+    assert await recaller.recall("Which car?") == []
+    await recaller.remember("Drives a Honda")
+    assert await texts(recaller, "Which Honda?") == ["Drives a Honda"]
+    assert not caplog.messages
+    for one in (recaller, recaller.using(authority=None)):
+        assert await one.recall("Which car?") == []
+    [warning] = caplog.messages
+    assert "MEMORYLAYER_EMBEDDING_PROVIDER" in warning
 
 
 async def test_a_text_of_another_type_is_named(recaller):

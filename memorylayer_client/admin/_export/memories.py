@@ -12,10 +12,10 @@ from ..._memory import marks, requests, writing
 from ..._memory.hits import MemoryHit
 from ..._resources.views.routes import views
 from .._records import KeyedMemory, MemoryRecord, NamedValue
-from .scope import Scope
+from .scope import ExportScope
 
 
-async def memories(scope: Scope) -> AsyncIterator[MemoryRecord | KeyedMemory]:
+async def memories(scope: ExportScope) -> AsyncIterator[MemoryRecord | KeyedMemory]:
     """Yield them oldest first."""
     hits: dict[str, MemoryHit] = {}
     for user, access in scope.users.items():
@@ -70,7 +70,7 @@ def _record(hit: MemoryHit, head: Json) -> MemoryRecord | KeyedMemory:
     )
 
 
-async def named_values(scope: Scope) -> AsyncIterator[NamedValue]:
+async def named_values(scope: ExportScope) -> AsyncIterator[NamedValue]:
     if not scope.shared:
         return
     api = scope.caller.api

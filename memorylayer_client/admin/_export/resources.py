@@ -22,7 +22,7 @@ from .._records import (
     ViewRecord,
 )
 from .._report import names
-from .scope import Scope
+from .scope import ExportScope
 
 
 def _fields(kind: type[Resource], raw: Json, key_field: str) -> dict[str, Any]:
@@ -36,7 +36,7 @@ def _fields(kind: type[Resource], raw: Json, key_field: str) -> dict[str, Any]:
     }
 
 
-async def skills(scope: Scope) -> AsyncIterator[SkillRecord | Omission]:
+async def skills(scope: ExportScope) -> AsyncIterator[SkillRecord | Omission]:
     api = scope.caller.api
     for raw in reversed(await _collections.list_skills(api)):
         if not scope.covers(raw["user_id"]):
@@ -52,13 +52,13 @@ async def skills(scope: Scope) -> AsyncIterator[SkillRecord | Omission]:
         yield SkillRecord(**_fields(SkillRecord, raw, "name"), files=files)
 
 
-async def notes_and_specifications(scope: Scope) -> AsyncIterator[Resource]:
+async def notes_and_specifications(scope: ExportScope) -> AsyncIterator[Resource]:
     for kind in (NoteRecord, SpecificationRecord) if scope.shared else ():
         for raw in reversed(await _collections.editable(scope.caller.api, kind.kind).heads(None)):
             yield kind(**_fields(kind, raw, "key"))
 
 
-async def refinement_records(scope: Scope) -> AsyncIterator[RefinementStep]:
+async def refinement_records(scope: ExportScope) -> AsyncIterator[RefinementStep]:
     """Yield them oldest first, so that each follows those that it refers to."""
     records = _collections.refinement_records(scope.caller.api)
     for raw in reversed(await _collections.all_heads(records)):
@@ -67,7 +67,7 @@ async def refinement_records(scope: Scope) -> AsyncIterator[RefinementStep]:
             yield RefinementStep(**_fields(RefinementStep, raw | {"user_id": owner}, "key"))
 
 
-async def views(scope: Scope) -> AsyncIterator[ViewRecord | Omission]:
+async def views(scope: ExportScope) -> AsyncIterator[ViewRecord | Omission]:
     api = scope.caller.api
     try:
         heads = await routes.views(api).heads(None) if scope.shared else []
@@ -85,7 +85,9 @@ async def views(scope: Scope) -> AsyncIterator[ViewRecord | Omission]:
         yield ViewRecord(**_fields(ViewRecord, raw, "view_id"), observations=observations)
 
 
-async def mcp_servers(scope: Scope, *, secrets: bool) -> AsyncIterator[McpServerRecord | Omission]:
+async def mcp_servers(
+    scope: ExportScope, *, secrets: bool
+) -> AsyncIterator[McpServerRecord | Omission]:
     """The server hides `env` and `headers` on request, but keys are also put in URLs and args."""
     listed = await _collections.list_mcp_servers(scope.caller.api, secrets=secrets)
     covered = [raw for raw in reversed(listed) if scope.covers(raw["user_id"])]

@@ -2,15 +2,15 @@
 
 import attrs
 
-from .._access import Access
+from .._access import WorkspaceAccess
 
 
 @attrs.frozen
-class Scope:
+class ExportScope:
     """`users` has an access for each user that is asked for, or only None, which is everyone."""
 
-    caller: Access
-    users: dict[str | None, Access]
+    caller: WorkspaceAccess
+    users: dict[str | None, WorkspaceAccess]
     shared: bool
 
     @property

@@ -10,20 +10,22 @@ from ..._errors import AuthenticationError, PermissionDeniedError
 from ..._store import Store
 from ..._threads.records import Thread
 from ..._transcript.read.listing import Listing
-from .._access import Access
+from .._access import WorkspaceAccess
 from .._reading import messages_of, thread_with_json
-from .._records import MessageRecord, Place, ThreadRecord
+from .._records import MessageRecord, ThreadPlace, ThreadRecord
 from .writer import Writer
 
 _ROWS_SAMPLED = 20
 
 
-async def write_threads(writer: Writer, access: Access, place: Place, user: str | None) -> None:
+async def write_threads(
+    writer: Writer, access: WorkspaceAccess, place: ThreadPlace, user: str | None
+) -> None:
     """Write the threads of `user`, for whom `access` acts, or with no user those of everyone."""
     for thread in await _oldest_first(access.store_at(place), all_users=user is None):
         try:
             owner = access if thread.user_id == user else access.acting_for(thread.user_id or "")
-            await _write_family(writer, owner, place, thread)
+            await _write_tree(writer, owner, place, thread)
         except (AuthenticationError, PermissionDeniedError, ValueError) as error:
             _omit(writer, place, thread, error)
 
@@ -35,7 +37,7 @@ async def _oldest_first(store: Store, **filters: Any) -> list[Thread]:
     ]
 
 
-def _omit(writer: Writer, place: Place, thread: Thread, cause: object) -> None:
+def _omit(writer: Writer, place: ThreadPlace, thread: Thread, cause: object) -> None:
     what = "the checkpoints in thread" if place == "checkpoints" else "thread"
     writer.omit(thread.user_id, f"{what} {thread.id!r} is left out, with any sub-threads: {cause}")
 
@@ -48,7 +50,9 @@ async def _is_kept_from_llm(api: Api, thread_id: str) -> bool:
     return bool(texts) and not any(row.is_exposed for row in texts)
 
 
-async def _write_family(writer: Writer, access: Access, place: Place, listed: Thread) -> None:
+async def _write_tree(
+    writer: Writer, access: WorkspaceAccess, place: ThreadPlace, listed: Thread
+) -> None:
     found = await thread_with_json(access.api_at(place), listed.id)
     if found is None or found[0].user_id != listed.user_id:
         _omit(writer, place, listed, "it has just been deleted, or the server ignores the grant")
@@ -76,4 +80,4 @@ async def _write_family(writer: Writer, access: Access, place: Place, listed: Th
         # A revision means nothing in another thread, or in this one after a delete.
         writer.write(record(message=attrs.evolve(message, revision=None).to_dict()))
     for child in await _oldest_first(access.store_at(place), parent_id=thread.id):
-        await _write_family(writer, access, place, child)
+        await _write_tree(writer, access, place, child)

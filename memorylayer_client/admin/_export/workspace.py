@@ -15,17 +15,17 @@ from ..._core.workspaces import CompanionKind, companion, workspace_exists
 from ..._errors import AuthenticationError, NotFoundError, PermissionDeniedError
 from ..._store import Store
 from ..._transport.protocol import Authority
-from .._access import Access
+from .._access import WorkspaceAccess
 from .._files import File, writing
-from .._records import FORMAT, VERSION, End, Header, Omission, Place, Record
+from .._records import FORMAT, VERSION, End, Header, Omission, Record, ThreadPlace
 from .._report import BackupReport, Tally, names
 from . import memories, resources
-from .leftovers import leftovers
-from .scope import Scope
+from .scope import ExportScope
 from .threads import write_threads
+from .unsupported import name_unsupported
 from .writer import Writer
 
-_Source = Callable[[Scope], AsyncIterator[Record]]
+_Exporter = Callable[[ExportScope], AsyncIterator[Record]]
 
 
 async def export_workspace(
@@ -41,13 +41,13 @@ async def export_workspace(
     """Write the Store's workspace to a path or an open file, or if it has a user, what is theirs.
 
     If anything is left out, it finishes the file and raises `IncompleteBackupError`. After any
-    other error a path keeps what it held. A workspace that does not exist is a `NotFoundError`.
+    other error a path keeps what it existing. A workspace that does not exist is a `NotFoundError`.
 
     Only its owner can read a thread, so it needs an authority for each user in `grants`, or one
     `grant_id` that covers them all. `shared=True` adds what has no owner to a user's export.
     `secrets=True` adds the MCP servers. `progress` is called with the kind of each record.
     """
-    caller = Access(store, grants or {}, grant_id)
+    caller = WorkspaceAccess(store, grants or {}, grant_id)
     await store.ping()
     await require_workspace(store)
     user = await calling_user(caller.api)
@@ -95,16 +95,18 @@ async def _may_exist(api: Api) -> bool:
         return True
 
 
-async def _scope(caller: Access, user: str | None, shared: bool | None) -> Scope:
+async def _scope(caller: WorkspaceAccess, user: str | None, shared: bool | None) -> ExportScope:
     if user is None:
         if shared is False:
             raise ValueError("shared=False is for one user's export, and this caller is no user")
-        return Scope(caller, {None: caller}, shared=True)
-    others: dict[str | None, Access] = {name: caller.acting_for(name) for name in caller.grants}
-    return Scope(caller, others | {user: caller}, bool(shared))
+        return ExportScope(caller, {None: caller}, shared=True)
+    others: dict[str | None, WorkspaceAccess] = {
+        name: caller.acting_for(name) for name in caller.grants
+    }
+    return ExportScope(caller, others | {user: caller}, bool(shared))
 
 
-def _sources(secrets: bool) -> dict[str, _Source]:
+def _exporters(secrets: bool) -> dict[str, _Exporter]:
     """Each kind comes after those whose ids it may hold: an addendum names its skill, say."""
     return {
         "skills": resources.skills,
@@ -117,14 +119,14 @@ def _sources(secrets: bool) -> dict[str, _Source]:
     }
 
 
-async def _write_contents(writer: Writer, scope: Scope, secrets: bool) -> None:
+async def _write_contents(writer: Writer, scope: ExportScope, secrets: bool) -> None:
     is_home = scope.caller.api.workspace == USER_HOME
-    places: dict[Place, str] = {"workspace": "threads", "checkpoints": "checkpoints"}
+    places: dict[ThreadPlace, str] = {"workspace": "threads", "checkpoints": "checkpoints"}
     for user, access in scope.users.items():
         for place, label in {} if is_home else places.items():
             with writer.if_allowed(label, user):
                 await write_threads(writer, access, place, user)
-    for label, source in (_sources(secrets) | {"other things": leftovers}).items():
+    for label, source in (_exporters(secrets) | {"other things": name_unsupported}).items():
         with writer.if_allowed(label):
             async for record in source(scope):
                 if isinstance(record, Omission):
@@ -133,11 +135,13 @@ async def _write_contents(writer: Writer, scope: Scope, secrets: bool) -> None:
                     writer.write(record)
     for user, access in (await _with_own_threads(scope, writer.owners)).items():
         with writer.if_allowed("own threads", user):
-            if await _is_honoured(access):
+            if await _server_sees_user(access):
                 await write_threads(writer, access, "own", user)
 
 
-async def _with_own_threads(scope: Scope, owners: set[str]) -> Mapping[str | None, Access]:
+async def _with_own_threads(
+    scope: ExportScope, owners: set[str]
+) -> Mapping[str | None, WorkspaceAccess]:
     """Own threads are in no workspace, and nobody can list who has some."""
     if not scope.is_everyone:
         return scope.users
@@ -146,20 +150,20 @@ async def _with_own_threads(scope: Scope, owners: set[str]) -> Mapping[str | Non
     return {user: caller.acting_for(user) for user in known}
 
 
-async def _is_honoured(access: Access) -> bool:
+async def _server_sees_user(access: WorkspaceAccess) -> bool:
     """A server without users can have memories that name one, but it has no own threads."""
     try:
         return await has_user(access.api)
     except AuthenticationError:
-        await access.origin.using(authority=None).ping()  # It raises if the key is what is wrong.
+        await access.store.using(authority=None).ping()  # It raises if the key is what is wrong.
         return False
 
 
-async def _name_what_is_shared(writer: Writer, scope: Scope, user: str) -> None:
+async def _name_what_is_shared(writer: Writer, scope: ExportScope, user: str) -> None:
     """A caller whom only a proxy knows as a user may believe that it exports the workspace."""
     only_shared = attrs.evolve(scope, users={user: scope.caller}, shared=True)
     found = set()
-    for label, source in _sources(secrets=True).items():
+    for label, source in _exporters(secrets=True).items():
         with contextlib.suppress(PermissionDeniedError):
             async for record in source(only_shared):
                 if getattr(record, "user_id", None) is None:

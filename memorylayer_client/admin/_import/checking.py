@@ -12,7 +12,7 @@ from ..._threads.records import check_thread_id
 from ..._transcript.rows.codec import encode_row
 from ..._transcript.write.changes import distinct
 from ..._transport.protocol import Request, Response
-from .._access import Access
+from .._access import WorkspaceAccess
 from .._parsing import at_line, parse_time, read_records
 from .._reading import DiskMap
 from .._records import (
@@ -26,8 +26,8 @@ from .._records import (
     ThreadRecord,
 )
 from .._skill_files import content_hash, encoded_path
-from .contents import Contents
 from .memories import remember
+from .outline import Outline
 
 _LINES_AT_A_TIME = 200
 
@@ -43,25 +43,25 @@ class _DryRun:
         raise _Accepted
 
 
-async def check(file: IO[bytes]) -> Contents:
+async def check(file: IO[bytes]) -> Outline:
     """Return what the file holds, or raise `ValueError` at a line that could not be restored."""
-    contents, nowhere = Contents(), Access(Store(_DryRun(), workspace="none"), {}, None)
+    outline, dry_run = Outline(), WorkspaceAccess(Store(_DryRun(), workspace="none"), {}, None)
     with contextlib.closing(DiskMap()) as seen:
         for number, record in read_records(file):
             if number % _LINES_AT_A_TIME == 0:
                 await anyio.lowlevel.checkpoint()
             with at_line(number), contextlib.suppress(_Accepted):
-                await _check(record, seen, nowhere)
+                await _check(record, seen, dry_run)
             if isinstance(record, Header):
-                contents.exported_at = parse_time("exported_at", record.exported_at)
+                outline.exported_at = parse_time("exported_at", record.exported_at)
             elif isinstance(record, ThreadRecord):
-                contents.threads[record.key] = record
+                outline.threads[record.key] = record
             if isinstance(record, ThreadRecord | MemoryRecord | Resource):
-                contents.owners.add(record.user_id)
-    return contents
+                outline.owners.add(record.user_id)
+    return outline
 
 
-async def _check(record: Record, seen: DiskMap, nowhere: Access) -> None:
+async def _check(record: Record, seen: DiskMap, dry_run: WorkspaceAccess) -> None:
     match record:
         case ThreadRecord():
             check_thread_id(record.id)
@@ -72,9 +72,9 @@ async def _check(record: Record, seen: DiskMap, nowhere: Access) -> None:
             if not seen.add([*record.thread_key, message.id]):
                 raise ValueError(f"the thread has message {message.id!r} twice")
         case MemoryRecord():
-            await remember(nowhere, record)
+            await remember(dry_run, record)
         case NamedValue():
-            await nowhere.named_memory(record.name, record.session_id).set(record.key, record.value)
+            await dry_run.named_memory(record.name, record.session_id).set(record.key, record.value)
         case Resource():
             jsonable(record.content, "content")
             if not seen.add([record.kind, record.user_id, record.key]):

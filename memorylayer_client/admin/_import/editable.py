@@ -74,11 +74,11 @@ class EditableRestorer:
         return None
 
     async def _restore_files(self, api: Api, skill_id: str, record: SkillRecord) -> None:
-        held = await _skill_files.list_files(api, skill_id)
+        existing = await _skill_files.list_files(api, skill_id)
         for file in record.files:
-            if (path := file["path"]) not in held:
+            if (path := file["path"]) not in existing:
                 await _skill_files.write_file(api, skill_id, file)
-            elif held[path]["content_hash"] != _skill_files.content_hash(file):
+            elif existing[path]["content_hash"] != _skill_files.content_hash(file):
                 reason = f"file {path!r} of {record.label} has been changed since, and stays so"
                 self.tally.leave_out(record.user_id, reason)
 

@@ -10,13 +10,13 @@ import attrs
 from ..._distilled.notices import RESTORED_PREFIX, restored_tag
 from ..._memory.hits import MemoryHit
 from ..._memory.unconditional import overwrite
-from .._access import Access
+from .._access import WorkspaceAccess
 from .._records import MemoryRecord
 from .._report import Tally
 from .owners import Owners
 
 
-async def remember(access: Access, record: MemoryRecord) -> MemoryHit:
+async def remember(access: WorkspaceAccess, record: MemoryRecord) -> MemoryHit:
     kind: Any = record.type  # The call checks it.
     return await access.recaller().remember(
         record.content,
@@ -29,7 +29,7 @@ async def remember(access: Access, record: MemoryRecord) -> MemoryHit:
     )
 
 
-def _likeness(memory: MemoryHit | MemoryRecord, owner: str | None) -> str:
+def _fingerprint(memory: MemoryHit | MemoryRecord, owner: str | None) -> str:
     """What stays the same in a memory. Its importance and metadata drift with use."""
     return json.dumps([owner, memory.content.strip(), memory.type, sorted(_own_tags(memory))])
 
@@ -58,21 +58,21 @@ class MemoryRestorer:
     tally: Tally
     new_ids: dict[str, str]
     _listed: set[str | None] = attrs.Factory(set)
-    _likeness_by_id: dict[str, str] = attrs.Factory(dict)
-    _unclaimed: defaultdict[str, list[MemoryHit]] = attrs.Factory(lambda: defaultdict(list))
+    _fingerprint_by_id: dict[str, str] = attrs.Factory(dict)
+    _unmatched: defaultdict[str, list[MemoryHit]] = attrs.Factory(lambda: defaultdict(list))
     _revived: int = 0
 
     async def restore(self, record: MemoryRecord) -> None:
         access = self.owners.accesses[record.user_id]
         await self._list(access, record.user_id)
-        as_exported = _likeness(record, record.user_id)
-        if self._likeness_by_id.get(record.id, as_exported) != as_exported:
+        as_exported = _fingerprint(record, record.user_id)
+        if self._fingerprint_by_id.get(record.id, as_exported) != as_exported:
             self.tally.leave_out(
                 record.user_id, f"memory {record.id!r} has been edited since, and stays so"
             )
             return
         record = attrs.evolve(record, metadata=with_new_skill(record.metadata, self.new_ids))
-        if (hit := self._claim(record)) is None:
+        if (hit := self._take_match(record)) is None:
             hit = await remember(access, _tied_to_its_thread(record, self.tally.new_thread_ids))
             if self._is_new(hit):
                 self.tally.counts[record.kind] += 1
@@ -81,17 +81,17 @@ class MemoryRestorer:
         if record.subtype and hit.subtype is None:
             await overwrite(access.api, hit.id, {"subtype": record.subtype})
 
-    async def _list(self, access: Access, owner: str | None) -> None:
+    async def _list(self, access: WorkspaceAccess, owner: str | None) -> None:
         if owner not in self._listed:
             self._listed.add(owner)
             recaller = access.recaller()
             async for hit in recaller.memories(user_id=owner, include_shared=True, max_items=None):
                 if self._is_new(hit):
-                    self._unclaimed[_likeness(hit, hit.user_id)].append(hit)
+                    self._unmatched[_fingerprint(hit, hit.user_id)].append(hit)
 
-    def _claim(self, record: MemoryRecord) -> MemoryHit | None:
+    def _take_match(self, record: MemoryRecord) -> MemoryHit | None:
         for owner in (record.user_id, record.user_id or self.owners.caller):
-            alike = self._unclaimed[_likeness(record, owner)]
+            alike = self._unmatched[_fingerprint(record, owner)]
             for hit in sorted(alike, key=lambda hit: hit.pinned):
                 is_for_the_skill = hit.metadata.get("skill_id") == record.metadata.get("skill_id")
                 if hit.pinned >= record.pinned and is_for_the_skill:
@@ -100,8 +100,8 @@ class MemoryRestorer:
         return None
 
     def _is_new(self, hit: MemoryHit) -> bool:
-        is_new = hit.id not in self._likeness_by_id
-        self._likeness_by_id[hit.id] = _likeness(hit, hit.user_id)
+        is_new = hit.id not in self._fingerprint_by_id
+        self._fingerprint_by_id[hit.id] = _fingerprint(hit, hit.user_id)
         return is_new
 
     def finish(self) -> None:

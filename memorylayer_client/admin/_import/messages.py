@@ -34,16 +34,16 @@ class MessageRestorer:
     """Takes the messages that a file has for one thread, in order.
 
     Those that follow the thread's last message are appended in batches. Any others are kept until
-    the end, and then put in their places with one write, unless the thread `only_grows`.
+    the end, and then put in their places with one write, unless the thread `is_append_only`.
     """
 
     new_store: Callable[[], Store]  # A Store remembers what it has written, so each write gets one.
     thread_id: str
-    only_grows: bool
+    is_append_only: bool
     added: int = 0
-    _held: DiskMap = attrs.Factory(DiskMap)  # What the thread had at first, by id.
+    _existing: DiskMap = attrs.Factory(DiskMap)  # What the thread had at first, by id.
     _unconfirmed: DiskMap = attrs.Factory(DiskMap)  # The ids that it lacked.
-    _last_held: str | None = None
+    _last_existing: str | None = None
     _previous: str | None = None  # The file's latest message that the thread has.
     _batch: list[ChatMessage] = attrs.Factory(list)
     _characters: int = 0
@@ -51,32 +51,32 @@ class MessageRestorer:
     _changed: list[str] = attrs.Factory(list)
     _was_relinked: bool = False
 
-    async def read_the_thread(self) -> None:
+    async def read_existing(self) -> None:
         async for message in messages_of(self.new_store(), self.thread_id):
             if message.id == PLACEHOLDER.id:  # An import was killed here.
                 await self.new_store().remove_messages(self.thread_id, [message.id])
                 continue
             linked = message.to_dict() if links_of(message) else None
-            self._held.add(message.id, [digest(_content(message)), message.created_at, linked])
-            self._last_held = message.id
+            self._existing.add(message.id, [digest(_content(message)), message.created_at, linked])
+            self._last_existing = message.id
 
     async def add(self, message: ChatMessage, *, has_new_links: bool) -> None:
-        content, held = _content(message), self._held.pop(message.id)
-        if held is None or (self._was_relinked and is_summary(message)):
+        content, existing = _content(message), self._existing.pop(message.id)
+        if existing is None or (self._was_relinked and is_summary(message)):
             # Changing a link, like any update, has taken away the summaries that cover it.
             await self._add_missing(message, len(content))
-        elif held[0] != digest(content):
+        elif existing[0] != digest(content):
             self._changed.append(message.id)
-        elif has_new_links and held[2]:
-            await self._relink(ChatMessage.from_dict(held[2]), message)
-        if held is not None and not (self._was_relinked and is_summary(message)):
+        elif has_new_links and existing[2]:
+            await self._relink(ChatMessage.from_dict(existing[2]), message)
+        if existing is not None and not (self._was_relinked and is_summary(message)):
             self._previous = message.id
 
     async def _add_missing(self, message: ChatMessage, characters: int) -> None:
         self._unconfirmed.add(message.id)
         if self._changed and is_summary(message):
             return  # It would stand for a text that has been edited.
-        if self._runs or self._was_relinked or self._previous != self._last_held:
+        if self._runs or self._was_relinked or self._previous != self._last_existing:
             self._runs.setdefault(self._previous, []).append(message)
             return
         self._batch.append(message)
@@ -84,11 +84,11 @@ class MessageRestorer:
         if len(self._batch) >= _BATCH_MESSAGES or self._characters > _BATCH_CHARACTERS:
             await self.flush()
 
-    async def _relink(self, held: ChatMessage, wanted: ChatMessage) -> None:
+    async def _relink(self, existing: ChatMessage, wanted: ChatMessage) -> None:
         """Its sub-thread was deleted, and is back under another id."""
-        if links_of(held) != links_of(wanted):
-            new_ids = dict(zip(links_of(held), links_of(wanted), strict=False))
-            await self.new_store().update_message(self.thread_id, relinked(held, new_ids))
+        if links_of(existing) != links_of(wanted):
+            new_ids = dict(zip(links_of(existing), links_of(wanted), strict=False))
+            await self.new_store().update_message(self.thread_id, relinked(existing, new_ids))
             self._was_relinked = True
 
     async def flush(self) -> None:
@@ -98,14 +98,16 @@ class MessageRestorer:
             self.added += await putting_back.append(self.new_store(), self.thread_id, batch)
 
     @property
-    def has_gone_on(self) -> bool:
+    def has_newer_messages(self) -> bool:
         """After the last `add`, whether the thread ends with a message that the file lacks."""
-        return self._last_held is not None and self._held.get(self._last_held) is not None
+        return (
+            self._last_existing is not None and self._existing.get(self._last_existing) is not None
+        )
 
     async def finish(self, exported_at: datetime | None) -> list[str]:
         """Store the rest, and return each way in which the thread now differs from the file."""
         await self.flush()
-        if self._runs and not self.only_grows:
+        if self._runs and not self.is_append_only:
             self.added += await putting_back.insert(self.new_store(), self.thread_id, self._runs)
         if not self._unconfirmed.is_empty():
             async for message in messages_of(self.new_store(), self.thread_id):
@@ -114,7 +116,7 @@ class MessageRestorer:
 
     def _differences(self, exported_at: datetime | None) -> Iterator[str]:
         missing = [name for name, _ in self._unconfirmed.items()]
-        if missing and self.only_grows:
+        if missing and self.is_append_only:
             yield "it has gone on from another state than the file's, and stays as it is"
         elif missing:
             yield (
@@ -127,13 +129,15 @@ class MessageRestorer:
         # What is older than the export and not in it had been taken out, as by a regenerate.
         if self.added and (
             stale := [
-                name for name, held in self._held.items() if not _is_after(held[1], exported_at)
+                name
+                for name, existing in self._existing.items()
+                if not _is_after(existing[1], exported_at)
             ]
         ):
             yield f"the messages {names(stale)} are not in the file, and stay beside those added"
 
     def close(self) -> None:
-        self._held.close()
+        self._existing.close()
         self._unconfirmed.close()
 
 

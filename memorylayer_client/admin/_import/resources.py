@@ -14,7 +14,7 @@ from ..._core.revisions import Collection, Json
 from ..._errors import NotFoundError
 from ..._resources.views import routes
 from .. import _collections
-from .._access import Access
+from .._access import WorkspaceAccess
 from .._records import McpServerRecord, NamedValue, RefinementStep, ViewRecord
 from .._report import Tally
 from .owners import Owners
@@ -35,13 +35,13 @@ class RefinementRestorer:
     api: Api
     tally: Tally
     new_ids: dict[str, str]
-    _held: dict[str, Json] | None = None
+    _existing: dict[str, Json] | None = None
 
     async def restore(self, record: RefinementStep) -> None:
         records = _collections.refinement_records(self.api)
-        if self._held is None:
-            self._held = {raw["key"]: raw for raw in await _collections.all_heads(records)}
-        if (head := self._held.get(record.key)) is None:
+        if self._existing is None:
+            self._existing = {raw["key"]: raw for raw in await _collections.all_heads(records)}
+        if (head := self._existing.get(record.key)) is None:
             body = _with_new_ids(record.content, self.new_ids) | {"key": record.key}
             head = (await records.create(body, key=f"import-{digest(body)}")).resource
             self.tally.counts[record.kind] += 1
@@ -99,7 +99,7 @@ async def _restore_observation(observations: Collection, observation: Json) -> N
         await observations.change("POST", name, "/restore", etag=history[0]["etag"])
 
 
-async def restore_named_value(access: Access, tally: Tally, record: NamedValue) -> None:
+async def restore_named_value(access: WorkspaceAccess, tally: Tally, record: NamedValue) -> None:
     memory = access.named_memory(record.name, record.session_id)
     if await memory.create(record.key, record.value):
         tally.counts[record.kind] += 1

@@ -5,33 +5,30 @@ from functools import partial
 
 import attrs
 
-from ..._errors import StaleHistoryError
 from ..._messages.message import ChatMessage
 from ..._store import Store
-from ..._threads.records import Thread, change_thread
+from ..._threads.records import Thread
 from .._parsing import parse_time
-from .._reading import thread_with_json
 from .._records import PLACES, MessageRecord, ThreadKey, ThreadRecord
 from .._report import Tally
-from .contents import Contents
 from .links import links_of, relinked
 from .messages import PLACEHOLDER, MessageRestorer
+from .outline import Outline
 from .owners import Owners
-
-# In the metadata of a thread that the server has named anew, its id in the file. A stored format.
-ORIGIN = "memorylayer_client_imported_id"
+from .thread_details import IMPORTED_ID, restore_details
 
 
 @attrs.define
 class ThreadRestorer:
     """Takes a file's threads in order, each followed by its messages."""
 
-    contents: Contents
+    outline: Outline
     owners: Owners
     tally: Tally
     _ids: dict[ThreadKey, str] = attrs.Factory(dict)  # Of the threads that exist.
-    _unclaimed: dict[tuple[object, ...], list[Thread]] = attrs.Factory(dict)
+    _unmatched: dict[tuple[object, ...], list[Thread]] = attrs.Factory(dict)
     _open: tuple[ThreadRecord, MessageRestorer] | None = None
+    _before: Thread | None = None  # The open thread, as it was before any message was added.
 
     def _store(self, record: ThreadRecord) -> Store:
         access = self.owners.accesses[record.user_id]
@@ -41,7 +38,7 @@ class ThreadRestorer:
         if record.expires_at and parse_time("expires_at", record.expires_at) <= datetime.now(UTC):
             return True
         return bool(
-            record.parent_key and self._has_expired(self.contents.threads[record.parent_key])
+            record.parent_key and self._has_expired(self.outline.threads[record.parent_key])
         )
 
     async def begin(self, record: ThreadRecord) -> None:
@@ -49,21 +46,19 @@ class ThreadRestorer:
         if self._has_expired(record):
             self.tally.notes.append(f"thread {record.id!r} has expired, and is not brought back")
             return
-        store = self._store(record)
-        if record.is_named_by_server:
-            await self._ensure(record)
-        elif await store.get_thread(record.id):
-            self._ids[record.key] = record.id
+        thread_id = await self._ensure(record) if record.is_named_by_server else record.id
+        self._before = await self._store(record).get_thread(thread_id)
+        if self._before:
+            self._ids[record.key] = thread_id
         else:
             self.tally.counts[record.kind] += 1
-        thread_id = self._ids.get(record.key, record.id)
         # A checkpoint's rows build on those before them, so none can be put in between.
         messages = MessageRestorer(
-            partial(self._store, record), thread_id, only_grows=record.place == "checkpoints"
+            partial(self._store, record), thread_id, is_append_only=record.place == "checkpoints"
         )
         self._open = record, messages
         if record.key in self._ids:
-            await messages.read_the_thread()
+            await messages.read_existing()
 
     async def add(self, record: MessageRecord) -> None:
         if self._open is None:
@@ -73,7 +68,7 @@ class ThreadRestorer:
         new_ids = {}
         for link in links_of(message):
             for place in PLACES:
-                target = self.contents.threads.get((place, record.user_id, link))
+                target = self.outline.threads.get((place, record.user_id, link))
                 if target and target.is_named_by_server and not self._has_expired(target):
                     new_ids[link] = await self._ensure(target)
         await self._open[1].add(relinked(message, new_ids), has_new_links=bool(new_ids))
@@ -105,16 +100,16 @@ class ThreadRestorer:
 
     async def _find_or_create(self, store: Store, record: ThreadRecord) -> Thread:
         """Return the thread itself, an earlier import's copy, its original, or else a new one."""
-        parent = record.parent_key and self.contents.threads[record.parent_key]
+        parent = record.parent_key and self.outline.threads[record.parent_key]
         parent_id = await self._ensure(parent) if parent else None
-        if (family := (record.place, record.user_id, parent_id)) not in self._unclaimed:
+        if (family := (record.place, record.user_id, parent_id)) not in self._unmatched:
             pager = store.list_threads(parent_id=parent_id, include_archived=True, max_items=None)
-            self._unclaimed[family] = await pager.collect()
-        siblings = self._unclaimed[family]
+            self._unmatched[family] = await pager.collect()
+        siblings = self._unmatched[family]
         matches = (
             [one for one in siblings if one.id == record.id]
-            or [one for one in siblings if one.metadata.get(ORIGIN) == record.id]
-            or [one for one in siblings if one.id == record.metadata.get(ORIGIN)]
+            or [one for one in siblings if one.metadata.get(IMPORTED_ID) == record.id]
+            or [one for one in siblings if one.id == record.metadata.get(IMPORTED_ID)]
         )
         if matches:
             siblings.remove(matches[0])
@@ -123,7 +118,7 @@ class ThreadRestorer:
         return await store.create_thread(
             record.title,
             parent_id=parent_id,
-            metadata=record.metadata | {ORIGIN: record.id},
+            metadata=record.metadata | {IMPORTED_ID: record.id},
             expires_at=parse_time("expires_at", record.expires_at) if record.expires_at else None,
         )
 
@@ -133,30 +128,20 @@ class ThreadRestorer:
             return
         record, messages = self._open
         await self._ensure(record)
-        for difference in await messages.finish(self.contents.exported_at):
-            self.tally.leave_out(record.user_id, f"thread {messages.thread_id!r}: {difference}")
+        differences = await messages.finish(self.outline.exported_at)
         self.tally.counts[MessageRecord.kind] += messages.added
-        # The title of a thread of checkpoints says which of its rows count.
-        if not (messages.only_grows and messages.has_gone_on):
-            await _restore_record(self._store(record), messages.thread_id, record)
+        thread_id, is_in_use = messages.thread_id, messages.has_newer_messages
+        # A graph that has run on keeps its thread of checkpoints exactly as it is.
+        if not (messages.is_append_only and is_in_use):
+            changed = await restore_details(
+                self._store(record), thread_id, record, self._before, is_in_use=is_in_use
+            )
+            differences += [f"its {one} has been changed since, and stays so" for one in changed]
+        for difference in differences:
+            self.tally.leave_out(record.user_id, f"thread {thread_id!r}: {difference}")
         self.close()
 
     def close(self) -> None:
         if self._open:
             self._open[1].close()
             self._open = None
-
-
-async def _restore_record(store: Store, thread_id: str, record: ThreadRecord) -> None:
-    if (found := await thread_with_json(store._home, thread_id)) is None:
-        raise StaleHistoryError(thread_id, "it was deleted during the import; run that again")
-    now, raw = found
-    if record.title is not None and now.title != record.title:
-        await store.rename_thread(thread_id, record.title)
-    wanted = {name: value for name, value in record.metadata.items() if name != ORIGIN}
-    if now.metadata | wanted != now.metadata:
-        await store.update_thread(thread_id, metadata=now.metadata | wanted)
-    if record.idle_action and raw["idle_action"] != record.idle_action:
-        await change_thread(store._home, "PUT", thread_id, body={"idle_action": record.idle_action})
-    if now.archived != record.archived:
-        await (store.archive_thread if record.archived else store.restore_thread)(thread_id)

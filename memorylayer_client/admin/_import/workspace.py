@@ -14,7 +14,7 @@ from ..._errors import (
 )
 from ..._store import Store
 from ..._transport.protocol import Authority
-from .._access import Access
+from .._access import WorkspaceAccess
 from .._files import File, rereadable
 from .._parsing import read_records
 from .._records import (
@@ -34,9 +34,9 @@ from .._records import (
 from .._report import BackupReport, Tally
 from . import resources
 from .checking import check
-from .contents import Contents
 from .editable import EditableRestorer
 from .memories import MemoryRestorer
+from .outline import Outline
 from .owners import Owners, find_owners
 from .threads import ThreadRestorer
 
@@ -61,17 +61,17 @@ async def import_workspace(
     The options are as for `export_workspace`. What had no owner becomes the caller's, if the
     server lets a user store nothing else.
     """
-    access = Access(store, grants or {}, grant_id)
+    access = WorkspaceAccess(store, grants or {}, grant_id)
     tally = Tally(progress or (lambda _kind: None))
     with rereadable(file) as opened:
-        contents = await check(opened)
-        owners = await find_owners(access, contents)
-        with contextlib.closing(_Restorer(access, contents, owners, tally)) as restorer:
+        outline = await check(opened)
+        owners = await find_owners(access, outline)
+        with contextlib.closing(_Restorer(access, outline, owners, tally)) as restorer:
             for _, record in read_records(opened):
                 await restorer.restore(record)
                 if is_counted(record):
                     tally.progress(record.kind)
-    if owners.caller is not None and None in contents.owners:
+    if owners.caller is not None and None in outline.owners:
         tally.notes.append(
             f"any threads, memories and MCP servers that had no owner are now the caller's, "
             f"{owners.caller!r}"
@@ -82,10 +82,12 @@ async def import_workspace(
 class _Restorer:
     """Hands each record to what restores its kind."""
 
-    def __init__(self, access: Access, contents: Contents, owners: Owners, tally: Tally) -> None:
+    def __init__(
+        self, access: WorkspaceAccess, outline: Outline, owners: Owners, tally: Tally
+    ) -> None:
         self._access, self._owners, self._tally = access, owners, tally
         new_ids: dict[str, str] = {}
-        self._threads = ThreadRestorer(contents, owners, tally)
+        self._threads = ThreadRestorer(outline, owners, tally)
         self._memories = MemoryRestorer(owners, tally, new_ids)
         self._editable = EditableRestorer(owners, tally, new_ids)
         self._refinements = resources.RefinementRestorer(access.api, tally, new_ids)

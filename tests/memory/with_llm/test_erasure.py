@@ -6,7 +6,8 @@ import pytest
 
 import memorylayer_client as ml
 from memorylayer_client._core.workspaces import companion
-from memorylayer_client._memory.erasing_all import erase_memories_of
+from memorylayer_client._memory.erasing import erase_each
+from memorylayer_client._memory.owned import memories_of
 from memorylayer_client.keyvalue import RemoteMemory
 from tests.memory.helpers import tables_holding, texts, until
 from tests.samples import creation, refinement
@@ -125,7 +126,7 @@ async def test_texts_that_contradict_each_other_go_from_every_table(
     assert [await alice.forget(memory.id) for memory in stored * 2] == [True, True, False, False]
     assert holding(secret) == set()
     assert await alice.memories().collect() == []
-    assert await erase_memories_of(alice._api, "alice") == []
+    assert await erase_each(alice._api, await memories_of(alice._api, "alice")) == []
     anew = await alice.remember(said[0], tags=[secret], metadata={"a": secret})
     assert ids(await alice.recall("call me")) == [anew.id] != [stored[0].id]
 
@@ -141,7 +142,7 @@ async def test_a_summary_that_the_server_keeps_is_named_and_listed_for_as_long_a
         with pytest.raises(ml.MemoryLayerError, match=f"{stuck}.*summary remains"):
             await alice.forget(stuck)
         assert stuck in ids(await alice.memories().collect())
-        left = " ".join(await erase_memories_of(alice._api, "alice"))
+        left = " ".join(await erase_each(alice._api, await memories_of(alice._api, "alice")))
         assert hidden in left and stuck in left and secret not in left
     assert (await alice.get(stuck), await alice.recall(""), await alice.recall(stuck)) == (
         None,
@@ -161,7 +162,7 @@ async def test_erasing_a_users_memories_finds_the_archived_and_hidden_and_spares
     decay(await alice.remember(f"Once liked {secret}"))
     await alice.forget((await alice.remember(f"Hid {secret}")).id, erase=False)
     others = [await client.remember("tea") for client in (recaller, acting_for("bob"))]
-    assert await erase_memories_of(alice._api, "alice") == []
+    assert await erase_each(alice._api, await memories_of(alice._api, "alice")) == []
     assert holding(secret) == set()
     assert ids(await recaller.memories(all_users=True).collect()) == ids(others)[::-1]
 

@@ -16,7 +16,7 @@ from .._core.quirks import is_failed_page
 from .._core.retry import is_transient
 from .._core.revisions import Json
 from .._errors import NotFoundError, ReplyTooLargeError, ServerError
-from .writings import LONGEST_RUN, supplied_change, time_of
+from .attribution import LONGEST_RUN, explains_change, time_of
 
 _ROUTE = "/v1/threads/{thread_id}"
 _PAGE = 200
@@ -25,26 +25,26 @@ _NEW_ROWS, _PAUSE = 10, timedelta(minutes=5)
 POLL_INTERVAL = 0.5
 
 
-class _Row(NamedTuple):
+class _RowText(NamedTuple):
     position: int
     time: datetime
     text: str  # What the distiller reads of it.
 
 
-def _row(raw: Json) -> _Row:
+def _row(raw: Json) -> _RowText:
     content = raw["content"]
     blocks = [{"text": content}] if isinstance(content, str) else content
     text = "" if raw["role"] == "system" else " ".join(block.get("text") or "" for block in blocks)
-    return _Row(raw["message_index"], time_of(raw["created_at"]), text.strip())
+    return _RowText(raw["message_index"], time_of(raw["created_at"]), text.strip())
 
 
 @attrs.define
-class Origin:
+class SourceThread:
     """One thread, as a source of memories."""
 
     api: Api
     record: Json
-    _rows: list[_Row] | None = None
+    _rows: list[_RowText] | None = None
 
     @property
     def was_distilled(self) -> bool:
@@ -55,7 +55,7 @@ class Origin:
         ended = self.record["last_decomposed_at"]
         return time_of(ended) if ended else None
 
-    async def may_have_given(self, first: int, last: int, written_at: datetime) -> bool:
+    async def may_be_source_of(self, first: int, last: int, written_at: datetime) -> bool:
         """Whether a memory of these indexes, stored at this time, can have come from here."""
         done = self.record["last_decomposed_index"]
         if written_at < time_of(self.record["created_at"]):
@@ -70,7 +70,7 @@ class Origin:
         earlier = [row for row in rows if row.time <= written_at]
         return any(row.position == last for row in earlier) and any(r.text for r in earlier)
 
-    async def may_have_changed(self, old: str, new: str, written_at: datetime) -> bool:
+    async def may_have_merged(self, old: str, new: str, written_at: datetime) -> bool:
         """Whether a merge that names no thread came in a run of this one, and brought its words."""
         last_run = self._last_run
         if last_run is None or not time_of(self.record["created_at"]) <= written_at <= last_run:
@@ -79,9 +79,9 @@ class Origin:
         # A run follows an append, unless it is the one that archiving starts.
         if all(abs(written_at - t) > LONGEST_RUN for t in [last_run, *(r.time for r in earlier)]):
             return False
-        return supplied_change((row.text for row in earlier), old, new)
+        return explains_change((row.text for row in earlier), old, new)
 
-    async def settle(self, deadline: float) -> bool:
+    async def wait_for_distiller(self, deadline: float) -> bool:
         """Wait for a run that is under way, since it outlives the thread. Say if it has ended."""
         request = self.api.request("GET", _ROUTE, self.record["id"])
         while await self._is_being_distilled():
@@ -109,7 +109,7 @@ class Origin:
         has_paused = last_run is None or max(row.time for row in new) - last_run >= _PAUSE
         return has_paused and record["message_count"] - done >= _NEW_ROWS
 
-    async def _read_rows(self) -> list[_Row]:
+    async def _read_rows(self) -> list[_RowText]:
         """Return the rows that can be read. Any that are missed rule nothing out."""
         if self._rows is None:
             self._rows = []
@@ -118,7 +118,7 @@ class Origin:
                     self._rows += page
         return self._rows
 
-    async def _page(self, offset: int) -> list[_Row]:
+    async def _page(self, offset: int) -> list[_RowText]:
         query = {"offset": offset, "limit": _PAGE}
         return await self.api.call(
             self.api.request("GET", _ROUTE + "/messages", self.record["id"], query=query),

@@ -1,4 +1,4 @@
-"""Erasing every memory that one user has in a workspace."""
+"""Finding every memory that one user has in a workspace, so that it can be erased."""
 
 import contextlib
 
@@ -6,15 +6,15 @@ from .._core.api import Api
 from .._core.workspaces import ROUTE as WORKSPACE
 from .._errors import NotFoundError, PermissionDeniedError
 from .._resources.views import claims
-from .erasing import erase
+from .erasing import is_erased
 from .listing import list_all
 from .requests import memories
 
 _ALL = 2**31 - 1  # That list has no pages.
 
 
-async def erase_memories_of(api: Api, user_id: str) -> list[str]:
-    """Return a description of each of the user's memories that could not be erased."""
+async def memories_of(api: Api, user_id: str) -> list[str]:
+    """Return the ids of all the user's memories, including the archived and the hidden ones."""
     heads = {raw["id"]: raw async for raw in list_all(api, [user_id])}
     # No list shows a memory that was deleted and not erased, but other records may lead to it.
     sources = [raw["source_memory_id"] for raw in heads.values() if raw["user_id"] == user_id]
@@ -22,8 +22,7 @@ async def erase_memories_of(api: Api, user_id: str) -> list[str]:
     for memory_id in sorted(leads - heads.keys()):
         if head := await memories(api).find(memory_id):
             heads[memory_id] = head
-    theirs = [memory_id for memory_id, head in heads.items() if head["user_id"] == user_id]
-    return [why for memory_id in theirs if (why := await erase(api, memory_id))]
+    return [raw["id"] for raw in heads.values() if raw["user_id"] == user_id and not is_erased(raw)]
 
 
 async def _contradicted(api: Api) -> list[str]:

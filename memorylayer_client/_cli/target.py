@@ -32,7 +32,7 @@ def read_grants(path: Path) -> dict[str, Authority]:
 
 
 @attrs.frozen
-class Access:
+class Target:
     """A workspace, seen by `user`, or by whoever the server takes the caller for."""
 
     transport: Transport
@@ -40,7 +40,7 @@ class Access:
     grants: dict[str, Authority] = attrs.Factory(dict)
     user: str | None = None
 
-    def acting_for(self, user: str | None) -> "Access":
+    def acting_for(self, user: str | None) -> "Target":
         return attrs.evolve(self, user=user)
 
     @property

@@ -11,7 +11,7 @@ from .._core.offsets import with_zone
 LONGEST_RUN = timedelta(minutes=5)
 
 
-class Writing(NamedTuple):
+class UserText(NamedTuple):
     """A text of the user's, and when the server got it."""
 
     time: datetime
@@ -26,7 +26,7 @@ def _words(text: str) -> set[str]:
     return set(re.findall(r"\w+", text.lower()))
 
 
-def supplied_change(texts: Iterable[str], old: str, new: str) -> bool:
+def explains_change(texts: Iterable[str], old: str, new: str) -> bool:
     """Whether these texts have the words that a change added. An LLM may add some of its own."""
     added = _words(new) - _words(old)
     return 2 * len(added & _words(" ".join(texts))) >= len(added) > 0

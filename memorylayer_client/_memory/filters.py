@@ -11,8 +11,8 @@ from .._core.ids import text_list
 from .._core.revisions import Json
 from .hits import MemoryType
 from .lineage import Lineage
-from .marks import is_unfilled
-from .requests import stored_user
+from .marks import has_placeholder
+from .requests import GLOBAL_USER_WORKSPACE, GLOBAL_WORKSPACE, stored_user
 
 
 def clean_tags(tags: Iterable[str]) -> list[str]:
@@ -47,7 +47,7 @@ async def owner_for(api: Api, user_id: str | None, all_users: bool = False) -> s
     return stored_user(user_id or caller)
 
 
-class Selection:
+class MemoryFilter:
     """What one call asks for. Await `identify` before anything else."""
 
     def __init__(
@@ -83,21 +83,21 @@ class Selection:
         return [self.owner, None] if self.owner and self.include_shared else [self.owner]
 
     @property
-    def homes(self) -> list[Api]:
+    def workspaces(self) -> list[Api]:
         """The workspaces to look in."""
-        others = ("_global", "_global_user") if self.include_global else ()
+        others = (GLOBAL_WORKSPACE, GLOBAL_USER_WORKSPACE) if self.include_global else ()
         names = dict.fromkeys((self.api.workspace, *others))
         return [attrs.evolve(self.api, workspace=name) for name in names]
 
     def may_see(self, raw: Json) -> bool:
         # `_global_user` is for each user's eyes alone, unless it is the workspace asked for.
-        if self.owner is None and raw["workspace_id"] not in (self.api.workspace, "_global"):
+        if self.owner is None and raw["workspace_id"] not in (self.api.workspace, GLOBAL_WORKSPACE):
             return False
         return self.all_users or raw["user_id"] in self.owners
 
     async def admit(self, raw: Json, lineage: Lineage) -> Json | None:
         """Return the memory as its writers left it, if it is the caller's to see and it fits."""
-        if not self.may_see(raw) or is_unfilled(raw):
+        if not self.may_see(raw) or has_placeholder(raw):
             return None
         if self.types and raw["type"] not in self.types:
             return None

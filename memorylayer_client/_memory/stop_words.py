@@ -32,4 +32,4 @@ _BY_LANGUAGE = {
     """,  # noqa: RUF001
 }
 
-FILLER = frozenset(word for words in _BY_LANGUAGE.values() for word in words.split())
+STOP_WORDS = frozenset(word for words in _BY_LANGUAGE.values() for word in words.split())

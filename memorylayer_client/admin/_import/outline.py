@@ -8,7 +8,7 @@ from .._records import ThreadKey, ThreadRecord
 
 
 @attrs.define
-class Contents:
+class Outline:
     """What an import must know before it reaches the line that says it."""
 
     exported_at: datetime | None = None
