@@ -1,4 +1,4 @@
-"""`check`: each part of a set-up in turn, up to the first that is wrong. It writes nothing."""
+"""`check`, which tests each part of a set-up up to the first that is wrong. It writes nothing."""
 
 import contextlib
 import os

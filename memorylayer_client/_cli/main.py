@@ -27,6 +27,26 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 _Command = Callable[..., Awaitable[None]]
 
+_EPILOG = """\
+environment:
+  MEMORYLAYER_URL        the server's address
+  MEMORYLAYER_API_KEY    the key, if the server wants one
+  MEMORYLAYER_WORKSPACE  the default for --workspace, except in erase
+  MEMORYLAYER_GRANT_ID   a grant to act for any user
+
+exit status:
+  0    done
+  1    an error, or an erasure that left something
+  2    wrong arguments
+  3    done, but a warning names something that was left out or differs
+  130  interrupted with Ctrl+C
+  141  the output's pipe was closed
+"""
+_ABOUT_GRANTS = (
+    'a JSON file of each user\'s grant, such as {"alice": "grant-17", '
+    '"room:42": {"grant_id": "grant-18", "subject_type": "group"}}'
+)
+
 
 def _count(text: str) -> int:
     if not text.isdecimal() or not int(text):
@@ -38,7 +58,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m memorylayer_client",
         description="Read, back up, restore and erase data on the server at MEMORYLAYER_URL.",
-        epilog="MEMORYLAYER_API_KEY is the key, and MEMORYLAYER_GRANT_ID a grant for any user.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -48,35 +69,42 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=run, user=None)
         option = command.add_argument
         workspace = os.environ.get("MEMORYLAYER_WORKSPACE") or ("_default" if run is check else "")
-        about = "the default is MEMORYLAYER_WORKSPACE"
+        about = "the workspace; the default is MEMORYLAYER_WORKSPACE"
         if run is erase:  # A variable that was set for another job must not choose what is erased.
-            workspace, about = "", "it has no default here"
+            workspace, about = "", "the workspace; it has no default here"
         option("-w", "--workspace", default=workspace, required=not workspace, help=about)
-        option("--grants", type=Path, metavar="FILE", help="a JSON object of each user's grant")
+        option("--grants", type=Path, metavar="FILE", help=_ABOUT_GRANTS)
         if run is not import_file:
-            option("--user", required=run is erase, help="act for this user")
-        if run in (viewing.threads, viewing.show, viewing.tail):
-            option("--json", dest="as_json", action="store_true", help="write JSON Lines")
+            option("--user", required=run is erase, help="act for this user, which takes a grant")
         return option
 
+    as_json: dict[str, Any] = {"dest": "as_json", "action": "store_true"}
     option = add("threads", viewing.threads, "list the threads, newest first")
+    option("--json", **as_json, help="write one JSON object for each thread")
     option("--parent", metavar="THREAD", help="list this thread's sub-threads")
     option("--archived", action="store_true", help="include archived threads")
     option = add("show", viewing.show, "print a thread")
+    option("--json", **as_json, help="write one JSON object for each message, with nothing cut")
     option("thread_id", metavar="THREAD")
     option("-n", "--last", type=_count, metavar="N", help="print only the newest N messages")
     option = add("tail", viewing.tail, "print a thread's end, and then each change to it")
+    about = (
+        'write one JSON object for each change: its "event" is "added" or "updated" with a '
+        '"message", or "removed" with a "message_id"'
+    )
+    option("--json", **as_json, help=about)
     option("thread_id", metavar="THREAD")
     option("-n", "--last", type=_count, metavar="N", default=10, help="start with N messages (10)")
     option = add("export", export, "back up the workspace, or with --user what is theirs")
-    option("-o", "--output", type=Path, metavar="FILE", help="the default is standard output")
+    about = "replace this file once the export has finished; the default is standard output"
+    option("-o", "--output", type=Path, metavar="FILE", help=about)
     about = "whether a user's export also has what belongs to no user"
     option("--shared", action=argparse.BooleanOptionalAction, help=about)
     option("--secrets", action="store_true", help="write the MCP servers too, with their keys")
     option = add("import", import_file, "restore an export; run it again to resume")
     option("path", metavar="FILE", help="an export, or - for standard input")
     option = add("erase", erase, "erase what one user has stored, for good")
-    option("--yes", action="store_true", help="do not ask first")
+    option("--yes", action="store_true", help="do not ask for the user's id to be typed first")
     add("check", check, "say what is wrong with the set-up")
     return parser
 

@@ -32,7 +32,7 @@ _MAX_COLUMN = 40
 
 
 def thread_table(threads: list[Thread]) -> Iterator[Text]:
-    """One line for each thread, however narrow the terminal, so that an id can be copied whole."""
+    """Yield one unwrapped line for each thread, so that an id can be copied whole."""
     rows = [[Text(name, "bold") for name in ("Thread", "Updated", "Owner", "Title")]]
     rows += [
         [line(one.id, "cyan"), _time(one.updated_at), line(one.user_id or "-"), _title(one)]
@@ -54,7 +54,7 @@ def thread_heading(thread: Thread, children: Iterable[Thread]) -> Iterator[Text]
 
 
 def print_message(console: Console, message: ChatMessage, label: str = "") -> None:
-    """Only the heading starts at the margin, so no text can pass for another message."""
+    """Print a message. Its text is indented, so that it cannot pass for another heading."""
     through = covered_id(message)
     heading = [
         line(message.role, f"bold {_ROLE_COLOURS.get(message.role, 'cyan')}"),
@@ -119,7 +119,7 @@ def _time(time: datetime) -> Text:
 
 
 def _stamp(written: str | None) -> Text:
-    """A message's time is whatever its writer put there."""
+    """Return a message's time, which may be any text that its writer put there."""
     try:
         return _time(datetime.fromisoformat(written or ""))
     except (ValueError, OverflowError):

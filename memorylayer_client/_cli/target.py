@@ -1,4 +1,4 @@
-"""What a command is aimed at: a workspace, as the caller or as one of its users."""
+"""What a command is aimed at: a workspace, and perhaps one of its users."""
 
 import json
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 import attrs
 
 from .._core.identity import has_user
-from .._store import Store
+from .._store import Store, home_of
 from .._transport.protocol import Authority, Transport
 
 _GRANT_VARIABLE = "MEMORYLAYER_GRANT_ID"
@@ -33,7 +33,7 @@ def read_grants(path: Path) -> dict[str, Authority]:
 
 @attrs.frozen
 class Target:
-    """A workspace, seen by `user`, or by whoever the server takes the caller for."""
+    """The workspace that a command works in, and the user that it acts for, if any."""
 
     transport: Transport
     workspace: str
@@ -45,7 +45,7 @@ class Target:
 
     @property
     def grant_id(self) -> str | None:
-        """A grant that covers every user."""
+        """The grant that covers every user, if the environment has one."""
         return os.environ.get(_GRANT_VARIABLE, "").strip() or None
 
     @property
@@ -66,5 +66,5 @@ class Target:
         )
 
     async def has_user(self) -> bool:
-        """Whether the server sees a user."""
-        return await has_user(self.store()._api)
+        """Return whether the server sees a user in this target's requests."""
+        return await has_user(home_of(self.store()).caller)

@@ -1,4 +1,4 @@
-"""Writing to the terminal, so that no stored text takes effect there."""
+"""Writing to the terminal, so that no stored text can act as a control sequence there."""
 
 import contextlib
 import json
@@ -33,7 +33,7 @@ class _Console(Console):
 
 
 class Terminal(logging.Handler):
-    """Results go to standard output. All else, the package's warnings too, goes to the other."""
+    """Writes results to standard output, and all else, such as warnings, to standard error."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)

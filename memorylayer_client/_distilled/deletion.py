@@ -1,6 +1,11 @@
-"""Erasing what the server has distilled from the rows that a call is about to delete.
+"""Erasing the memories that the server has distilled from rows that a call is about to delete.
 
-That comes before the rows go, so that repeating a call which was interrupted finishes both.
+The call first opens a notice, which hides what the LLM may still be distilling from those rows. It
+then erases the memories that exist already, deletes the rows, and closes the notice. The memories
+go before the rows, so that repeating an interrupted call finishes both.
+
+The server cannot list memories by thread, so the erasure lists the whole workspace. It skips that
+if the server has not yet been through the rows.
 """
 
 import contextlib
@@ -19,7 +24,7 @@ from .notices import Notice, Span, close_notice, open_notice, overlaps, provenan
 
 @attrs.define
 class Deletion:
-    """One call's, in one thread."""
+    """The work on distilled memories that one call does for one thread."""
 
     api: Api
     thread_id: str
@@ -27,7 +32,7 @@ class Deletion:
     _notices: list[Notice] = attrs.Factory(list)
 
     async def prepare(self, spans: Iterable[Span]) -> None:
-        """Erase what was distilled from the rows at these indexes, and rule out what yet may be."""
+        """Erase what was distilled from the rows in `spans`, and hide what is still to come."""
         if not (new := set(spans) - self._spans):
             return
         joined = _joined(new)
@@ -40,7 +45,7 @@ class Deletion:
         self._spans |= new
 
     async def finish(self, count: int) -> None:
-        """Let the server distil what is left of the thread, now that the rows have gone."""
+        """Close the notices once the rows have gone. `count` is the thread's next index."""
         with contextlib.suppress(MemoryLayerError):  # An open notice only rules out too much.
             for notice in self._notices:
                 await close_notice(self.api, notice, count)
@@ -67,7 +72,7 @@ class Deletion:
                 self._warn(refusal)
 
     async def _erase_restored(self, _spans: list[Span]) -> None:
-        """An import gives rows other indexes, so any of these may be from the rows that go."""
+        """Erase all the thread's imported memories, whose indexes no longer match its rows."""
         tag = restored_tag(self.thread_id)
         for memory in await list_active(self.api, tag=tag).collect():
             if memory["user_id"] is None and (refusal := await erase(self.api, memory["id"])):

@@ -1,7 +1,8 @@
-"""Notices that some of a thread's rows were deleted. A stored format.
+"""Notices that some of a thread's rows were deleted. This is a stored format.
 
-The server's LLM may have read those rows already, and store what it distils from them minutes
-later. No request stops that or shows that it is under way, so a recall looks for a notice.
+The server's LLM may have read those rows already, and may store what it distils from them minutes
+later. No request stops that or shows that it is under way. So a deletion leaves a notice, as a
+memory in the workspace `<workspace>.deletions`, and a recall leaves out what a notice covers.
 """
 
 import uuid
@@ -18,7 +19,7 @@ from .._core.workspaces import companion
 from .._memory.requests import list_active, memories
 from .._memory.unconditional import overwrite
 
-# A memory that is stored later than this after a notice is taken for one of the rows that are left.
+# A memory that is stored this long after a notice is taken to come from the remaining rows.
 _LONGEST_DISTILLING = timedelta(minutes=15)
 
 RESTORED_PREFIX = "distilled-from-"
@@ -28,7 +29,7 @@ Span = tuple[int, int]
 
 
 class Provenance(NamedTuple):
-    """The rows that the server's LLM read for a memory, and when it last wrote to that."""
+    """The rows that a memory was distilled from, and when the LLM last wrote to the memory."""
 
     thread_id: str
     span: Span
@@ -36,7 +37,7 @@ class Provenance(NamedTuple):
 
 
 def provenance_of(memory: Json) -> Provenance | None:
-    """Return None unless the server distilled it, or merged a distilled text into it."""
+    """Return where a memory's text was distilled from, or None if it was not distilled."""
     metadata = memory["metadata"]
     is_merged = "merged_from" in metadata
     if memory["logical_key"] or memory["user_id"] or metadata.get("source") != "chat_history":
@@ -50,7 +51,11 @@ def provenance_of(memory: Json) -> Provenance | None:
 
 @attrs.frozen
 class Notice:
-    """`clean_from` is the thread's count once the rows had gone, if the call got that far."""
+    """A record that the rows in `spans` were deleted at `time`.
+
+    `clean_from` is the thread's next index once those rows had gone. It is None while the notice is
+    open.
+    """
 
     id: str
     spans: list[Span]
@@ -109,13 +114,13 @@ async def close_notice(api: Api, notice: Notice, count: int) -> None:
 
 @attrs.define
 class NoticeCache:
-    """Answers for the length of one call, and asks the server about each thread once."""
+    """The notices that one call has read, so that it asks about each thread only once."""
 
     api: Api
     _notices: dict[tuple[str, str], list[Notice]] = attrs.Factory(dict)
 
     async def covers(self, memory: Json) -> bool:
-        """Whether it was distilled from text that has been deleted."""
+        """Return whether a memory was distilled from text that has been deleted."""
         if (provenance := provenance_of(memory)) is None:
             return False
         key = memory["workspace_id"], provenance.thread_id

@@ -1,4 +1,4 @@
-"""Telling whose words a merge brought, where the server has left no mark of their source."""
+"""Guessing whose text a merge came from, where the server has not recorded its source."""
 
 import re
 from collections.abc import Iterable
@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from .._core.offsets import with_zone
 
-# The server's work on a text that has not ended by then has failed, or was never begun.
+# If the server's LLM has not finished with a text in this time, it has failed or never began.
 LONGEST_RUN = timedelta(minutes=5)
 
 
 class UserText(NamedTuple):
-    """A text of the user's, and when the server got it."""
+    """A text that the user stored, and the time at which the server got it."""
 
     time: datetime
     text: str
@@ -27,6 +27,6 @@ def _words(text: str) -> set[str]:
 
 
 def explains_change(texts: Iterable[str], old: str, new: str) -> bool:
-    """Whether these texts have the words that a change added. An LLM may add some of its own."""
+    """Return whether these texts have at least half of the words that a change added."""
     added = _words(new) - _words(old)
     return 2 * len(added & _words(" ".join(texts))) >= len(added) > 0

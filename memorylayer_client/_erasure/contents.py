@@ -1,6 +1,6 @@
-"""Erasing what a workspace holds, kind by kind, on a server that will not delete the whole.
+"""Erasing a workspace kind by kind, for the PostgreSQL edition, which cannot delete it whole.
 
-Each eraser deletes what it can list, lists again, and returns what is left, in words for an error.
+Each eraser deletes what it can list, lists again, and describes what is left for the error.
 """
 
 import uuid
@@ -28,7 +28,7 @@ _UNPAGED: Json = {"offset": None, "limit": None}
 
 
 async def erase_contents(api: Api) -> list[str]:
-    """Return what is left. One kind that fails does not keep the others from being erased."""
+    """Erase every kind, and describe what is left. A kind that fails does not stop the others."""
     # Threads, sessions and documents give rise to memories, and so go first. Deleting a skill hides
     # the memory that mirrors it from every list, so skills go after.
     erasers: dict[str, Callable[[Api, str], Awaitable[list[str]]]] = {
@@ -73,7 +73,7 @@ async def _undeletable(route: str, field: str, api: Api, label: str) -> list[str
 
 
 async def _threads(api: Api, label: str) -> list[str]:
-    """Sub-threads go with their parents. Only its owner can delete a thread."""
+    """Delete the caller's threads with their sub-threads. Only its owner can delete a thread."""
     route, is_user = "/v1/threads", await has_user(api)
 
     async def delete(raw: Json) -> None:

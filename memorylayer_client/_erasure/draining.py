@@ -37,13 +37,14 @@ def _identity(raw: Json) -> tuple[object, ...]:
 
 
 def describe(label: str, names: Sequence[object]) -> list[str]:
+    """Return a list of one phrase that names the first few things, or else an empty list."""
     shown = [repr(name) for name in names[:MAX_NAMED]]
     more = f" and {len(names) - MAX_NAMED:,} more" if len(names) > MAX_NAMED else ""
     return [f"{label} {', '.join(shown)}{more}"] if names else []
 
 
 async def list_by_offset(api: Api, route: str, field: str, query: Json) -> list[Json]:
-    """Return a list in any order. A row that it skips comes up in `drain`'s next pass."""
+    """Return a route's whole list. If paging skips a row, the next pass of `drain` finds it."""
     rows: dict[object, Json] = {}
     while True:
         offset = len(rows)

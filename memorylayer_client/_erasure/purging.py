@@ -1,9 +1,12 @@
-"""Deleting a workspace with the SQLite edition's one request, which a rollback can cut into.
+"""Deleting a workspace with the SQLite edition's single request, which a rollback can partly undo.
 
-The server empties table after table, and deletes the workspace last. After a rollback it goes on
-with the rest, and answers 204 unless a thread, which is among the first to go, has come back. So a
-thread is put there as a witness. If another request commits before the rollback, the witness stays
-deleted, so the lists are read as well, and the delete is sent again for what no list shows.
+The server empties one table after another, and deletes the workspace last. After another client's
+rollback it carries on with the remaining tables. It fails only if a thread has come back, and
+threads are among the first rows to go. So the client first adds a thread as a *witness*, which
+turns most rollbacks into an error.
+
+The witness misses a rollback if another request has committed its delete first. So the client also
+reads the lists afterwards, and sends the delete again for the tables that no list shows.
 """
 
 import contextlib

@@ -1,7 +1,9 @@
-"""What the server's LLM may have distilled from one thread.
+"""Deciding whether the server's LLM may have distilled a memory from one user's thread.
 
 A distilled memory has no user. It names a thread id, which other users can have too, and a range of
-indexes. So it counts as a thread's unless the thread's record or rows rule that out.
+row indexes. So a memory counts as the thread's unless the thread's record or rows rule that out. If
+two users' threads of one id were distilled in the same period, erasing one user can therefore take
+memories of the other's thread as well. A *run* is one pass of the LLM over a thread's new rows.
 """
 
 import contextlib
@@ -28,7 +30,7 @@ POLL_INTERVAL = 0.5
 class _RowText(NamedTuple):
     position: int
     time: datetime
-    text: str  # What the distiller reads of it.
+    text: str  # Only the text that the distiller reads.
 
 
 def _row(raw: Json) -> _RowText:
@@ -40,7 +42,7 @@ def _row(raw: Json) -> _RowText:
 
 @attrs.define
 class SourceThread:
-    """One thread, as a source of memories."""
+    """One of the user's threads, as a possible source of distilled memories."""
 
     api: Api
     record: Json
@@ -56,7 +58,7 @@ class SourceThread:
         return time_of(ended) if ended else None
 
     async def may_be_source_of(self, first: int, last: int, written_at: datetime) -> bool:
-        """Whether a memory of these indexes, stored at this time, can have come from here."""
+        """Return whether this thread can have given a memory of these indexes at this time."""
         done = self.record["last_decomposed_index"]
         if written_at < time_of(self.record["created_at"]):
             return False
@@ -71,7 +73,7 @@ class SourceThread:
         return any(row.position == last for row in earlier) and any(r.text for r in earlier)
 
     async def may_have_merged(self, old: str, new: str, written_at: datetime) -> bool:
-        """Whether a merge that names no thread came in a run of this one, and brought its words."""
+        """Return whether a merge came during a run of this thread, and added its words."""
         last_run = self._last_run
         if last_run is None or not time_of(self.record["created_at"]) <= written_at <= last_run:
             return False
@@ -82,7 +84,11 @@ class SourceThread:
         return explains_change((row.text for row in earlier), old, new)
 
     async def wait_for_distiller(self, deadline: float) -> bool:
-        """Wait for a run that is under way, since it outlives the thread. Say if it has ended."""
+        """Wait for a run that is under way, and return whether it has ended by the deadline.
+
+        Deleting the thread would not stop the run, which would then store memories that nothing
+        leads to.
+        """
         request = self.api.request("GET", _ROUTE, self.record["id"])
         while await self._is_being_distilled():
             if anyio.current_time() >= deadline:
@@ -110,7 +116,7 @@ class SourceThread:
         return has_paused and record["message_count"] - done >= _NEW_ROWS
 
     async def _read_rows(self) -> list[_RowText]:
-        """Return the rows that can be read. Any that are missed rule nothing out."""
+        """Return the rows that can be read. A row that is missed only makes the match wider."""
         if self._rows is None:
             self._rows = []
             with contextlib.suppress(NotFoundError, ServerError, ReplyTooLargeError):

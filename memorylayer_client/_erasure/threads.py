@@ -11,9 +11,9 @@ _ROUTE = "/v1/threads"
 
 
 async def note_expiring(api: Api, thread_id: str, user_id: str | None) -> None:
-    """Leave a lead to a new thread that will expire.
+    """Note the id of a user's thread that will expire, so that `erase_user` can find it.
 
-    SQLite lists no expired thread, and keeps it until a sweep that comes once an hour.
+    SQLite lists no expired thread, but keeps it until a sweep that comes once an hour.
     """
     if user_id is not None:
         await claims.note_lead(api, "thread", thread_id, user_id)
@@ -47,6 +47,7 @@ async def _listed(api: Api, parent_id: str | None) -> list[Json]:
 
 
 async def _even_if_expired(api: Api, thread_id: str) -> list[Json]:
+    """Return the thread's raw record, if any. Only the restore route shows an expired thread."""
     request = api.request("POST", _ROUTE + "/{thread_id}/restore", thread_id)
     try:
         return await api.call(request, lambda reply: [reply["thread"]])

@@ -1,7 +1,8 @@
-"""A user's words in memories that are not theirs.
+"""Finding and erasing *traces*: memories that hold a user's words and do not belong to that user.
 
-The server makes memories of threads, and splits long memories into facts. It gives the former no
-user, and merges either into a similar memory of anyone's.
+The server's LLM distils memories from threads and gives them no user. It also splits long memories
+into facts. It merges either kind into any similar memory, whoever owns that. A trace that the
+server made is erased. One that another user wrote is only reported, since it is theirs.
 """
 
 import contextlib
@@ -29,7 +30,7 @@ from .source_threads import POLL_INTERVAL, SourceThread
 
 @attrs.frozen
 class UserSources:
-    """What the server may have made memories of."""
+    """The user's threads and memories, from which the server may have made other memories."""
 
     user_id: str
     threads: Mapping[str, SourceThread]
@@ -41,7 +42,7 @@ class UserSources:
         return any(one.was_distilled for one in self.threads.values())
 
     async def are_named_by(self, state: Json, written_at: str) -> bool:
-        """Whether a memory's metadata says that it came from one of these."""
+        """Return whether a memory's metadata says that it came from one of these sources."""
         said = state["metadata"]
         if str(said.get("decomposed_from")) in self.memory_ids:
             return True
@@ -52,7 +53,7 @@ class UserSources:
         return False
 
     async def caused(self, before: Json, after: Json) -> bool:
-        """Whether a change of text is a merge of one of these."""
+        """Return whether a change between two revisions is a merge from one of these sources."""
         if after["content"] == before["content"]:
             return False
         if after["metadata"].get("merged_from") == before["content_hash"]:
@@ -77,9 +78,10 @@ class UserSources:
 async def find_traces(
     api: Api, sources: UserSources, deadline: float
 ) -> tuple[list[str], list[str]]:
-    """Return the ids of others' and of shared memories that have, or once had, the user's words.
+    """Return the ids of the traces that can be erased, and of those that the LLM may still split.
 
-    Those that the LLM may yet split are returned apart, since their pieces would outlive them.
+    The call waits for the LLM until the deadline, since pieces that are cut later would outlive the
+    erasure.
     """
     while True:
         found = await _find(api, sources)
@@ -90,7 +92,7 @@ async def find_traces(
 
 
 def _may_be_split(head: Json) -> bool:
-    """The LLM ends its work on a new memory by archiving it or by giving it a summary."""
+    """Return whether the LLM may still split a memory. It ends by archiving or summarising it."""
     is_new = datetime.now(UTC) - time_of(head["created_at"]) < LONGEST_RUN
     is_distilled = head["user_id"] is None and "decomposed_from" not in head["metadata"]
     return is_new and is_distilled and head["status"] == "active" and not head["abstract"]
@@ -108,7 +110,7 @@ async def _find(api: Api, sources: UserSources) -> list[Json]:
             sources.add_memory(raw)
     found = {raw["id"]: raw for raw in others if await _is_trace(api, raw, sources)}
     # A piece is stored after the memory that it was cut from, and so fits no run of the distiller.
-    # Those of a memory that someone else wrote were cut before any merge.
+    # The pieces of a memory that someone else wrote were cut before any merge, and are clean.
     pieces = [raw for raw in others if raw["source_memory_id"] in found]
     for piece in pieces:
         if await _is_server_made(api, heads[piece["source_memory_id"]]):
@@ -117,7 +119,11 @@ async def _find(api: Api, sources: UserSources) -> list[Json]:
 
 
 async def _listed(api: Api, *, widely: bool) -> dict[str, Json]:
-    """On SQLite only a caller with no user finds the archived memories that have no owner."""
+    """Return the workspace's memories by id. `widely` also looks for archived ownerless ones.
+
+    On SQLite only a caller with no user finds those, so that search goes without the authority.
+    Where the server sees a user in every request, they are missed.
+    """
     if widely and api.authority is not None:
         nobody = attrs.evolve(api, authority=None)
         with contextlib.suppress(AuthenticationError, PermissionDeniedError):
@@ -127,7 +133,7 @@ async def _listed(api: Api, *, widely: bool) -> dict[str, Json]:
 
 
 async def _is_trace(api: Api, head: Json, sources: UserSources) -> bool:
-    # A history takes a request, which the memories of most users give no reason for.
+    # Each history takes a request, so it is read only if a merge is possible.
     may_have_merged = sources.has_distilled_threads or bool(sources.split_texts)
     is_suspect = may_have_merged or "merged_from" in head["metadata"]
     states = await _history(api, head) if is_suspect else [head]
@@ -146,14 +152,14 @@ async def _history(api: Api, head: Json) -> list[Json]:
 
 
 async def _is_server_made(api: Api, head: Json) -> bool:
-    """Whether the server made a memory, from something that its owner still has."""
+    """Return whether the server derived this memory from a thread or from another memory."""
     said = (await _history(api, head))[0]["metadata"]
     is_distilled = head["user_id"] is None and said.get("source") == "chat_history"
     return is_distilled or head["source_memory_id"] is not None
 
 
 async def erase_traces(api: Api, user_id: str, found: list[str]) -> list[str]:
-    """Erase these and the ones that earlier calls noted, and return what is left."""
+    """Erase these traces and any that earlier calls noted, and describe what is left."""
     refusals, merged = [], []
     for memory_id in dict.fromkeys([*reversed(found), *await claims.leads(api, "memory", user_id)]):
         if (head := await memories(api).find(memory_id)) is None:

@@ -1,4 +1,10 @@
-"""Erasing one user, in a workspace and in those that follow a user around."""
+"""Erasing one user, in a workspace and in the workspaces that follow a user around.
+
+The order matters. Only the user's threads and memories show which other memories the server made
+from their words, so those other memories are erased first. A step that fails is named in the final
+error and does not stop the later steps. Whatever a later call would need in order to find the
+remains is kept, or noted in the claims view.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -17,7 +23,7 @@ from .._memory.owned import memories_of
 from .._memory.requests import GLOBAL_USER_WORKSPACE
 from .._resources.refinement.records import private_records
 from .._resources.views import claims
-from .._store import Store
+from .._store import Store, home_of
 from .._threads.records import delete_thread
 from .draining import delete_item, describe, drain, list_by_offset, raise_if_left
 from .skills import erase_skills
@@ -29,15 +35,42 @@ _SECONDS_FOR_THE_LLM = 30.0
 
 
 async def erase_user(store: Store) -> bool:
-    """Erase the threads, checkpoints, memories, skills and MCP servers of the Store's user.
+    """Erase the Store's user's threads, checkpoints, memories, skills and MCP servers.
 
-    It covers the Store's workspace, and the user's own threads and global memories. If anything
-    is known to remain, the rest is erased and a `MemoryLayerError` names it, on every call until it
-    is gone. A Store with no user raises `ValueError`.
+    The call returns whether it found anything, so it returns False for a misspelt user. It works in
+    the Store's workspace, `<workspace>.checkpoints`, `_user_chat` and `_global_user`, and the
+    user's grant must cover those four. It also erases what the server's LLM distilled from the
+    user's threads. A Store with no user raises `ValueError`.
+
+    If anything is known to remain, the call erases the rest and raises a `MemoryLayerError` that
+    names it, on every call until it is gone. The error can name:
+
+    - A workspace that the grant does not cover. Use a wider grant.
+    - A thread or a memory that the server's LLM is still reading after 30 seconds. Call again.
+    - Another's memory, into which the server merged the user's words. Have its owner forget it.
+    - A refinement record, or a memory that contradicts another. Delete it in the database.
+    - A deleted skill, whose revisions no request removes. Delete them in the database:
+
+    ```sql
+    DELETE FROM skill_operations WHERE skill_id IN
+      (SELECT id FROM skills WHERE user_id = 'alice' AND deleted_at IS NOT NULL);
+    DELETE FROM skill_revisions WHERE skill_id IN
+      (SELECT id FROM skills WHERE user_id = 'alice' AND deleted_at IS NOT NULL);
+    DELETE FROM skills WHERE user_id = 'alice' AND deleted_at IS NOT NULL;
+    ```
+
+    What belongs to the workspace stays: notes, specifications, views, named memory, and the
+    memories and skills that have no owner. So does the claims view's note of the user's id, which
+    holds no text. An SQLite file keeps erased text in its free pages and search index until you
+    stop the server and run this:
+
+    ```sql
+    INSERT INTO memories_fts(memories_fts) VALUES('rebuild'); VACUUM;
+    ```
     """
     if not isinstance(store, Store):
         raise ValueError(f"store must be a Store, not {type(store).__name__}")
-    api = store._api
+    api = home_of(store).caller
     user_id = await calling_user(api)
     if user_id is None:
         raise ValueError("this Store has no user to erase; pass store.using(authority=...)")
@@ -48,9 +81,7 @@ async def erase_user(store: Store) -> bool:
         for erasure in erasures.values():
             await erasure.run()
     finally:
-        store._cache.forget()
-        for name in erasures:
-            store._snapshots.get((name, store._scope[1])).empty()
+        home_of(store).forget(*names)
     raise_if_left({name: erasure.left for name, erasure in erasures.items()})
     return any(erasure.has_found_data for erasure in erasures.values())
 
@@ -66,7 +97,7 @@ class _UserErasure:
 
     @contextlib.contextmanager
     def _step(self, label: str) -> Iterator[None]:
-        """A step that the server refuses is named, and does not keep the others from running."""
+        """Note a step that the server refuses, and go on with the next one."""
         try:
             yield
         except APIError as error:
@@ -77,7 +108,6 @@ class _UserErasure:
             await self._erase(await threads_of(self.api, self.user_id))
 
     async def _erase(self, threads: list[Json]) -> None:
-        # Threads and memories are what ties other memories to the user, so those are found first.
         api, user_id = self.api, self.user_id
         self.has_found_data = bool(threads)
         sources = {raw["id"]: SourceThread(api, raw) for raw in threads}
@@ -89,7 +119,7 @@ class _UserErasure:
         ]
         self.left += describe("threads that the server's LLM is still reading:", busy)
 
-        # Until leads are noted, only these threads could tell a later call what is left of them.
+        # A distilled thread is the only way to its memories until their ids are noted as leads.
         needed = [name for name, source in sources.items() if source.was_distilled]
         with self._step("memories that the server made of the user's words"):
             found, fresh = await find_traces(api, UserSources(user_id, sources), deadline)
@@ -117,7 +147,7 @@ class _UserErasure:
             self.left += describe("refinement records, which no request removes:", records)
 
     async def _delete_threads(self, threads: list[Json], kept: set[str]) -> None:
-        """Delete all but `kept` and their parents, and then look for what has been missed."""
+        """Delete every thread except `kept` and their parents, and then name any that are left."""
         cause = ""
         for raw in reversed(threads):
             if raw["id"] in kept:

@@ -27,7 +27,7 @@ async def delete_workspace(api: Api) -> None:
 
 
 async def _erase(api: Api, *, is_companion: bool) -> list[str]:
-    """Return what is left of one workspace."""
+    """Erase one workspace, and describe what is left of it."""
     # A rollback can take a workspace that a write created, and leave what that write stored.
     if not await exists(api) and (is_companion or not await holds_anything(api)):
         return []

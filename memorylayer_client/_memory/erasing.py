@@ -47,7 +47,7 @@ def is_erased(head: Json) -> bool:
 
 
 async def erase(api: Api, memory_id: str) -> str | None:
-    """Erase one memory with its revisions. For as long as any of its text stays, return why."""
+    """Erase a memory with its revisions. Return None, or the reason why some text stays."""
 
     async def attempt() -> str | None:
         head = await _revive(api, memory_id)
@@ -84,7 +84,7 @@ def _hard_delete(api: Api, memory_id: str) -> Request:
 
 
 async def _revive(api: Api, memory_id: str) -> Json | None:
-    """Return the head, live if it can be and has to be. The server erases only a live memory."""
+    """Undelete a hidden memory if possible and return it, since only a live one can be erased."""
     head = await memories(api).find(memory_id)
     if head is None or not head["deleted_at"] or head["logical_key"] is None or is_erased(head):
         return head
@@ -92,7 +92,7 @@ async def _revive(api: Api, memory_id: str) -> Json | None:
 
 
 async def _require_right_to_delete(api: Api, memory_id: str) -> None:
-    """Raise before anything is blanked. The server checks rights, and then misses the ETag."""
+    """Raise if the caller may not delete. The server checks that before it misses the ETag."""
     with contextlib.suppress(InvalidRequestError):
         await api.call(api.request("POST", ITEM + "/delete", memory_id), ignore)
 
@@ -115,7 +115,7 @@ async def _remove_text(api: Api, head: Json) -> None:
 
 
 async def _link(api: Api, head: Json) -> str | None:
-    """See that a link refers to the memory. Return the id of its target, if that had to be made."""
+    """Make sure that a link refers to the memory. Return the id of any anchor made for it."""
     if await links_of(api, head["id"]):
         return None
     anchor_id = await _create_anchor(api, head)
@@ -213,7 +213,7 @@ async def _remove_row(api: Api, memory_id: str) -> bool:
 
 
 async def _leave_blank_row(api: Api, memory_id: str) -> str | None:
-    """Blank the rest of a row that has to stay. Hide it, unless its summary has the text."""
+    """Blank the rest of a row that cannot be deleted, and hide it unless its summary remains."""
     head = await overwrite(api, memory_id, {"metadata": {}})
     key = head["logical_key"]
     # The failed delete has removed the idempotency keys. Unless `remember`'s is spent again, the

@@ -48,16 +48,20 @@ async def owner_for(api: Api, user_id: str | None, all_users: bool = False) -> s
 
 
 class MemoryFilter:
-    """What one call asks for. Await `identify` before anything else."""
+    """Whose memories one call asks for, and of which tags and types.
+
+    Await `identify` before using it, since perhaps only the server knows who the caller is.
+    """
 
     def __init__(
         self,
         api: Api,
-        tags: Iterable[str],
-        types: Iterable[str],
+        *,
         user_id: str | None,
-        include_shared: bool,
-        include_global: bool,
+        tags: Iterable[str] = (),
+        types: Iterable[str] = (),
+        include_shared: bool = False,
+        include_global: bool = False,
         all_users: bool = False,
     ) -> None:
         _check_user(api.user_id, user_id, all_users)
@@ -72,14 +76,14 @@ class MemoryFilter:
         self._is_identified = False
 
     async def identify(self) -> None:
-        """Find out the `owner`, whom perhaps only a proxy knows."""
+        """Set `owner` to the user whose memories are wanted."""
         if not self._is_identified:
             self.owner = await owner_for(self.api, self.user_id, self.all_users)
             self._is_identified = True
 
     @property
     def owners(self) -> list[str | None]:
-        """Whose memories are wanted, unless everyone's are."""
+        """The users whose memories are wanted, with None for the shared memories."""
         return [self.owner, None] if self.owner and self.include_shared else [self.owner]
 
     @property
@@ -96,7 +100,7 @@ class MemoryFilter:
         return self.all_users or raw["user_id"] in self.owners
 
     async def admit(self, raw: Json, lineage: Lineage) -> Json | None:
-        """Return the memory as its writers left it, if it is the caller's to see and it fits."""
+        """Return the memory as its writers left it, or None if it does not pass the filter."""
         if not self.may_see(raw) or has_placeholder(raw):
             return None
         if self.types and raw["type"] not in self.types:

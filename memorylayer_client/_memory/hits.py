@@ -29,7 +29,7 @@ class MemoryHit:
     tags: tuple[str, ...]
     """In lower case, and sorted."""
     user_id: str | None
-    """Whose it is. None means that it is shared."""
+    """The memory's owner, or None for a shared memory."""
     workspace_id: str
     """Where it is kept."""
     metadata: dict[str, Any]
@@ -43,7 +43,7 @@ class MemoryHit:
     pinned: bool = False
     """Whether it is safe from decay."""
     archived: bool = False
-    """Whether the server has put it away. `recall` then gives it only if `remember` made it."""
+    """Whether the server has archived it. `recall` then gives it only if `remember` made it."""
     source_id: str | None = None
     """The memory that the server cut this one from, if it is such a piece."""
     etag: str = ""

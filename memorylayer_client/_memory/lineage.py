@@ -1,8 +1,9 @@
-"""What a memory says and whether it counts, after the server has merged, split or archived it.
+"""What a memory says and whether it may be recalled, after the server has merged or split it.
 
-The server cuts pieces from a long memory when it is created, and never looks at them again: they
-outlive an edit and a delete. With an LLM it also archives the source, and no request can undo
-that. So after an edit the pieces are stale, and the source counts again even if it is archived.
+The server cuts *pieces* from a long memory, their *source*, when that is created. It never looks at
+them again, so they outlive an edit or a delete of the source. With an LLM it also archives the
+source, and no request can undo that. So after an edit the pieces are *stale*, and the source is
+recalled again even though it is archived. `merges` deals with overwritten texts.
 """
 
 import attrs
@@ -29,7 +30,7 @@ def _without_spaces(raw: Json) -> str:
 
 @attrs.define
 class Lineage:
-    """Answers for the length of one call, and asks the server about each memory once."""
+    """Answers questions about memories during one call, and reads each history only once."""
 
     api: Api
     _deleted: NoticeCache = attrs.Factory(lambda self: NoticeCache(self.api), takes_self=True)
@@ -41,7 +42,7 @@ class Lineage:
         if raw.get("revision", 1) <= 1 or marks.is_sealed(raw) or marks.is_blanked(raw):
             return raw
         written = without_merges(raw, await self._history(raw))
-        # One with no owner and no key was written to be merged with, though not with users' words.
+        # A memory with no owner and no key keeps its merges, unless one brought a user's words.
         is_open = raw["user_id"] is None and raw["logical_key"] is None
         if is_open and written != raw and not await self._has_a_users_fact(raw):
             return raw
@@ -88,16 +89,17 @@ class Lineage:
         return await self._was_edited(source)
 
     async def is_archived(self, raw: Json) -> bool:
-        """Whether the server has put it away, and nobody has shown that it still matters."""
+        """Return whether the server has archived it, and nobody has pinned or edited it."""
         return raw["status"] != "active" and not raw["pinned"] and not await self._was_edited(raw)
 
     async def is_recallable(self, raw: Json) -> bool:
-        """Whether a recall may give it. What was remembered does not decay out of reach."""
+        """Return whether a recall may give it. A remembered text is given even once archived."""
         if marks.is_blanked(raw) or await self.is_stale(raw):
             return False
         return marks.is_remembered(raw) or not await self.is_archived(raw)
 
     def api_for(self, raw: Json) -> Api:
+        """Return an `Api` for the workspace that holds this memory."""
         return attrs.evolve(self.api, workspace=raw["workspace_id"])
 
     async def _head(self, beside: Json, memory_id: str) -> Json | None:

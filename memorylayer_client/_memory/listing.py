@@ -1,4 +1,9 @@
-"""Listing memories, newest first, with the archived ones that the server's list leaves out."""
+"""Listing memories, newest first, including the archived ones that the server's list leaves out.
+
+The server archives a memory that is 90 days old and little used, and then shows it only to a
+search. So a listing first finds the archived memories with a few broad searches. It then merges
+them, by time, into the pages of the server's own list.
+"""
 
 import functools
 from collections.abc import Iterable
@@ -32,12 +37,16 @@ _END_OF_TIME = datetime.max.replace(tzinfo=UTC)
 
 @attrs.frozen
 class _MergeCursor:
+    """A place in `list_all`, which merges the archived memories into the server's list."""
+
     active: str | None = None  # The token of the server's own list.
     until: datetime | None = None  # Archived memories from this time on have been given.
 
 
 @attrs.frozen
 class _WorkspaceCursor:
+    """A place in `list_filtered`: the number of a workspace, and the token of its list."""
+
     home: int = 0
     token: str | None = None
 
@@ -53,9 +62,9 @@ def list_all(
     tag: str | None = None,
     page_size: int = MAX_LISTED,
 ) -> Pager[Json]:
-    """Return a pager of everyone's active memories, and the archived ones of `users`.
+    """Return a pager of everyone's active memories, and of the archived ones of `users`.
 
-    None among `users` stands for the caller: everyone, if the server sees no user.
+    A None in `users` stands for the caller, or for everyone if the server sees no user.
     """
     active, tokens = list_active(api, tag=tag, page_size=page_size), Tokens(api, "all memories")
     archived: list[Json] | None = None
@@ -117,7 +126,7 @@ def list_filtered(
     *,
     for_recall: bool = False,
 ) -> Pager[MemoryHit]:
-    """Return a pager of the memories that are wanted, one workspace after another."""
+    """Return a pager of the memories that pass the filter, one workspace after another."""
     check_count("page_size", page_size, MAX_LISTED)
     tag = next(iter(searchable(wanted.tags)), None)
     tokens = Tokens(wanted.api, "memories", wanted.user_id)
@@ -135,7 +144,7 @@ def list_filtered(
             if for_recall and not await lineage.is_recallable(raw):
                 return None
             return to_hit(raw, archived=await lineage.is_archived(raw))
-        # An edited source counts again, and where it is archived only its pieces lead to it.
+        # An edited source is wanted again, and if it is archived only its pieces lead to it.
         source = await lineage.source(raw)
         is_hidden = source is not None and source["status"] != "active" and not include_archived
         return await choose(source, lineage) if source and is_hidden else None

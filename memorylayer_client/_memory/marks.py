@@ -1,8 +1,11 @@
-"""How this package marks a memory on the server. A stored format.
+"""The placeholder, seal and blank text by which this package marks a memory. A stored format.
 
 The server summarises a new memory once, and no request changes that summary. It also refuses for
-good to delete a memory that seems to contradict another. So a memory is created with a placeholder
-and gets its text afterwards, which leaves the text only where it can be overwritten.
+good to delete a memory that seems to contradict another. So a memory is created with a
+*placeholder* and gets its text afterwards, which leaves the text only where it can be overwritten.
+
+A *seal* is a digest of the text that the writer meant. While it matches, the server has merged
+nothing in. An erasure first overwrites the text with a *blank* one.
 """
 
 from .._core.ids import digest
@@ -13,7 +16,7 @@ _SEAL = "memorylayer_client.text"
 
 
 def is_remembered(raw: Json) -> bool:
-    """Whether `remember` made it, in any release."""
+    """Return whether `remember` made this memory, in any release."""
     return str(raw.get("logical_key")).startswith(KEY_PREFIX)
 
 
@@ -23,6 +26,7 @@ def placeholder(key: str | None) -> str:
 
 
 def has_placeholder(raw: Json) -> bool:
+    """Return whether the memory is still waiting for its text."""
     return bool(raw["content"] == placeholder(raw.get("logical_key")))
 
 
@@ -47,11 +51,11 @@ def has_summary(raw: Json) -> bool:
 
 
 def sealed(head: Json, content: str) -> Json:
-    """Return the changes that give a memory a text, and vouch that a writer meant it."""
+    """Return the changes that give a memory a text, together with its seal."""
     seal = {_SEAL: digest(content)}
     return {"content": content, "refinement_metadata": head["refinement_metadata"] | seal}
 
 
 def is_sealed(raw: Json) -> bool:
-    """Whether the text is the one that was vouched for, so that its history need not be read."""
+    """Return whether the text matches its seal, so that the memory's history need not be read."""
     return bool((raw.get("refinement_metadata") or {}).get(_SEAL) == digest(raw["content"]))

@@ -6,6 +6,9 @@ whoever owns it. That makes a revision much like the one of a plain update, but:
 - From 85% similarity, the revision's metadata has `merged_from`. From 95% it has no mark.
 - A plain update reads the memory first, which counts as a use. A merge does not.
 - A search may have used the memory just before a merge. Then only the likeness of the texts tells.
+
+So another client's plain update of a keyed memory is taken for a merge if it keeps half the words
+of a user's text, or nine in ten of a shared one. The conditional route is never mistaken.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Setting remembered text before a model as data. No I/O."""
+"""Quoting remembered text for a model's prompt, as data. No I/O."""
 
 import json
 import re
@@ -28,12 +28,12 @@ def block(lines: Iterable[str]) -> str:
 
 
 def most_memories(max_tokens: int) -> int:
-    """Return how many hits are worth asking for."""
+    """Return the largest number of memories that could fit in the budget."""
     return 1 + max_tokens // _TOKENS_OF_A_SHORT_MEMORY
 
 
 def within_budget(texts: Iterable[str], max_tokens: int) -> str:
-    """Return a block of those texts that fit, or "". None is cut, which could turn its meaning."""
+    """Return a block of the texts that fit, or "". Cutting a text could change its meaning."""
     lines: list[str] = []
     for line in map(quoted, dict.fromkeys(texts)):
         if estimate_tokens(ChatMessage.system(block([*lines, line]))) <= max_tokens:

@@ -53,7 +53,7 @@ def _check_fraction(name: str, value: float) -> None:
 
 
 def _may_change(owner: str | None, head: Json, method: str) -> bool:
-    """Whether a memory is the owner's. A shared one, which they can see, gets an error instead."""
+    """Return whether `owner` owns the memory. Raise if it is a shared one and they are a user."""
     if owner is not None and head["user_id"] is None:
         detail = "the memory is shared, so only a Recaller with no user can change or forget it"
         raise PermissionDeniedError(None, detail, method, f"{requests.ROUTE}/{head['id']}")
@@ -61,7 +61,13 @@ def _may_change(owner: str | None, head: Json, method: str) -> bool:
 
 
 class Recaller(Client):
-    """What an agent knows beyond its transcript. `ownership` matters to `ensure_thread` only."""
+    """Stores facts, and finds them again by a query.
+
+    A memory belongs to one user, or has no owner and is shared. A Recaller that has a user reads
+    and changes that user's memories. One with no user works on the shared memories, and can act for
+    a user by passing `user_id` to any method. What an agent or a service remembers (a subject that
+    starts with `ag::` or `sv::`) is shared. `ownership` matters only to `ensure_thread`.
+    """
 
     def __init__(
         self,
@@ -92,21 +98,39 @@ class Recaller(Client):
         include_shared: bool = False,
         all_users: bool = False,
     ) -> list[MemoryHit]:
-        """Return up to `limit` memories (100 at most), best first, or newest first for no query.
+        """Return the memories that match `query`, best first. An empty query gives the newest.
 
-        A hit has all of `tags` and one of `types`. A user gets their own memories, and with
-        `include_shared` also those that have no owner. A caller with no user gets the latter,
-        unless it names a `user_id` or passes `all_users`. For a user, either is a `ValueError`.
+        The server's default embedder matches words and not meaning. There, words like "the" are
+        ignored, and the first search that finds nothing logs a warning. A user's search for shared
+        memories always goes by words, and lists the workspace.
+
+        Args:
+            query: What to look for. After 500 characters, repeated words are left out.
+            limit: The most hits to return, from 1 to 100.
+            tags: A hit has all of these. Case is ignored.
+            types: A hit has one of these.
+            user_id: Whose memories to search. A Recaller with another user raises `ValueError`.
+            min_relevance: The least `relevance` of a hit, from 0 to 1. Passing 0 also removes
+                the server's own floor, which is high for small embedding models.
+            include_global: Also search `_global`, and the user's memories in `_global_user`.
+            include_shared: Also give a user the memories that have no owner.
+            all_users: Search everyone's memories. A Recaller with a user raises `ValueError`.
         """
         check_count("limit", limit, requests.MAX_HITS)
         _check_query(query)
         if min_relevance is not None:
             _check_fraction("min_relevance", min_relevance)
         wanted = MemoryFilter(
-            self._api, tags, types, user_id, include_shared, include_global, all_users
+            self._api,
+            user_id=user_id,
+            tags=tags,
+            types=types,
+            include_shared=include_shared,
+            include_global=include_global,
+            all_users=all_users,
         )
         await wanted.identify()
-        # For these the server lists recent memories itself, but ignores the filters.
+        # For these queries the server would list recent memories, but ignore the filters.
         if query.strip() in ("", "*", "**"):
             return await listing.newest(wanted, limit)
         exists = await self._has_workspace()
@@ -115,10 +139,15 @@ class Recaller(Client):
         )
 
     async def context(self, query: str, *, max_tokens: int, user_id: str | None = None) -> str:
-        """Return the memories that bear on `query` as text for a system prompt, or else "".
+        """Return the memories that bear on `query` as text for a system prompt, or "" if none do.
 
-        They are quoted as data, whole and best first, within `max_tokens` as `Store.load_context`
-        estimates them. Give the text to the model beside the transcript, and do not save it.
+        Give the text to the model beside the transcript, and do not save it. A memory bears on the
+        query if an embedding model finds the two close, or if they share a word. Words like "the"
+        do not count in English, French, German, Italian, Portuguese, Russian and Spanish.
+
+        The best memories come first, and one that does not fit `max_tokens` is left out whole. A
+        token counts as three bytes. Each memory is quoted, so that it can neither end the block nor
+        act as a template's field. A model may still be swayed by what it reads.
         """
         check_count("max_tokens", max_tokens)
         _check_query(query)
@@ -127,10 +156,13 @@ class Recaller(Client):
         return prompt.within_budget([hit.content for hit in hits], max_tokens)
 
     def tools(self, *, user_id: str | None = None) -> list[Callable[..., Awaitable[str]]]:
-        """Return the functions `remember`, `recall` and `forget`, for a model to call.
+        """Return the async functions `remember`, `recall` and `forget`, for a model to call.
 
-        They reach only this user's memories, or with no user the shared ones. Each answers in
-        words, also to bad arguments. A failure of the server is raised.
+        The tools reach only this user's memories, or the shared ones if there is no user.
+        `remember` takes up to 2,000 characters, and `recall` gives up to ten memories with their
+        ids. A bad argument gets an answer that says what to do instead, while a failure of the
+        server is raised. A framework stores the calls in the transcript, and `forget` does not
+        remove them from there.
         """
 
         async def search(query: str, limit: int) -> list[MemoryHit]:
@@ -139,7 +171,7 @@ class Recaller(Client):
             return await self.recall("", limit=limit, user_id=user_id)
 
         async def forget_own(memory_id: str) -> bool:
-            # With no user, `forget` itself would take anyone's.
+            # With no user, `forget` itself would erase anyone's memory.
             owner = await owner_for(self._api, user_id)
             head = await requests.memories(self._api).find(memory_id)
             is_own = head is not None and head["user_id"] == owner
@@ -148,9 +180,7 @@ class Recaller(Client):
         return make_tools(partial(self.remember, user_id=user_id), search, forget_own)
 
     async def _relevant(self, query: str, limit: int, user_id: str | None) -> list[MemoryHit]:
-        wanted = MemoryFilter(
-            self._api, (), (), user_id, include_shared=False, include_global=False
-        )
+        wanted = MemoryFilter(self._api, user_id=user_id)
         await wanted.identify()
         # For the server one word in common is a match, even "the".
         if not (words := keywords_of(query)):
@@ -183,13 +213,21 @@ class Recaller(Client):
         page_size: int = requests.MAX_LISTED,
         max_items: int | None = DEFAULT_MAX_ITEMS,
     ) -> Pager[MemoryHit]:
-        """Return a pager of every memory that passes `recall`'s filters, newest first.
+        """Return a pager of every memory that passes the filters, newest first.
 
-        Global ones follow the workspace's. A page may be empty, and its archived memories come
-        on top of `page_size`. A memory whose erasure is incomplete is listed with a blank text.
+        The filters are those of `recall`, and global memories follow the workspace's. Finding the
+        archived memories takes a listing and four searches for every 300 memories, which
+        `include_archived=False` saves. A page may be empty, and its archived memories come on top
+        of `page_size`. A memory whose erasure is incomplete is listed as `[erased <id>]`.
         """
         wanted = MemoryFilter(
-            self._api, tags, types, user_id, include_shared, include_global, all_users
+            self._api,
+            user_id=user_id,
+            tags=tags,
+            types=types,
+            include_shared=include_shared,
+            include_global=include_global,
+            all_users=all_users,
         )
         return listing.list_filtered(
             wanted, wanted.workspaces, include_archived, page_size, max_items
@@ -214,9 +252,12 @@ class Recaller(Client):
         metadata: Mapping[str, Any] | None = None,
         pinned: bool = False,
     ) -> MemoryHit:
-        """Store a memory and return it. An identical call returns the one that is there.
+        """Store a memory and return it. An identical call returns the memory that is already there.
 
-        `pinned=True` keeps its importance from decaying, also if it was there already.
+        A similar text, or the same text with other tags, becomes a memory of its own. The server
+        never archives a remembered text, and `pinned=True` also keeps its importance from decaying.
+        The server's LLM neither splits nor summarises the text, so `forget` can erase all of it.
+        Another client that asks for the summary gets `[omitted ...]`.
         """
         _check_fraction("importance", importance)
         if not isinstance(metadata, Mapping | None):
@@ -245,12 +286,15 @@ class Recaller(Client):
         expected_etag: str | None = None,
         user_id: str | None = None,
     ) -> MemoryHit:
-        """Give a memory a new text and return it. Its other fields stay, whoever changes them.
+        """Give a memory a new text, leave its other fields, and return it.
 
-        With a hit's `etag` as `expected_etag`, a change since then raises
-        `PreconditionFailedError`. Another user's memory raises `NotFoundError`, and for a user a
-        shared one raises `PermissionDeniedError`. If a rollback has damaged the memory beyond
-        repair, the one returned has a new id.
+        With a hit's `etag` as `expected_etag`, the call raises `PreconditionFailedError` if the
+        memory has changed since. For a memory with no key, such as a distilled one, the server has
+        no conditional write, so that check comes just before the write. Another user's memory
+        raises `NotFoundError`, and a user who updates a shared one gets `PermissionDeniedError`.
+
+        If a rollback on the server has damaged the memory beyond repair, the returned memory has a
+        new id. If `remember` did not make it, the call raises `ServerError` instead.
         """
         content, path = _check_text(text), f"{requests.ROUTE}/{memory_id}"
         owner = await owner_for(self._api, user_id)
@@ -287,12 +331,15 @@ class Recaller(Client):
     async def forget(
         self, memory_id: str, *, erase: bool = True, user_id: str | None = None
     ) -> bool:
-        """Erase a memory with its pieces and revisions, and say whether it was there.
+        """Erase a memory with its pieces and revisions, and return whether it was there.
 
-        For as long as the server keeps any of the text, a `MemoryLayerError` names the memory.
-        For a user, a shared memory raises `PermissionDeniedError`. A caller with no user and no
-        `user_id` can forget anyone's. With `erase=False` the memory is only hidden, and
-        remembering its text restores it.
+        A user who forgets a shared memory gets `PermissionDeniedError`. A caller with no user can
+        forget anyone's. `erase=False` only hides the memory, and remembering its text restores it.
+        On SQLite one of the requests fails on purpose, and shows as a 500 in the server's log.
+
+        The server never deletes a memory that it has recorded as contradicting another, so a blank
+        row stays in its place. If another client or release 0.2 stored that memory, the server's
+        summary of it stays too, and the call raises a `MemoryLayerError` that names it.
         """
         owner = await owner_for(self._api, user_id)
         head = await requests.memories(self._api).find(memory_id)
@@ -330,7 +377,7 @@ class Recaller(Client):
         return bool(to_erase)
 
     async def _is_anonymous(self, owner: str | None) -> bool:
-        """Whether the call names no user, and is not an agent's or a service's either."""
+        """Return whether the call is for no user, agent or service."""
         return owner is None and not await has_user(self._api)
 
     async def _live(self, memory_id: str) -> Json | None:
@@ -357,10 +404,10 @@ class Recaller(Client):
         parent_id: str | None = None,
         title: str | None = None,
     ) -> threads.Thread:
-        """Return a new thread or sub-thread, or else confirm `thread_id` and its parent.
+        """Create a thread or a sub-thread, or with `thread_id` return the existing one.
 
-        The server mints ids, so an unknown `thread_id` raises `NotFoundError`. Another parent
-        than `parent_id` raises `ConflictError`.
+        The server chooses the ids, so an unknown `thread_id` raises `NotFoundError`. A thread whose
+        parent is not `parent_id` raises `ConflictError`.
         """
         home = threads.home(self._api, self._ownership)
         if not thread_id:

@@ -72,10 +72,11 @@ def _without_repeats(query: str) -> str:
 
 @attrs.define
 class Search:
-    """One query, asked again and again for the memories that it has not given yet.
+    """One query, which can be asked repeatedly for the memories that it has not given yet.
 
     The server takes a window of candidates at an offset, drops the excluded ones, keeps the best,
-    and shows only one of each family of pieces. So a short reply is no sign of the end.
+    and shows only one of the pieces of any memory. So a short reply does not mean that there are no
+    more.
     """
 
     api: Api
@@ -119,10 +120,10 @@ class Search:
         return [raw for raw in hits if wants_archived or raw["status"] == "active"]
 
     async def _current(self, raw: Json) -> Json | None:
-        """Return a hit, or for one from the cold tier the memory that it is still a copy of.
+        """Return a hit, or the live memory if the hit is a copy from the cold tier, or else None.
 
-        That tier of the PostgreSQL edition ignores users, filters and deletes, and its copies name
-        no user. They are added after the search proper, so they have no signals either.
+        That tier of the PostgreSQL edition ignores users, filters and deletes. Its copies can be
+        recognised because they name no user and have no match signals.
         """
         if raw["user_id"] is not None or signals(raw):
             return raw
@@ -159,5 +160,5 @@ def signals(raw: Json) -> set[str]:
 
 
 def stored_user(user_id: str | None) -> str | None:
-    """Return the user that the server files a caller's memories under: none for a program."""
+    """Return the owner that the server gives a caller's memories: None for an agent or service."""
     return None if user_id and user_id.startswith(("ag::", "sv::")) else user_id

@@ -1,4 +1,10 @@
-"""Finding the best memories for a query, when some of the server's hits do not count."""
+"""Finding the best memories for a query.
+
+The server's search comes first. Some of its hits must be refused, such as another user's memory or
+a stale piece, so the client asks for more until it has enough. Some memories are out of that
+search's reach: shared ones for a user, words that are not ASCII on the default embedder, and texts
+that the server has overwritten. The client lists those, and matches them by their words.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -16,7 +22,7 @@ from .listing import list_all, pieces_of
 from .requests import GLOBAL_WORKSPACE, MAX_HITS, Search, list_active, searchable, signals
 from .words import keywords_of, match_words, non_ascii_words
 
-# A reply shows one piece of a family. After this many stale ones, listing the rest is cheaper.
+# A reply shows one piece of each memory. After this many stale ones, listing the rest is cheaper.
 _STALE_PIECES_BEFORE_LISTING = 3
 
 
@@ -30,9 +36,9 @@ async def search(
     exists: bool = True,
     strict: bool = False,
 ) -> list[MemoryHit]:
-    """Return up to `limit` hits, best first. Without `exists`, only global ones can be found.
+    """Return up to `limit` hits, best first.
 
-    `strict` leaves out those that match by chance.
+    `exists` says whether the workspace exists. `strict` leaves out hits that match by chance.
     """
     # On SQLite a search would create the workspace that it names.
     if not exists and not wanted.include_global:
@@ -58,7 +64,7 @@ async def search(
 
 @attrs.define
 class _Recall:
-    """One recall: the server's search, and then a match by words for what that cannot find."""
+    """The requests of one recall."""
 
     wanted: MemoryFilter
     home: Api
@@ -87,7 +93,10 @@ class _Recall:
         return found or await self._overwritten_by_words()
 
     async def _ranked(self, owner: str | None, is_among_all: bool) -> list[Json]:
-        """Return the server's hits that count, asking for more in place of those that do not."""
+        """Return the server's acceptable hits, and ask for more in place of the others.
+
+        `is_among_all` says that the server searches every user's memories, as it does for no user.
+        """
         wanted, lineage = self.wanted, self.lineage
         options = {
             "query": self.query,
@@ -97,7 +106,7 @@ class _Recall:
             "min_relevance": self.min_relevance,
             "include_global": wanted.include_global,
             "include_global_user": wanted.include_global,
-            # An archived memory that was remembered, pinned or edited still counts.
+            # An archived memory that was remembered, pinned or edited is still recalled.
             "include_archived": True,
         }
         server_search = Search(self.home, options)
@@ -128,16 +137,17 @@ class _Recall:
                 self._is_crowded = True
                 return kept
             if archived >= MAX_HITS and server_search.options["include_archived"]:
-                # So much has decayed that wading through it would take the place of the search.
+                # So many hits are archived that skipping them all would take too long.
                 server_search = Search(
                     self.home, options | {"include_archived": False}, server_search.seen
                 )
             count = min(count * 3, MAX_HITS)
 
     async def _filtered_by_words(self, found: set[str], sees_user: bool) -> list[Json]:
-        """Match the nearest memories by their words, if the search has a filter.
+        """Return the word matches that a filtered search has lost.
 
-        The server takes the best keyword matches of the whole workspace before it filters them.
+        The server takes the best keyword matches of the whole workspace before it filters them, so
+        other users' memories can push out the caller's.
         """
         wanted, words = self.wanted, keywords_of(self.query)
         if not (words and (sees_user or wanted.owners[0] or wanted.tags or wanted.types)):

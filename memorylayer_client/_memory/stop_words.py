@@ -1,6 +1,6 @@
-"""Words that nearly any text has, so that sharing one says nothing about two texts."""
+"""Words that nearly every text has, so that sharing one says nothing about two texts."""
 
-# Left out are those that mean something in another of these languages, such as "car" and "war".
+# A word that matters in another of these languages, such as "car" or "war", is not listed.
 _BY_LANGUAGE = {
     "English": """
         a about above after again all also am an and another any anything are aren as at be

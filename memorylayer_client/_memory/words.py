@@ -22,13 +22,13 @@ def non_ascii_words(query: str) -> str:
 
 
 def keywords_of(text: str) -> str:
-    """Return the words that say what a text is about."""
+    """Return a text without its stop words and punctuation."""
     words = (word[0] for word in _WORD.finditer(text.replace("_", " ")))
     return " ".join(word for word in words if word.casefold() not in STOP_WORDS)
 
 
 def _terms(query: str) -> set[str]:
-    """Return what to look for in a text whose words are each set between spaces."""
+    """Return the stems to look for, in a text that has a space on each side of every word."""
     terms = set()
     for run, word in _WORD.findall(query.casefold()):
         if run:
@@ -43,7 +43,7 @@ def _terms(query: str) -> set[str]:
 def match_words(query: str, rows: list[Json]) -> list[Json]:
     """Return the rows that share a word with the query, scored on the server's scale.
 
-    There any match of a word has a relevance near 0.5. Here rarer words add more to that.
+    The server gives any keyword match a relevance near 0.5. Here, rarer words add more to that.
     """
     asked, matches = _terms(query), []
     for raw in rows:

@@ -1,9 +1,14 @@
 """Storing a memory once, and changing one without undoing another writer's change.
 
-A plain write would overwrite any similar memory, even another user's, and could not be repeated.
-So a memory is stored under a key made from its fields, which is its idempotency key as well: the
-server then turns a duplicate away before the insert, whose failure would roll back other clients'
+A plain write would overwrite any similar memory, even another user's, and could not be repeated. So
+a memory is stored under a key that is a digest of its fields. That is its idempotency key as well,
+so the server turns a duplicate away before the insert, whose failure would roll back other clients'
 writes.
+
+A key is *spent* once its memory has been changed or rolled back, or another user has taken it. The
+writer then searches for the memory, and otherwise goes on to the next of a fixed series of keys.
+Identical calls that overlap during rollbacks can end on different keys and store the text twice. A
+create that is half undone can leave its metadata in a revision that no request reaches.
 """
 
 import contextlib
@@ -42,7 +47,7 @@ async def store(api: Api, fields: Json, *, pinned: bool) -> Json:
             written = await memories(home).change("POST", head["id"], "/restore", etag=head["etag"])
             head = written.resource
         if head["importance"] < fields["importance"]:
-            # Decay has been at work.
+            # The server's decay has lowered it.
             await overwrite(home, head["id"], {"importance": fields["importance"]})
             head["importance"] = fields["importance"]
         await _prevent_archiving(home, head)
@@ -66,7 +71,7 @@ async def _prevent_archiving(api: Api, head: Json) -> None:
 
 
 async def _find_or_create(api: Api, fields: Json) -> Json:
-    """Return the memory for these fields, which may be unfilled, overwritten or forgotten."""
+    """Return the memory for these fields. It may lack its text, be overwritten or be hidden."""
     for variant in _key_variants():
         key, head, may_be_there = KEY_PREFIX + digest(fields, variant), None, False
         try:
@@ -78,7 +83,6 @@ async def _find_or_create(api: Api, fields: Json) -> Json:
         else:
             if not written.replayed and head is None:
                 raise RolledBackError(api.request("POST", ROUTE))
-        # A key is spent once its memory is changed or rolled back, or another user has taken it.
         if head and not await _is_usable_for(api, head, fields["content"]):
             head = None
         if may_be_there or (variant == 0 and (head is None or head["deleted_at"])):
@@ -90,7 +94,7 @@ async def _find_or_create(api: Api, fields: Json) -> Json:
 
 
 def _creation_body(fields: Json, key: str) -> Json:
-    """Return the request that creates a memory. `marks` says why the text is not in it."""
+    """Return the body that creates a memory. `marks` says why the text is not in it."""
     return fields | {"logical_key": key, "content": marks.placeholder(key), "tags": []}
 
 
@@ -114,7 +118,7 @@ async def _is_usable_for(api: Api, head: Json, content: str) -> bool:
 
 
 def _key_variants() -> list[object]:
-    # Racers agree on the hour, and nobody walks through the keys that earlier hours spent.
+    # With the hour in them, racing writers agree on keys, and skip those that were spent earlier.
     hour = int(time.time() // 3600)
     return [0, 1, 2, *([hour, number] for number in range(10))]
 

@@ -9,7 +9,7 @@ from .._core.api import Api
 from .._core.identity import USER_HOME
 from .._core.workspaces import companion
 from .._memory.recaller import Recaller
-from .._store import Store
+from .._store import Store, home_of
 from .._transport.protocol import Authority
 from ..keyvalue import RemoteMemory
 from ._records import ThreadPlace
@@ -17,7 +17,7 @@ from ._records import ThreadPlace
 
 @attrs.frozen
 class WorkspaceAccess:
-    """The caller's Store, and the grants with which it can act for others."""
+    """The caller's Store and grants, from which a backup makes every other client that it needs."""
 
     store: Store = attrs.field()
     grants: Mapping[str, Authority] = attrs.field()
@@ -37,7 +37,7 @@ class WorkspaceAccess:
 
     @property
     def api(self) -> Api:
-        return self.store._api
+        return home_of(self.store).caller
 
     def has_grant_for(self, user: str) -> bool:
         return user in self.grants or self.grant_id is not None
@@ -61,14 +61,15 @@ class WorkspaceAccess:
         return attrs.evolve(self.api, workspace=workspace)
 
     def store_at(self, place: ThreadPlace, *, kept_from_llm: bool = False) -> Store:
-        """Return a new Store. What one remembers of threads would add up over a backup."""
-        api, extracts = self.api_at(place), self.store._extract_memories
+        """Return a new Store. A shared one would fill its cache with every thread of a backup."""
+        api, home = self.api_at(place), home_of(self.store)
+        extracts = home.extract_memories
         return Store(
             api.transport,
             workspace=api.workspace,
             authority=api.authority,
             retry=api.retry,
-            verify=self.store._verify,
+            verify=home.verify,
             extract_memories=False if kept_from_llm and extracts is None else extracts,
         )
 

@@ -10,7 +10,7 @@ MCP_SERVERS = "/v1/mcp-servers"
 
 
 def editable(api: Api, kind: str) -> Collection:
-    """`kind` is as the refinement editor calls it."""
+    """Return the collection for a kind, which is named as the refinement editor names it."""
     collection_type = Journaled if kind in ("memory", "skill") else Collection
     return collection_type(api, KINDS[kind].route, KINDS[kind].envelope)
 
@@ -24,7 +24,7 @@ async def all_heads(collection: Collection, **query: object) -> list[Json]:
 
 
 async def list_skills(api: Api, name: str | None = None) -> list[Json]:
-    """Return every user's, newest first, and none of the global workspace's."""
+    """Return every user's skills, newest first, without those of the global workspace."""
     query = {"name": name, "include_shadowed": True, "include_global": False}
     return await json_pager(api, "/v1/skills", "skills", query, MAX_PAGE, MAX_PAGE).collect()
 

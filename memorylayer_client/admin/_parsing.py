@@ -78,7 +78,7 @@ def read_records(file: IO[bytes]) -> Iterator[tuple[int, Record]]:
 
 @attrs.define
 class _Order:
-    """What the records so far allow the next one to be."""
+    """Checks that records come in an order that the format allows."""
 
     version: int | None = None
     has_ended: bool = False
@@ -125,7 +125,7 @@ def _json(text: bytes) -> Any:
 
 
 def _record(data: Any, version: int | None) -> Record:
-    """`version` is None for the first record."""
+    """Return the record in one line's JSON. `version` is None until the header has been read."""
     if not isinstance(data, dict):
         raise ValueError("a record must be a JSON object, on a line of its own")
     name = data.pop("kind", None)

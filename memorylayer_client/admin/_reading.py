@@ -24,7 +24,7 @@ class DiskMap:
         self._db.execute("CREATE TABLE entries (key PRIMARY KEY, value)")
 
     def add(self, key: object, value: object = True) -> bool:
-        """Add it unless the key is there, and say whether it was new."""
+        """Add an entry unless its key is there, and return whether it was new."""
         insert = "INSERT OR IGNORE INTO entries VALUES (?, ?)"
         return self._db.execute(insert, [json.dumps(key), json.dumps(value)]).rowcount > 0
 
@@ -39,7 +39,7 @@ class DiskMap:
         return value
 
     def items(self) -> Iterator[tuple[Any, Any]]:
-        """Yield them in the order in which they were added."""
+        """Yield the entries in the order in which they were added."""
         for key, value in self._db.execute("SELECT key, value FROM entries ORDER BY rowid"):
             yield json.loads(key), json.loads(value)
 

@@ -32,7 +32,7 @@ class Header:
 
 @attrs.frozen(kw_only=True)
 class ThreadRecord:
-    """It follows its parent, and its messages follow it."""
+    """A thread. It comes after its parent, and its messages come right after it."""
 
     kind: ClassVar[str] = "thread"
     id: str
@@ -58,13 +58,13 @@ class ThreadRecord:
 
     @property
     def is_named_by_server(self) -> bool:
-        """Only the request that creates a thread sets a parent or an expiry, and it takes no id."""
+        """Whether it needs a new id: the request that sets a parent or an expiry takes none."""
         return self.parent_id is not None or self.expires_at is not None
 
 
 @attrs.frozen(kw_only=True)
 class MessageRecord:
-    """It names its thread and owner, so that no edit of the file can hand it to another."""
+    """A message. It names its thread and owner, so that moving its line gives it to no other."""
 
     kind: ClassVar[str] = "message"
     thread_id: str
@@ -176,7 +176,7 @@ class ViewRecord(Resource):
 
 @attrs.frozen(kw_only=True, repr=False)
 class McpServerRecord(Resource):
-    """Any of its fields may hold a secret."""
+    """An MCP server. Its repr shows no field, since any of them may hold a secret."""
 
     kind = "mcp_server"
     FIELDS = (
@@ -198,7 +198,7 @@ class Omission:
 
 @attrs.frozen(kw_only=True)
 class End:
-    """How many records of each kind stand between it and the header, omissions apart."""
+    """The last record, which counts the others by kind so that a missing line is noticed."""
 
     kind: ClassVar[str] = "end"
     counts: dict[str, int]

@@ -19,13 +19,13 @@ class BackupReport:
     left_out: tuple[str, ...]
     """A sentence for each thing that is not in the file, or is not restored as the file has it."""
     notes: tuple[str, ...]
-    """What is worth knowing, though nothing is missing."""
+    """Remarks that need no action, such as that an expired thread was not restored."""
     new_thread_ids: Mapping[str, str]
-    """After an import, the id of each thread that the server has named anew, by its old id."""
+    """After an import, the new id of each thread that could not keep its own, by its old id."""
 
 
 class IncompleteBackupError(MemoryLayerError):
-    """An export or an import did all that it could, and something is left out."""
+    """An export or an import has finished, but has left something out. The rest is usable."""
 
     def __init__(self, message: str, *, report: BackupReport) -> None:
         super().__init__(message)
@@ -35,7 +35,7 @@ class IncompleteBackupError(MemoryLayerError):
 
 @attrs.define
 class Tally:
-    """A report in the making. `progress` is told the kind of each record that is dealt with."""
+    """Collects a `BackupReport`. `progress` is called with the kind of each finished record."""
 
     progress: Callable[[str], object]
     counts: Counter[str] = attrs.Factory(Counter)
@@ -47,7 +47,7 @@ class Tally:
         self.left_out.append(reason if owner is None else f"user {owner!r}: {reason}")
 
     def conclude(self, if_incomplete: str) -> BackupReport:
-        """Return the report, or raise it if anything is left out: a result is easy to ignore."""
+        """Return the report, or raise `IncompleteBackupError` with it if anything is left out."""
         report = BackupReport(
             counts=dict(+self.counts),
             left_out=tuple(self.left_out),

@@ -1,4 +1,4 @@
-"""The files that go with a skill, as the records have them."""
+"""Reading and writing a skill's files, in the form that an export's records have."""
 
 import base64
 import hashlib
@@ -17,7 +17,7 @@ _ROUTE = "/v1/skills/{skill_id}/files"
 
 
 def encoded_path(path: str) -> str:
-    """Return it as it stands in a URL, or raise if it would name something else there."""
+    """Return a file's path for a URL. Raise `ValueError` if it would name another route."""
     return "/".join(path_segment("each part of a file's path", part) for part in path.split("/"))
 
 
@@ -28,7 +28,7 @@ def _request(api: Api, method: str, skill_id: str, path: str, body: Json | None 
 
 
 async def list_files(api: Api, skill_id: str) -> dict[str, Json]:
-    """Return what the server says of each, by path."""
+    """Return the server's description of each of a skill's files, by path."""
     request = api.request("GET", _ROUTE, skill_id)
     return await api.call(request, lambda reply: {raw["path"]: raw for raw in reply["files"]})
 

@@ -3,6 +3,7 @@
 import base64
 import operator
 import re
+import runpy
 import sqlite3
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
@@ -26,7 +27,8 @@ from tests.support import Via, foreign_row, numbered, reply, texts
 pytestmark = pytest.mark.anyio
 with_llm = pytest.mark.sqlite_only("the stand-in has no LLM")
 
-PAGE = Path(__file__).parents[2] / "docs" / "erasure.md"
+RETENTION_JOB = Path(__file__).parents[2] / "examples" / "recipes" / "retention.py"
+SKILL_SQL, VACUUM_SQL = re.findall(r"```sql\n(.*?)```", erase_user.__doc__, re.S)
 ADDRESS = "My home address is the old red house at number twelve in the long street of "
 GRAPH_THREAD = {"configurable": {"thread_id": "chat"}}
 
@@ -193,8 +195,7 @@ async def test_a_skill_is_named_until_its_revisions_are_deleted_in_the_database(
     assert (await user("alice", ml.CatalogProvider).load()).skills == ()
 
     with closing(sqlite3.connect(server.database, timeout=60)) as database:
-        statements = re.search(r"```sql\n(.*?)```", PAGE.read_text(), re.S)[1]
-        database.executescript(statements.replace("'alice'", repr(user.id("alice"))))
+        database.executescript(SKILL_SQL.replace("'alice'", repr(user.id("alice"))))
     await erase_user(store)
     assert holding(words[0]) == set()
     [kept] = (await user("bob", ml.CatalogProvider).load()).skills
@@ -369,14 +370,13 @@ async def test_the_docs_statement_clears_the_file_of_erased_words(user, server, 
     await erase_user(user("alice", ml.Store))
     with closing(sqlite3.connect(server.database)) as live, closing(sqlite3.connect("")) as copy:
         live.backup(copy)
-        copy.executescript(re.search(r"`(INSERT INTO .*?)`", PAGE.read_text())[1])
+        copy.executescript(VACUUM_SQL)
         assert words[0][2:].encode() not in copy.serialize()
 
 
 @pytest.mark.both_editions
 async def test_the_docs_retention_job_deletes_every_users_old_threads(make, user, holding, words):
-    job, names = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.S)[-1], {}
-    exec(job, names)
+    names = runpy.run_path(RETENTION_JOB)
     stores = [make(ml.Store), user("alice", ml.Store), user("bob", ml.Store)]
     for store in stores:
         for thread_id in ("old", "archived", "revived", "parent"):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 from pathlib import Path
 
 import agents
@@ -27,11 +28,16 @@ from tests.support import stored_rows
 
 pytestmark = pytest.mark.anyio
 
-PAGE = (Path(__file__).parents[2] / "docs" / "recall.md").read_text()
+ROOT = Path(__file__).parents[2]
+PAGE = (ROOT / "docs" / "recall.md").read_text()
 QUESTION = "Are there peanuts in a satay?"
 
 
-def recipe(name, **names):
+def recipe(framework):
+    return runpy.run_path(ROOT / "examples" / "recipes" / f"{framework}_memory.py")
+
+
+def from_the_page(name, **names):
     blocks = re.findall(r"^```python\n(.*?)^```", PAGE, re.S | re.M)
     (block,) = [block for block in blocks if f"def {name}(" in block]
     exec(re.sub(r"^(await|store =) .*", "", block, flags=re.M), names)
@@ -77,7 +83,7 @@ async def test_with_a_plain_store(recaller, store, raw):
 
     sent = []
     await recaller.remember("Is allergic to peanuts.")
-    await recipe("take_turn", store=store, recaller=recaller)(model, QUESTION)
+    await from_the_page("take_turn", store=store, recaller=recaller)(model, QUESTION)
     (shown,) = re.findall(r"^```text\n(.*?)\n```", PAGE, re.S | re.M)
     assert sent[0] == {"role": "system", "content": f"Be brief. {shown}"}
     assert len(rows := stored_rows(raw, "chat-1")) == 2
@@ -88,7 +94,7 @@ async def test_with_the_openai_agents_sdk(turn, store, raw):
     steps = [[function_call(*call, call_id=f"c{n}")] for n, call in enumerate(turn.calls)]
     model = ScriptedModel([*steps, [assistant_message("Yes.")]])
     await agents.Runner.run(
-        recipe("openai_agent")(model, turn.memories, turn.tools),
+        recipe("openai_agents")["openai_agent"](model, turn.memories, turn.tools),
         QUESTION,
         session=MemoryLayerSession(store, "t"),
         run_config=agents.RunConfig(tracing_disabled=True),
@@ -113,7 +119,7 @@ async def test_with_langchain(turn, store, raw):
     calls = [{"name": n, "args": args, "id": f"c{at}"} for at, (n, args) in enumerate(turn.calls)]
     model = Model(messages=iter([*(AIMessage("", tool_calls=[call]) for call in calls), "Yes."]))
     options = {"middleware": [MemoryLayerMiddleware(store)], "checkpointer": saver}
-    agent = recipe("langchain_agent")(model, turn.memories, turn.tools, **options)
+    agent = recipe("langchain")["langchain_agent"](model, turn.memories, turn.tools, **options)
     await agent.ainvoke({"messages": [QUESTION]}, {"configurable": {"thread_id": "t"}})
     await turn.check(
         prompts=[messages[0].text for messages in sent],
@@ -131,7 +137,9 @@ async def test_with_google_adk(turn):
     sent = []
     replies = [types.Part.from_function_call(name=name, args=args) for name, args in turn.calls]
     replies.append("Yes.")
-    runner = InMemoryRunner(recipe("adk_agent")(Model(model="m"), turn.memories, turn.tools))
+    runner = InMemoryRunner(
+        recipe("google_adk")["adk_agent"](Model(model="m"), turn.memories, turn.tools)
+    )
     await runner.run_debug(QUESTION, user_id="u", session_id="t", quiet=True)
     place = {"app_name": runner.app_name, "user_id": "u", "session_id": "t"}
     await turn.check(
@@ -147,7 +155,7 @@ async def test_with_pydantic_ai(turn, store, raw):
         return ModelResponse([replies.pop(0)])
 
     sent, replies = [], [*(ToolCallPart(*call) for call in turn.calls), TextPart("Yes.")]
-    agent = recipe("pydantic_agent")(FunctionModel(model), turn.memories, turn.tools)
+    agent = recipe("pydantic_ai")["pydantic_agent"](FunctionModel(model), turn.memories, turn.tools)
     result = await agent.run(QUESTION, conversation=Conversation(conversation_id="t"))
     await MemoryLayerConversationStore(store).save(result)
     await turn.check(
@@ -162,7 +170,10 @@ async def test_with_the_claude_agent_sdk(turn, program):
         [{"id": f"toolu_{at}", "name": f"mcp__memory__{name}", "input": args}]
         for at, (name, args) in enumerate(turn.calls)
     ]
-    made, sessions = recipe("claude_options")(turn.memories, turn.tools), InMemorySessionStore()
+    made, sessions = (
+        recipe("claude_agent_sdk")["claude_options"](turn.memories, turn.tools),
+        InMemorySessionStore(),
+    )
     names = ("system_prompt", "mcp_servers", "allowed_tools")
     options = {name: getattr(made, name) for name in names}
     session_id = await program.turn(sessions, QUESTION, *calls, ["Yes."], tools=[], **options)

@@ -16,7 +16,7 @@ from .scope import ExportScope
 
 
 async def memories(scope: ExportScope) -> AsyncIterator[MemoryRecord | KeyedMemory]:
-    """Yield them oldest first."""
+    """Yield the memories in the scope, oldest first."""
     hits: dict[str, MemoryHit] = {}
     for user, access in scope.users.items():
         listing = access.recaller().memories(
@@ -30,7 +30,7 @@ async def memories(scope: ExportScope) -> AsyncIterator[MemoryRecord | KeyedMemo
         if head is None or marks.is_blanked(head):
             continue
         if marks.is_remembered(head):
-            # With these as they were first given, the same `remember` finds it after a restore.
+            # With its original fields, the same `remember` call still finds it after a restore.
             first = await writing.as_remembered(api, head, hit.content)
             hit = attrs.evolve(hit, importance=first["importance"], metadata=first["metadata"])
         yield _record(hit, head)

@@ -59,7 +59,7 @@ async def notes_and_specifications(scope: ExportScope) -> AsyncIterator[Resource
 
 
 async def refinement_records(scope: ExportScope) -> AsyncIterator[RefinementStep]:
-    """Yield them oldest first, so that each follows those that it refers to."""
+    """Yield the records oldest first, so that each follows those that it refers to."""
     records = _collections.refinement_records(scope.caller.api)
     for raw in reversed(await _collections.all_heads(records)):
         owner = record_owner(raw)
@@ -88,7 +88,7 @@ async def views(scope: ExportScope) -> AsyncIterator[ViewRecord | Omission]:
 async def mcp_servers(
     scope: ExportScope, *, secrets: bool
 ) -> AsyncIterator[McpServerRecord | Omission]:
-    """The server hides `env` and `headers` on request, but keys are also put in URLs and args."""
+    """Yield the MCP servers only if `secrets` is set, since a URL or an argument may hold a key."""
     listed = await _collections.list_mcp_servers(scope.caller.api, secrets=secrets)
     covered = [raw for raw in reversed(listed) if scope.covers(raw["user_id"])]
     if secrets:

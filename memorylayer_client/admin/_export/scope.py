@@ -7,7 +7,7 @@ from .._access import WorkspaceAccess
 
 @attrs.frozen
 class ExportScope:
-    """`users` has an access for each user that is asked for, or only None, which is everyone."""
+    """The users whose data is exported. `users` has only the key None if everyone's is."""
 
     caller: WorkspaceAccess
     users: dict[str | None, WorkspaceAccess]

@@ -31,7 +31,7 @@ async def write_threads(
 
 
 async def _oldest_first(store: Store, **filters: Any) -> list[Thread]:
-    """In that order, an import leaves the list as it was."""
+    """Return the threads oldest first, so that an import leaves their list in the same order."""
     return (await store.list_threads(include_archived=True, max_items=None, **filters).collect())[
         ::-1
     ]
@@ -43,7 +43,7 @@ def _omit(writer: Writer, place: ThreadPlace, thread: Thread, cause: object) -> 
 
 
 async def _is_kept_from_llm(api: Api, thread_id: str) -> bool:
-    """Whether its first texts are stored where the server does not distil them."""
+    """Return whether the thread's first texts are stored where the server does not distil them."""
     first = await Listing(api, thread_id, newest_first=False).page(0, _ROWS_SAMPLED)
     said = [row for row in first.rows if row.message and row.message.role != "system"]
     texts = [row for row in said if row.message and row.message.text]

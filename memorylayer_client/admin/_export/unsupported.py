@@ -1,4 +1,4 @@
-"""Naming what a workspace holds that the format has no record for."""
+"""Naming the things in a workspace that the export format has no record for."""
 
 from collections.abc import AsyncIterator
 from operator import itemgetter

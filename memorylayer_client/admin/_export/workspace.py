@@ -1,4 +1,4 @@
-"""`export_workspace`: whose data is wanted, and each kind of it in turn."""
+"""`export_workspace`, which decides whose data is wanted and writes each kind of it in turn."""
 
 import contextlib
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -13,7 +13,7 @@ from ..._core.identity import USER_HOME, calling_user, has_user
 from ..._core.retry import retrying
 from ..._core.workspaces import CompanionKind, companion, workspace_exists
 from ..._errors import AuthenticationError, NotFoundError, PermissionDeniedError
-from ..._store import Store
+from ..._store import Store, home_of
 from ..._transport.protocol import Authority
 from .._access import WorkspaceAccess
 from .._files import File, writing
@@ -38,14 +38,27 @@ async def export_workspace(
     secrets: bool = False,
     progress: Callable[[str], object] | None = None,
 ) -> BackupReport:
-    """Write the Store's workspace to a path or an open file, or if it has a user, what is theirs.
+    """Write the Store's workspace to a path or an open file, as JSON Lines.
 
-    If anything is left out, it finishes the file and raises `IncompleteBackupError`. After any
-    other error a path keeps what it existing. A workspace that does not exist is a `NotFoundError`.
+    The file has threads with their messages, checkpoints, memories, named memory, skills, prompt
+    notes, specifications, refinement records and views. If the Store has a user, the file has only
+    that user's data and that of the users in `grants`. It never has revisions, links between
+    memories, or the workspace's own settings. What is written during the export may or may not be
+    in it.
 
-    Only its owner can read a thread, so it needs an authority for each user in `grants`, or one
-    `grant_id` that covers them all. `shared=True` adds what has no owner to a user's export.
-    `secrets=True` adds the MCP servers. `progress` is called with the kind of each record.
+    If the workspace holds anything else, such as documents or what the caller may not read, the
+    call finishes the file and raises `IncompleteBackupError`. After any other error a path keeps
+    its old content. Only its owner can read a new file. A missing workspace raises `NotFoundError`.
+
+    Args:
+        store: The workspace to export, and the user if only one is wanted.
+        file: A path, or an open file of text or bytes.
+        grants: An authority for each user, since only its owner can read a thread. Threads kept
+            with `ownership="user"` are exported for these users and for any with data here.
+        grant_id: One grant that covers every user, in place of `grants`.
+        shared: Whether one user's export also has what belongs to no user, apart from threads.
+        secrets: Whether to write the MCP servers, whose keys are then in plain text.
+        progress: A function that is called with the kind of each record.
     """
     caller = WorkspaceAccess(store, grants or {}, grant_id)
     await store.ping()
@@ -78,10 +91,10 @@ async def export_workspace(
 
 
 async def require_workspace(store: Store) -> None:
-    """The server lists nothing for a misspelt workspace, and some searches would create it."""
-    api = store._api
+    """Raise `NotFoundError` for a misspelt workspace, which the server would list as empty."""
+    api = home_of(store).caller
     companions = [companion(api.workspace, kind) for kind in get_args(CompanionKind)]
-    for name in dict.fromkeys([api.workspace, *companions, store._home.workspace]):
+    for name in dict.fromkeys([api.workspace, *companions, home_of(store).api.workspace]):
         if await _may_exist(attrs.evolve(api, workspace=name)):
             return
     detail = f"workspace {api.workspace!r} does not exist; check the spelling"
@@ -107,7 +120,7 @@ async def _scope(caller: WorkspaceAccess, user: str | None, shared: bool | None)
 
 
 def _exporters(secrets: bool) -> dict[str, _Exporter]:
-    """Each kind comes after those whose ids it may hold: an addendum names its skill, say."""
+    """Return the exporters in order. A kind follows the kinds whose ids it may refer to."""
     return {
         "skills": resources.skills,
         "prompt notes and agent specifications": resources.notes_and_specifications,
@@ -142,7 +155,7 @@ async def _write_contents(writer: Writer, scope: ExportScope, secrets: bool) -> 
 async def _with_own_threads(
     scope: ExportScope, owners: set[str]
 ) -> Mapping[str | None, WorkspaceAccess]:
-    """Own threads are in no workspace, and nobody can list who has some."""
+    """Return the users whose `ownership="user"` threads are wanted. No route lists who has any."""
     if not scope.is_everyone:
         return scope.users
     caller = scope.caller
@@ -151,7 +164,7 @@ async def _with_own_threads(
 
 
 async def _server_sees_user(access: WorkspaceAccess) -> bool:
-    """A server without users can have memories that name one, but it has no own threads."""
+    """Return False on a server without users, where a memory may still name one."""
     try:
         return await has_user(access.api)
     except AuthenticationError:
@@ -160,7 +173,7 @@ async def _server_sees_user(access: WorkspaceAccess) -> bool:
 
 
 async def _name_what_is_shared(writer: Writer, scope: ExportScope, user: str) -> None:
-    """A caller whom only a proxy knows as a user may believe that it exports the workspace."""
+    """Report the shared data that a caller misses because a proxy takes it for a user."""
     only_shared = attrs.evolve(scope, users={user: scope.caller}, shared=True)
     found = set()
     for label, source in _exporters(secrets=True).items():

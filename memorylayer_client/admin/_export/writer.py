@@ -13,6 +13,8 @@ from .._report import Tally
 
 @attrs.frozen
 class Writer:
+    """Writes an export's lines, and collects the users whose data it has seen in `owners`."""
+
     write_text: Callable[[str], object]
     tally: Tally
     owners: set[str] = attrs.Factory(set)
@@ -38,7 +40,7 @@ class Writer:
 
     @contextlib.contextmanager
     def if_allowed(self, what: str, owner: str | None = None) -> Iterator[None]:
-        """What the caller may not read is named, and does not keep the rest from being written."""
+        """Note what the caller may not read as left out, and go on with the rest."""
         try:
             yield
         except PermissionDeniedError as error:

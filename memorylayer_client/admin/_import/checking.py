@@ -1,4 +1,8 @@
-"""Going through a whole file before anything is written, to refuse it or to learn what it holds."""
+"""Checking a whole file before anything is written, and collecting its outline on the way.
+
+To check a record by the same rules as the real write, the checker makes the real call on a
+transport that raises at the first request.
+"""
 
 import contextlib
 from typing import IO
@@ -33,7 +37,7 @@ _LINES_AT_A_TIME = 200
 
 
 class _Accepted(Exception):
-    """The call had no objection to its input."""
+    """The call reached its first request, so it found nothing wrong with its input."""
 
 
 class _DryRun:

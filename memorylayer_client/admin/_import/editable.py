@@ -23,7 +23,7 @@ _STAMPS = "created_by", "updated_by"
 
 @attrs.define
 class EditableRestorer:
-    """`new_ids` gets what each id and ETag of the file has become."""
+    """Restores keyed resources, and notes in `new_ids` what each id and ETag has become."""
 
     owners: Owners
     tally: Tally
@@ -65,7 +65,7 @@ class EditableRestorer:
             "skill",
         ):
             return head
-        # No list shows a deleted one. Its claim leads to it, or in its first workspace its id.
+        # No list shows a deleted resource. Its claim has its id, and so may the file.
         holder = (await Claim.read(api, item.kind, key, owner)).state.get("holder")
         for item_id in filter(is_addressable, [holder or "", item.record.id]):
             head = await item.collection.find(item_id)
@@ -101,7 +101,7 @@ class _Item:
 
     @property
     def _operation(self) -> str:
-        """Begins the idempotency key of each write, so that a later run knows them."""
+        """The start of each write's idempotency key, by which a later import recognises it."""
         return f"import-{digest(self.record.user_id, self.record.key, self.record.content)}"
 
     @property
@@ -116,7 +116,7 @@ class _Item:
         )
 
     async def bring_back(self, head: Json | None) -> Json:
-        """Return it as it is afterwards. One that someone else has changed is left alone."""
+        """Create or undelete the resource and return it, without undoing others' changes."""
         was_gone = head is None or head["deleted_at"]
         if head is None:
             head = await self._create()

@@ -30,7 +30,7 @@ async def remember(access: WorkspaceAccess, record: MemoryRecord) -> MemoryHit:
 
 
 def _fingerprint(memory: MemoryHit | MemoryRecord, owner: str | None) -> str:
-    """What stays the same in a memory. Its importance and metadata drift with use."""
+    """Return what identifies a memory. Importance and metadata are left out, since they drift."""
     return json.dumps([owner, memory.content.strip(), memory.type, sorted(_own_tags(memory))])
 
 
@@ -52,7 +52,7 @@ def _tied_to_its_thread(record: MemoryRecord, new_ids: Mapping[str, str]) -> Mem
 
 @attrs.define
 class MemoryRestorer:
-    """Each memory that the workspace holds stands for one like it in the file."""
+    """Matches each memory in the file with an equal one in the workspace, or else stores it."""
 
     owners: Owners
     tally: Tally
@@ -110,7 +110,7 @@ class MemoryRestorer:
 
 
 def with_new_skill(metadata: dict[str, Any], new_ids: Mapping[str, str]) -> dict[str, Any]:
-    """A skill's addendum names it in its metadata."""
+    """Return a memory's metadata with the new id of the skill that it is an addendum to."""
     skill_id = metadata.get("skill_id")
     is_renamed = isinstance(skill_id, str) and skill_id in new_ids
     return metadata | {"skill_id": new_ids[metadata["skill_id"]]} if is_renamed else metadata

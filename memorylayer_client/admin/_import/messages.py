@@ -1,4 +1,4 @@
-"""Bringing one thread's messages up to a file's, without doubling or overwriting any."""
+"""Adding a file's messages to one thread, without doubling or overwriting any."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from .._report import names
 from . import putting_back
 from .links import links_of, relinked
 
-# Only a message makes a thread under a given id, so an empty one holds this for a moment.
+# Only an append creates a thread under a chosen id, so an empty thread briefly holds this message.
 PLACEHOLDER = ChatMessage(id="memorylayer-client-import-placeholder", role="system")
 
 _BATCH_MESSAGES = 500
@@ -24,7 +24,7 @@ _BATCH_CHARACTERS = 4_000_000
 
 
 def _content(message: ChatMessage) -> str:
-    """What makes two messages the same. Where their links lead is compared apart."""
+    """Return what makes two messages equal. Links are left out, since their ids may be new."""
     unlinked = relinked(message, dict.fromkeys(links_of(message), "-"))
     return json.dumps([message.role, unlinked.to_dict()["content"]], sort_keys=True)
 
@@ -37,17 +37,17 @@ class MessageRestorer:
     the end, and then put in their places with one write, unless the thread `is_append_only`.
     """
 
-    new_store: Callable[[], Store]  # A Store remembers what it has written, so each write gets one.
+    new_store: Callable[[], Store]  # Each write gets a Store, so that no cache builds up.
     thread_id: str
     is_append_only: bool
     added: int = 0
-    _existing: DiskMap = attrs.Factory(DiskMap)  # What the thread had at first, by id.
-    _unconfirmed: DiskMap = attrs.Factory(DiskMap)  # The ids that it lacked.
+    _existing: DiskMap = attrs.Factory(DiskMap)  # The thread's messages before the import, by id.
+    _unconfirmed: DiskMap = attrs.Factory(DiskMap)  # The ids of the messages that it lacked.
     _last_existing: str | None = None
     _previous: str | None = None  # The file's latest message that the thread has.
     _batch: list[ChatMessage] = attrs.Factory(list)
     _characters: int = 0
-    _runs: dict[str | None, list[ChatMessage]] = attrs.Factory(dict)
+    _runs: dict[str | None, list[ChatMessage]] = attrs.Factory(dict)  # By the id that they follow.
     _changed: list[str] = attrs.Factory(list)
     _was_relinked: bool = False
 
@@ -85,7 +85,7 @@ class MessageRestorer:
             await self.flush()
 
     async def _relink(self, existing: ChatMessage, wanted: ChatMessage) -> None:
-        """Its sub-thread was deleted, and is back under another id."""
+        """Point a stored message at the new id of a sub-thread that was deleted and restored."""
         if links_of(existing) != links_of(wanted):
             new_ids = dict(zip(links_of(existing), links_of(wanted), strict=False))
             await self.new_store().update_message(self.thread_id, relinked(existing, new_ids))

@@ -9,7 +9,7 @@ from .._records import ThreadKey, ThreadRecord
 
 @attrs.define
 class Outline:
-    """What an import must know before it reaches the line that says it."""
+    """The threads and owners of a file, which an import needs before it reaches their lines."""
 
     exported_at: datetime | None = None
     threads: dict[ThreadKey, ThreadRecord] = attrs.Factory(dict)

@@ -48,7 +48,7 @@ async def find_owners(access: WorkspaceAccess, outline: Outline) -> Owners:
 
 
 async def _user_of(access: WorkspaceAccess) -> str | None:
-    """Only a thread's record says whom the server writes as. A killed run's is used again."""
+    """Return the user that the server writes as, which only a thread's record shows."""
     store = access.store_at("workspace")
     try:
         await store.append_messages(_PROBE_THREAD, [_PROBE])

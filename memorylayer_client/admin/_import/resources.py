@@ -19,7 +19,7 @@ from .._records import McpServerRecord, NamedValue, RefinementStep, ViewRecord
 from .._report import Tally
 from .owners import Owners
 
-# The fields of a refinement record, of its edits and of their snapshots that name a server's thing.
+# The fields of a refinement record, of its edits and of their snapshots that hold an id or ETag.
 _REFERENCES = {
     *("parent_record_id", "rollback_of_record_id", "resource_id"),
     *("etag", "expected_etag", "before_etag", "after_etag"),
@@ -30,7 +30,7 @@ _CHANGED = "has been changed since, and stays so"
 
 @attrs.define
 class RefinementRestorer:
-    """`new_ids` has what each id and ETag of the file has become, and gets those of the records."""
+    """Restores records with the ids and ETags in `new_ids`, and adds their own new ids to it."""
 
     api: Api
     tally: Tally
@@ -86,7 +86,7 @@ async def _revive(views: Collection, name: str, head: Json, content: Json) -> No
 
 
 async def _restore_observation(observations: Collection, observation: Json) -> None:
-    """One that is there stays, without a word: its observer renews it every few minutes."""
+    """Restore a missing observation. An existing one may differ, since observers renew them."""
     body = dict(observation)
     name = body.pop("observer_id")
     history: tuple[Json, ...] = ()

@@ -4,7 +4,7 @@ A thread gets only what it lacks. That also finishes a thread that an interrupte
 """
 
 from ..._errors import StaleHistoryError
-from ..._store import Store
+from ..._store import Store, home_of
 from ..._threads.records import Thread, change_thread
 from .._reading import thread_with_json
 from .._records import ThreadRecord
@@ -23,7 +23,7 @@ async def restore_details(
     `before` is the thread as it was until the import added messages, which unarchives a thread.
     `is_in_use` says that the thread has newer messages than the file.
     """
-    if (found := await thread_with_json(store._home, thread_id)) is None:
+    if (found := await thread_with_json(home_of(store).api, thread_id)) is None:
         raise StaleHistoryError(thread_id, "it was deleted during the import; run that again")
     thread, raw = found
     changed = []
@@ -46,7 +46,9 @@ async def restore_details(
     ]
 
     if record.idle_action and not raw["idle_action"]:
-        await change_thread(store._home, "PUT", thread_id, body={"idle_action": record.idle_action})
+        await change_thread(
+            home_of(store).api, "PUT", thread_id, body={"idle_action": record.idle_action}
+        )
 
     is_untouched_copy = thread.created_at.isoformat() != record.created_at and not is_in_use
     archived = (before is not None and before.archived) or (record.archived and is_untouched_copy)

@@ -1,4 +1,9 @@
-"""Finding or creating the thread that stands for each of a file's, and restoring its record."""
+"""Finding or creating the thread that stands for each thread in a file.
+
+The server chooses the id of a sub-thread and of a thread that expires, so such a thread comes back
+under a new id. Its old id is kept in its metadata, where a later import finds it. A message may
+link to a thread that comes later in the file, and that thread is then created early.
+"""
 
 from datetime import UTC, datetime
 from functools import partial
@@ -74,7 +79,7 @@ class ThreadRestorer:
         await self._open[1].add(relinked(message, new_ids), has_new_links=bool(new_ids))
 
     async def _ensure(self, record: ThreadRecord) -> str:
-        """Return the id of the thread that stands for this one, which exists from now on."""
+        """Create the thread that stands for this record if it is missing, and return its id."""
         if record.key in self._ids:
             return self._ids[record.key]
         store, thread_id = self._store(record), record.id
@@ -123,7 +128,7 @@ class ThreadRestorer:
         )
 
     async def finish(self) -> None:
-        """Store the open thread's last messages, and then its record, which they would change."""
+        """Store the open thread's last messages, and then its title and other details."""
         if self._open is None:
             return
         record, messages = self._open

@@ -1,6 +1,7 @@
-"""`import_workspace`: check the whole file, make sure of each owner, and add what is missing.
+"""`import_workspace`, which checks a file and each owner's grant, and adds what is missing.
 
-It keeps no journal. Each step looks at what the server holds, so any run finishes an earlier one.
+An import keeps no journal. Each step looks at what the server already holds, so a second run
+finishes one that was interrupted.
 """
 
 import contextlib
@@ -40,7 +41,7 @@ from .outline import Outline
 from .owners import Owners, find_owners
 from .threads import ThreadRestorer
 
-# The server will say the same next time, so these do not keep the other records from coming back.
+# A retry would be refused too, so a record that meets one of these is named and skipped.
 _REFUSALS = ConflictError, InvalidRequestError, PayloadTooLargeError, PermissionDeniedError
 
 
@@ -54,12 +55,30 @@ async def import_workspace(
 ) -> BackupReport:
     """Add what an export has and the Store's workspace lacks, even if it was deleted there.
 
-    A fault in the file is a `ValueError` that names its line, before anything is written. What has
-    been changed since the export stays so. It then restores the rest and raises
-    `IncompleteBackupError`, as it does if the export was incomplete. It is always safe to repeat.
+    The call reads the whole file before it writes, and raises a `ValueError` that names the line of
+    any fault. It is always safe to repeat, but run only one import into a workspace at a time.
+    `grants`, `grant_id` and `progress` are as for `export_workspace`. The call tests each owner's
+    grant by writing and deleting the thread `memorylayer-client-import-probe`, and imports nothing
+    if one fails. If the caller is a user, the threads, memories and MCP servers that had no owner
+    become theirs.
 
-    The options are as for `export_workspace`. What had no owner becomes the caller's, if the
-    server lets a user store nothing else.
+    Whatever has been changed or added since the export stays as it is. If that leaves anything
+    different from the file, or the export was incomplete, the call restores the rest and raises
+    `IncompleteBackupError`. For an exact copy, import into an empty workspace. A memory counts as
+    present if one has the same owner, text, type and tags.
+
+    Restored data differs from the original in these ways:
+
+    - Sub-threads and threads that expire get new ids, which `BackupReport.new_thread_ids` lists.
+      So do memories, skills, notes, specifications and records. The import updates the links
+      between them, but not an id inside a text, a tool's data, `meta` or a checkpoint.
+    - The server's timestamps are new. A message keeps its id and `created_at`.
+    - A thread that has expired is not restored, and an archived memory is active again.
+    - A thread gets the caller's tenant, and the server's default scope, context and observer.
+    - A memory that was distilled from a thread is erased when any of that thread's text is
+      deleted. A server with an LLM distils again the threads that were open to it.
+    - Other clients see one control message in a restored empty thread. If a message goes back in
+      front of more than 200 others, they see it at the thread's end.
     """
     access = WorkspaceAccess(store, grants or {}, grant_id)
     tally = Tally(progress or (lambda _kind: None))
@@ -80,7 +99,7 @@ async def import_workspace(
 
 
 class _Restorer:
-    """Hands each record to what restores its kind."""
+    """Passes each record to the restorer for its kind."""
 
     def __init__(
         self, access: WorkspaceAccess, outline: Outline, owners: Owners, tally: Tally
