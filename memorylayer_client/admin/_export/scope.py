@@ -2,15 +2,15 @@
 
 import attrs
 
-from .._access import Access
+from .._access import WorkspaceAccess
 
 
 @attrs.frozen
-class Scope:
-    """`users` has an access for each user that is asked for, or only None, which is everyone."""
+class ExportScope:
+    """The users whose data is exported. `users` has only the key None if everyone's is."""
 
-    caller: Access
-    users: dict[str | None, Access]
+    caller: WorkspaceAccess
+    users: dict[str | None, WorkspaceAccess]
     shared: bool
 
     @property
