@@ -5,15 +5,15 @@ from .._core.quirks import is_missing_thread, is_missing_workspace
 from .._core.revisions import Json
 from .._errors import NotFoundError
 from .._resources.views import claims
-from .draining import by_offset
+from .draining import list_by_offset
 
 _ROUTE = "/v1/threads"
 
 
 async def note_expiring(api: Api, thread_id: str, user_id: str | None) -> None:
-    """Leave a lead to a new thread that will expire.
+    """Note the id of a user's thread that will expire, so that `erase_user` can find it.
 
-    SQLite lists no expired thread, and keeps it until a sweep that comes once an hour.
+    SQLite lists no expired thread, but keeps it until a sweep that comes once an hour.
     """
     if user_id is not None:
         await claims.note_lead(api, "thread", thread_id, user_id)
@@ -39,7 +39,7 @@ async def threads_of(api: Api, user_id: str) -> list[Json]:
 async def _listed(api: Api, parent_id: str | None) -> list[Json]:
     query = {"include_hidden": True, "parent_thread": parent_id}
     try:
-        return await by_offset(api, _ROUTE, "threads", query)
+        return await list_by_offset(api, _ROUTE, "threads", query)
     except NotFoundError as error:
         if is_missing_workspace(error):
             return []
@@ -47,6 +47,7 @@ async def _listed(api: Api, parent_id: str | None) -> list[Json]:
 
 
 async def _even_if_expired(api: Api, thread_id: str) -> list[Json]:
+    """Return the thread's raw record, if any. Only the restore route shows an expired thread."""
     request = api.request("POST", _ROUTE + "/{thread_id}/restore", thread_id)
     try:
         return await api.call(request, lambda reply: [reply["thread"]])

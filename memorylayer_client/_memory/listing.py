@@ -1,4 +1,9 @@
-"""Listing memories, newest first, with the archived ones that the server's list leaves out."""
+"""Listing memories, newest first, including the archived ones that the server's list leaves out.
+
+The server archives a memory that is 90 days old and little used, and then shows it only to a
+search. So a listing first finds the archived memories with a few broad searches. It then merges
+them, by time, into the pages of the server's own list.
+"""
 
 import functools
 from collections.abc import Iterable
@@ -12,10 +17,10 @@ from .._core.paging import Page, Pager, Tokens, check_count
 from .._core.retry import retrying
 from .._core.revisions import Json
 from .._core.workspaces import workspace_exists
+from .filters import MemoryFilter
 from .hits import MemoryHit, to_hit
 from .lineage import Lineage
 from .requests import MAX_LISTED, UNRANKED, Search, list_active, searchable
-from .selection import Selection
 
 # Only a search shows an archived memory, and only if its similarity to the query is not negative.
 # Nearly every text is a little like at least one of these.
@@ -31,13 +36,17 @@ _END_OF_TIME = datetime.max.replace(tzinfo=UTC)
 
 
 @attrs.frozen
-class _Cursor:
+class _MergeCursor:
+    """A place in `list_all`, which merges the archived memories into the server's list."""
+
     active: str | None = None  # The token of the server's own list.
     until: datetime | None = None  # Archived memories from this time on have been given.
 
 
 @attrs.frozen
-class _Place:
+class _WorkspaceCursor:
+    """A place in `list_filtered`: the number of a workspace, and the token of its list."""
+
     home: int = 0
     token: str | None = None
 
@@ -53,16 +62,16 @@ def list_all(
     tag: str | None = None,
     page_size: int = MAX_LISTED,
 ) -> Pager[Json]:
-    """Return a pager of everyone's active memories, and the archived ones of `users`.
+    """Return a pager of everyone's active memories, and of the archived ones of `users`.
 
-    None among `users` stands for the caller: everyone, if the server sees no user.
+    A None in `users` stands for the caller, or for everyone if the server sees no user.
     """
     active, tokens = list_active(api, tag=tag, page_size=page_size), Tokens(api, "all memories")
     archived: list[Json] | None = None
 
     async def fetch(token: str | None) -> Page[Json]:
         nonlocal archived
-        at = _Cursor() if token is None else tokens.read(token, _Cursor)
+        at = _MergeCursor() if token is None else tokens.read(token, _MergeCursor)
         page = await active.page(at.active)
         if token is None or archived is None:
             # The PostgreSQL edition cannot search a period, so one search serves all the pages.
@@ -72,7 +81,7 @@ def list_all(
         until = at.until or _END_OF_TIME
         since = min([*map(created, page.items), until]) if page.next_token else _START_OF_TIME
         rows = [*page.items, *(raw for raw in archived if since <= created(raw) < until)]
-        following = page.next_token and tokens.write(_Cursor(page.next_token, since))
+        following = page.next_token and tokens.write(_MergeCursor(page.next_token, since))
         return Page(tuple(sorted(rows, key=created, reverse=True)), following)
 
     label = f"memories of workspace {api.workspace}"
@@ -108,8 +117,8 @@ async def pieces_of(rows: Pager[Json], source_id: str, source: Json | None) -> l
     return pieces
 
 
-def list_selected(
-    wanted: Selection,
+def list_filtered(
+    wanted: MemoryFilter,
     homes: list[Api],
     include_archived: bool,
     page_size: int,
@@ -117,7 +126,7 @@ def list_selected(
     *,
     for_recall: bool = False,
 ) -> Pager[MemoryHit]:
-    """Return a pager of the memories that are wanted, one workspace after another."""
+    """Return a pager of the memories that pass the filter, one workspace after another."""
     check_count("page_size", page_size, MAX_LISTED)
     tag = next(iter(searchable(wanted.tags)), None)
     tokens = Tokens(wanted.api, "memories", wanted.user_id)
@@ -132,23 +141,23 @@ def list_selected(
         if (raw := await wanted.admit(listed, lineage)) is None:
             return None
         if not await lineage.is_stale(raw):
-            if for_recall and not await lineage.counts(raw):
+            if for_recall and not await lineage.is_recallable(raw):
                 return None
             return to_hit(raw, archived=await lineage.is_archived(raw))
-        # An edited source counts again, and where it is archived only its pieces lead to it.
+        # An edited source is wanted again, and if it is archived only its pieces lead to it.
         source = await lineage.source(raw)
         is_hidden = source is not None and source["status"] != "active" and not include_archived
         return await choose(source, lineage) if source and is_hidden else None
 
     async def fetch(token: str | None) -> Page[MemoryHit]:
-        at = _Place() if token is None else tokens.read(token, _Place)
+        at = _WorkspaceCursor() if token is None else tokens.read(token, _WorkspaceCursor)
         if at.home not in range(len(homes)):
             raise ValueError("the page token did not come from this listing")
         await wanted.identify()
         page = await listing_of(homes[at.home]).page(at.token)
         lineage = Lineage(wanted.api)
         hits = {hit.id: hit for raw in page.items if (hit := await choose(raw, lineage))}
-        following = _Place(at.home + (page.next_token is None), page.next_token)
+        following = _WorkspaceCursor(at.home + (page.next_token is None), page.next_token)
         is_last = following.home == len(homes)
         return Page(tuple(hits.values()), None if is_last else tokens.write(following))
 
@@ -156,12 +165,12 @@ def list_selected(
     return Pager(fetch, key=lambda hit: hit.id, label=label, max_items=max_items)
 
 
-async def newest(wanted: Selection, limit: int) -> list[MemoryHit]:
+async def newest(wanted: MemoryFilter, limit: int) -> list[MemoryHit]:
     """Return the newest of the memories that a recall may give."""
 
     async def first(home: Api, include_archived: bool) -> list[MemoryHit]:
         hits = []
-        pager = list_selected(wanted, [home], include_archived, MAX_LISTED, None, for_recall=True)
+        pager = list_filtered(wanted, [home], include_archived, MAX_LISTED, None, for_recall=True)
         async for hit in pager:
             hits.append(hit)
             if len(hits) == limit:
@@ -169,7 +178,7 @@ async def newest(wanted: Selection, limit: int) -> list[MemoryHit]:
         return hits
 
     found: dict[str, MemoryHit] = {}
-    for home in wanted.homes:
+    for home in wanted.workspaces:
         hits = await first(home, False)
         # Finding the archived ones takes several searches, and young ones cannot have decayed.
         if len(hits) < limit or datetime.now(UTC) - with_zone(hits[-1].created_at) > _DECAY_AGE:

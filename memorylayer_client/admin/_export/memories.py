@@ -12,11 +12,11 @@ from ..._memory import marks, requests, writing
 from ..._memory.hits import MemoryHit
 from ..._resources.views.routes import views
 from .._records import KeyedMemory, MemoryRecord, NamedValue
-from .scope import Scope
+from .scope import ExportScope
 
 
-async def memories(scope: Scope) -> AsyncIterator[MemoryRecord | KeyedMemory]:
-    """Yield them oldest first."""
+async def memories(scope: ExportScope) -> AsyncIterator[MemoryRecord | KeyedMemory]:
+    """Yield the memories in the scope, oldest first."""
     hits: dict[str, MemoryHit] = {}
     for user, access in scope.users.items():
         listing = access.recaller().memories(
@@ -30,7 +30,7 @@ async def memories(scope: Scope) -> AsyncIterator[MemoryRecord | KeyedMemory]:
         if head is None or marks.is_blanked(head):
             continue
         if marks.is_remembered(head):
-            # With these as they were first given, the same `remember` finds it after a restore.
+            # With its original fields, the same `remember` call still finds it after a restore.
             first = await writing.as_remembered(api, head, hit.content)
             hit = attrs.evolve(hit, importance=first["importance"], metadata=first["metadata"])
         yield _record(hit, head)
@@ -70,7 +70,7 @@ def _record(hit: MemoryHit, head: Json) -> MemoryRecord | KeyedMemory:
     )
 
 
-async def named_values(scope: Scope) -> AsyncIterator[NamedValue]:
+async def named_values(scope: ExportScope) -> AsyncIterator[NamedValue]:
     if not scope.shared:
         return
     api = scope.caller.api

@@ -11,8 +11,8 @@ from .._core.ids import text_list
 from .._core.revisions import Json
 from .hits import MemoryType
 from .lineage import Lineage
-from .marks import is_unfilled
-from .requests import stored_user
+from .marks import has_placeholder
+from .requests import GLOBAL_USER_WORKSPACE, GLOBAL_WORKSPACE, stored_user
 
 
 def clean_tags(tags: Iterable[str]) -> list[str]:
@@ -47,17 +47,21 @@ async def owner_for(api: Api, user_id: str | None, all_users: bool = False) -> s
     return stored_user(user_id or caller)
 
 
-class Selection:
-    """What one call asks for. Await `identify` before anything else."""
+class MemoryFilter:
+    """Whose memories one call asks for, and of which tags and types.
+
+    Await `identify` before using it, since perhaps only the server knows who the caller is.
+    """
 
     def __init__(
         self,
         api: Api,
-        tags: Iterable[str],
-        types: Iterable[str],
+        *,
         user_id: str | None,
-        include_shared: bool,
-        include_global: bool,
+        tags: Iterable[str] = (),
+        types: Iterable[str] = (),
+        include_shared: bool = False,
+        include_global: bool = False,
         all_users: bool = False,
     ) -> None:
         _check_user(api.user_id, user_id, all_users)
@@ -72,32 +76,32 @@ class Selection:
         self._is_identified = False
 
     async def identify(self) -> None:
-        """Find out the `owner`, whom perhaps only a proxy knows."""
+        """Set `owner` to the user whose memories are wanted."""
         if not self._is_identified:
             self.owner = await owner_for(self.api, self.user_id, self.all_users)
             self._is_identified = True
 
     @property
     def owners(self) -> list[str | None]:
-        """Whose memories are wanted, unless everyone's are."""
+        """The users whose memories are wanted, with None for the shared memories."""
         return [self.owner, None] if self.owner and self.include_shared else [self.owner]
 
     @property
-    def homes(self) -> list[Api]:
+    def workspaces(self) -> list[Api]:
         """The workspaces to look in."""
-        others = ("_global", "_global_user") if self.include_global else ()
+        others = (GLOBAL_WORKSPACE, GLOBAL_USER_WORKSPACE) if self.include_global else ()
         names = dict.fromkeys((self.api.workspace, *others))
         return [attrs.evolve(self.api, workspace=name) for name in names]
 
     def may_see(self, raw: Json) -> bool:
         # `_global_user` is for each user's eyes alone, unless it is the workspace asked for.
-        if self.owner is None and raw["workspace_id"] not in (self.api.workspace, "_global"):
+        if self.owner is None and raw["workspace_id"] not in (self.api.workspace, GLOBAL_WORKSPACE):
             return False
         return self.all_users or raw["user_id"] in self.owners
 
     async def admit(self, raw: Json, lineage: Lineage) -> Json | None:
-        """Return the memory as its writers left it, if it is the caller's to see and it fits."""
-        if not self.may_see(raw) or is_unfilled(raw):
+        """Return the memory as its writers left it, or None if it does not pass the filter."""
+        if not self.may_see(raw) or has_placeholder(raw):
             return None
         if self.types and raw["type"] not in self.types:
             return None
