@@ -144,7 +144,7 @@ async def test_a_note_starts_from_the_default_and_an_emptied_one_stays_empty(mem
 
 
 COUNTER = """
-import json, sys, anyio
+import json, os, sys, anyio
 from memorylayer_client.keyvalue import open_memories
 
 async def main():
@@ -152,7 +152,12 @@ async def main():
         for _ in range(8):
             await memories["state"].update("n", lambda n: n + 1, 0)
 
-anyio.run(main)
+# Forking after the import spares each process that, and starts them all together.
+for _ in range(8):
+    if not os.fork():
+        anyio.run(main)
+        os._exit(0)
+sys.exit(any([os.wait()[1] for _ in range(8)]))
 """
 
 
@@ -163,5 +168,5 @@ async def test_eight_processes_adding_to_one_key_lose_nothing(
     if backend == "file":
         config = {"folder": str(tmp_path / workspace)}
     command = [sys.executable, "-c", COUNTER, json.dumps({"type": backend, "config": config})]
-    assert [process.wait() for process in [subprocess.Popen(command) for _ in range(8)]] == [0] * 8
+    subprocess.run(command, check=True)
     assert await memory.get("n") == 64

@@ -1,5 +1,6 @@
 """Editors, catalogs and records act for their own user, however the server learns who that is."""
 
+import anyio
 import attrs
 import pytest
 
@@ -112,6 +113,9 @@ async def test_an_addendum_that_is_deleted_during_a_load_reaches_nobody_else(mak
 async def test_an_addendum_does_not_show_what_the_server_merged_into_it(make, client, raw):
     address = "My home address is the old red house at number twelve in "
     addendum_id = await with_alices_addendum(make, raw, address + "Leeds")
+    with anyio.fail_after(60):  # A merge fails while the server is still writing its summary.
+        while not get(raw, "/v1/memories")["memories"][0]["abstract"]:
+            await anyio.sleep(0.01)
     his = raw.post("/v1/memories", json={"content": address + "York", "user_id": "bob"}).json()
     assert his["memory"]["id"] == addendum_id
     [body] = await bodies(client("alice", ml.CatalogProvider))

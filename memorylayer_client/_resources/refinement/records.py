@@ -35,13 +35,16 @@ def _record(raw: Json) -> RefinementRecord:
     return attrs.evolve(record, metadata=metadata)
 
 
-def _owner(raw: Json) -> object:
+def owner_of(raw: Json) -> object:
     """Return the user who alone may see a record, or None if everyone may."""
     return (raw.get("metadata") or {}).get(_OWNER_KEY)
 
 
+_owner = owner_of
+
+
 async def _is_visible(api: Api, raw: Json) -> bool:
-    return _owner(raw) is None or _owner(raw) == await reading_user(api)
+    return owner_of(raw) is None or owner_of(raw) == await reading_user(api)
 
 
 async def _with_owner(api: Api, body: Json) -> Json:
@@ -67,7 +70,7 @@ async def _is_shared(api: Api, edit: Json) -> bool:
 async def private_records(api: Api, user_id: str) -> list[str]:
     """Return the ids of the records that this user owns."""
     records = _records(api).listing(dict, lambda raw: raw["id"], {})
-    return [raw["id"] async for raw in records if _owner(raw) == user_id]
+    return [raw["id"] async for raw in records if owner_of(raw) == user_id]
 
 
 def _choice_filter(name: str, values: Iterable[str], choices: object) -> str | None:
