@@ -1,71 +1,101 @@
-"""What a conversation costs on MemoryLayerSaver as it grows: python -m benchmarks.checkpoints
+"""MemoryLayerSaver beside LangGraph's own PostgreSQL saver, as one conversation grows."""
 
-Each turn is a question, a tool call, its result and an answer, 1,200 characters that do not repeat.
-"""
-
-import asyncio
-import contextlib
+import functools
 import random
-import sqlite3
 import string
-import tempfile
-from pathlib import Path
+from collections.abc import Callable
 
 from langchain_core.messages import AIMessage, ToolMessage
-from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.graph.state import CompiledStateGraph
 
 from memorylayer_client import HttpTransport
 from memorylayer_client.integrations.langgraph import MemoryLayerSaver
-from memorylayer_client.local import LocalServer
-from memorylayer_client.testing import FaultyTransport
+from tests.postgresql.cluster import run_sql, running_cluster
 
-CONFIG = {"configurable": {"thread_id": "t"}}
-TURNS = 200
+from .options import Options
+from .servers import WORKSPACE, Sqlite
+from .tables import beside, figure, print_table
+from .timing import Timing, race
+
+TURNS, MESSAGES_A_TURN = 200, 4
+TIMED_ROUNDS = 20
+CONFIG = {"configurable": {"thread_id": "conversation"}}
+THEIRS, OURS = "`AsyncPostgresSaver`", "`MemoryLayerSaver`"
 
 
-def text():
+def _text() -> str:
+    """Return text that does not repeat, which would flatter a saver that compresses."""
     return "".join(random.choices(string.ascii_lowercase + " ", k=400))
 
 
-def call(state):
-    return {"messages": AIMessage("", tool_calls=[{"name": "search", "args": {}, "id": "c"}])}
+def _agent(saver: BaseCheckpointSaver) -> CompiledStateGraph:
+    """Return a graph that answers a question with a tool call, its result and a reply."""
+
+    async def call(state: MessagesState) -> dict[str, object]:
+        return {"messages": AIMessage("", tool_calls=[{"name": "search", "args": {}, "id": "c"}])}
+
+    async def search(state: MessagesState) -> dict[str, object]:
+        return {"messages": ToolMessage(_text(), tool_call_id="c")}
+
+    async def answer(state: MessagesState) -> dict[str, object]:
+        return {"messages": AIMessage(_text())}
+
+    builder = StateGraph(MessagesState).add_sequence([call, search, answer])
+    return builder.add_edge(START, "call").compile(checkpointer=saver)
 
 
-def search(state):
-    return {"messages": ToolMessage(text(), tool_call_id="c")}
+async def _turn(agent: CompiledStateGraph) -> None:
+    await agent.ainvoke({"messages": _text()}, CONFIG)
 
 
-def answer(state):
-    return {"messages": AIMessage(text())}
+async def _resume(new_saver: Callable[[], BaseCheckpointSaver], turns: int) -> None:
+    latest = await new_saver().aget_tuple(CONFIG)
+    assert len(latest.checkpoint["channel_values"]["messages"]) == turns * MESSAGES_A_TURN
 
 
-def stored_bytes(folder):
-    with contextlib.closing(sqlite3.connect(Path(folder) / "memorylayer.db")) as database:
-        query = "SELECT sum(length(content) + length(metadata)) FROM chat_messages"
-        return database.execute(query).fetchone()[0]
+async def _timings(
+    new_savers: dict[str, Callable[[], BaseCheckpointSaver]], options: Options
+) -> dict[str, dict[str, Timing]]:
+    turns, rounds = max(options.scaled(TURNS), 3), options.scaled(TIMED_ROUNDS)
+    jobs = {name: functools.partial(_turn, _agent(new())) for name, new in new_savers.items()}
+    early = await race(jobs, rounds)
+    await race(jobs, turns - 2 * rounds)
+    late = await race(jobs, rounds)
+    resumes = {name: functools.partial(_resume, new, turns) for name, new in new_savers.items()}
+    return {
+        f"Turns 1 to {rounds}": early,
+        f"Turns {turns - rounds + 1} to {turns}": late,
+        "Resuming on a new saver": await race(resumes, rounds),
+    }
 
 
-async def main():
+def _postgresql_bytes(url: str) -> int:
+    query = "SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables"
+    return int(run_sql(url, query)[0][0])
+
+
+async def measure(options: Options) -> None:
     random.seed(0)
-    builder = StateGraph(MessagesState).add_sequence([call, search, answer]).add_edge(START, "call")
-    with tempfile.TemporaryDirectory() as folder:
-        async with LocalServer(data_dir=folder) as server, HttpTransport(server.url) as transport:
-            savers = [MemoryLayerSaver(transport, workspace="w"), reference := InMemorySaver()]
-            graphs = [builder.compile(checkpointer=saver) for saver in savers]
-            most_requests = 0
-            print("turns  stored kB  InMemorySaver's values, kB  most requests for the latest")
-            for turn in range(1, TURNS + 1):
-                for graph in graphs:
-                    await graph.ainvoke({"messages": text()}, CONFIG)
-                counted = FaultyTransport(transport)
-                await MemoryLayerSaver(counted, workspace="w").aget_tuple(CONFIG)
-                most_requests = max(most_requests, len(counted.requests))
-                if turn in (25, 50, 100, 200):
-                    ours = stored_bytes(folder) // 1000
-                    theirs = sum(len(data) for _, data in reference.blobs.values()) // 1000
-                    print(f"{turn:5}  {ours:9}  {theirs:26}  {most_requests:28}", flush=True)
-
-
-if __name__ == "__main__":
-    asyncio.run(main())
+    with Sqlite(options.server_python) as server, running_cluster() as database_url:
+        async with (
+            HttpTransport(server.url) as transport,
+            AsyncPostgresSaver.from_conn_string(database_url) as postgres,
+        ):
+            await postgres.setup()
+            theirs_empty, ours_empty = _postgresql_bytes(database_url), server.database_bytes()
+            new_savers = {
+                THEIRS: lambda: AsyncPostgresSaver(postgres.conn),
+                OURS: lambda: MemoryLayerSaver(transport, workspace=WORKSPACE),
+            }
+            timings = await _timings(new_savers, options)
+        theirs_mb = (_postgresql_bytes(database_url) - theirs_empty) / 1e6
+        ours_mb = (server.database_bytes() - ours_empty) / 1e6
+    rows = [(f"{work}, ms", one[THEIRS].wall, one[OURS].wall) for work, one in timings.items()]
+    rows.append(("Growth of the database, MB", theirs_mb, ours_mb))
+    print_table(
+        ["A LangGraph conversation", THEIRS, OURS],
+        [[label, figure(theirs), beside(ours, theirs)] for label, theirs, ours in rows],
+    )
