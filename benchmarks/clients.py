@@ -87,13 +87,20 @@ async def connected(name: str, url: str) -> AsyncIterator[Client]:
 
 
 async def write_long_thread(
-    client: Client, thread_id: str, *, in_bulk: int, turn: Callable[[], list[Json]] = exchange
+    client: Client,
+    thread_id: str,
+    *,
+    in_bulk: range = range(20, 720),
+    turn: Callable[[], list[Json]] = exchange,
 ) -> None:
-    """Store `in_bulk` messages in large batches, which is quick, and the rest turn by turn."""
+    """Store a thread turn by turn, except for the messages `in_bulk`, which only saves time.
+
+    Our client reads whole batches, so the default keeps large ones to where no turn reads.
+    """
     stored = 0
     while stored < THREAD_LENGTH:
         batch = turn()
-        while stored < in_bulk and len(batch) < _BULK_SIZE:
+        while stored in in_bulk and len(batch) < _BULK_SIZE:
             batch += turn()
         await client.append(thread_id, [client.message(data) for data in batch])
         stored += len(batch)

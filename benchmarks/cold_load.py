@@ -20,6 +20,6 @@ async def measure(options: Options) -> None:
         for name in (OFFICIAL, OURS, OURS_ON_AIOHTTP):
             threads[Entry(name, name, load)] = thread_id = uuid.uuid4().hex
             async with connected(name, server.url) as client:
-                await write_long_thread(client, thread_id, in_bulk=0, turn=tool_exchange)
+                await write_long_thread(client, thread_id, in_bulk=range(0), turn=tool_exchange)
         title = f"A cold load of {THREAD_LENGTH:,} messages"
         await compare(title, server.url, threads, rounds=options.scaled(20), warm_up=1)

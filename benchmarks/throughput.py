@@ -95,7 +95,7 @@ async def _runs(server: Server, names: Sequence[str], options: Options) -> dict[
     thread_ids = [f"thread-{number}" for number in range(options.scaled(CONVERSATIONS))]
     async with connected(names[0], server.url) as client, asyncio.TaskGroup() as tasks:
         for thread_id in thread_ids:
-            tasks.create_task(write_long_thread(client, thread_id, in_bulk=THREAD_LENGTH))
+            tasks.create_task(write_long_thread(client, thread_id, in_bulk=range(THREAD_LENGTH)))
     runs, seconds = {}, options.scaled(SECONDS)
     for name in names:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:

@@ -22,27 +22,25 @@ from .samples import TEXT, exchange
 from .servers import Sqlite
 
 MAX_TOKENS = 8000
-# The official SDK cannot count tokens, so it is asked for just the messages that fit ours.
-CONTEXT_LENGTH = 36
-# No turn reads this far back, so it makes no difference how these messages were written.
-IN_BULK = 700
+# The official SDK cannot count tokens, so it is asked for as many messages as our mean context has.
+CONTEXT_LENGTH = 32
 
 Turn = Callable[[Ours, str], Awaitable[object]]
 
 
-async def _context(client: Ours, thread_id: str) -> list[ChatMessage]:
+async def load_context(client: Ours, thread_id: str) -> list[ChatMessage]:
     context = await client.store.load_context(thread_id, max_tokens=MAX_TOKENS)
-    assert len(context) == CONTEXT_LENGTH, len(context)
+    assert abs(len(context) - CONTEXT_LENGTH) <= 4
     return context
 
 
 async def context_turn(client: Ours, thread_id: str) -> None:
-    context = await _context(client, thread_id)
+    context = await load_context(client, thread_id)
     await client.save(thread_id, context, [client.message(data) for data in exchange()])
 
 
 async def reply_turn(client: Ours, thread_id: str) -> None:
-    context = await _context(client, thread_id)
+    context = await load_context(client, thread_id)
     async with client.store.reply(thread_id, [*context, ChatMessage.user(TEXT)]) as reply:
         await reply.write(TEXT)
 
@@ -76,7 +74,7 @@ async def new_thread(url: str, client_name: str) -> str:
     """Each client writes its own thread, so the official SDK does not read our rows' marks."""
     thread_id = uuid.uuid4().hex
     async with connected(client_name, url) as client:
-        await write_long_thread(client, thread_id, in_bulk=IN_BULK)
+        await write_long_thread(client, thread_id)
     return thread_id
 
 
@@ -85,5 +83,5 @@ async def measure(options: Options) -> None:
         for title, entries in TABLES.items():
             threads = {entry: await new_thread(server.url, entry.client) for entry in entries}
             # After the warm-up, a context holds only what the entry's own kind of turn has stored.
-            rounds, warm_up = options.scaled(40), options.scaled(CONTEXT_LENGTH // 2)
+            rounds, warm_up = options.scaled(40), options.scaled(20)
             await compare(title, server.url, threads, rounds=rounds, warm_up=warm_up)

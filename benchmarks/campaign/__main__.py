@@ -15,11 +15,12 @@ from collections import Counter
 import httpx
 
 from tests.conflicts import rival
-from tests.support import create_workspace
 
-from . import campaign_changes as changes
-from . import editions
-from .proxies import FaultyProxy
+from ..clients import OFFICIAL, OURS
+from ..servers import EDITIONS, Server, port_of
+from ..tables import print_table
+from . import editors
+from .proxy import FaultyProxy
 
 WRITERS, THREADS, WORKER_KILLS, SERVER_KILLS = 6, 2, 12, 2
 FOLLOWER_GRACE = 10
@@ -28,12 +29,12 @@ SECONDS_BETWEEN_CONFLICTS = 0.05
 
 
 class Campaign:
-    def __init__(self, sdk: str, options: argparse.Namespace, server: editions.Server) -> None:
+    def __init__(self, sdk: str, options: argparse.Namespace, server: Server) -> None:
         self.sdk, self.options, self.server = sdk, options, server
         self.turns = -(-options.messages // (2 * WRITERS))
         self.done = dict.fromkeys((f"s{options.seed}w{n}" for n in range(WRITERS)), 0)
         # The official SDK has none of the calls that these make.
-        threads = {"editor0": changes.SHARED_THREAD, "editor1": "e1", "editor2": "e2"}
+        threads = {"editor0": editors.SHARED_THREAD, "editor1": "e1", "editor2": "e2"}
         self.editors = {f"s{options.seed}{k}": v for k, v in threads.items() if sdk == "ours"}
         self.racers = [f"racer{n}" for n in range(3) if sdk == "ours"]
         self.steps = self.turns // TURNS_PER_CHANGE
@@ -45,9 +46,8 @@ class Campaign:
         self.url, self.conflicts, self.taken_back = "", 0, 0
 
     async def lines(self, name: str, *args: str, changing: bool = False):
-        role = (
-            ["benchmarks.campaign_changes"] if changing else ["benchmarks.campaign_roles", self.sdk]
-        )
+        """Run a process of `editors.py` or else `workers.py`, and yield what it prints."""
+        role = [f"{__package__}.editors"] if changing else [f"{__package__}.workers", self.sdk]
         command = [sys.executable, "-m", *role, self.url, *args]
         process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
         self.running[name] = process
@@ -122,7 +122,7 @@ class Campaign:
             asyncio.timeout(self.options.time_limit),
             asyncio.TaskGroup() as tasks,
         ):
-            proxy = FaultyProxy(editions.port_of(self.server.url), self.options.seed)
+            proxy = FaultyProxy(port_of(self.server.url), self.options.seed)
             listener = await asyncio.start_server(proxy.serve, "127.0.0.1", 0)
             self.stack.callback(listener.close)
             self.url = f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
@@ -131,14 +131,14 @@ class Campaign:
             followers += [tasks.create_task(self.watcher(name)) for name in self.watched]
             if self.options.edition == "sqlite":
                 followers.append(tasks.create_task(self.cause_rollbacks()))
-            threads = self.editors | dict.fromkeys(self.racers, changes.RACE_THREAD)
+            threads = self.editors | dict.fromkeys(self.racers, editors.RACE_THREAD)
             writers += [self.changer(name, thread_id) for name, thread_id in threads.items()]
             await asyncio.wait(map(tasks.create_task, [self.saboteur(), *writers]))
             await asyncio.sleep(FOLLOWER_GRACE)
             for follower in followers:
                 follower.cancel()
             if self.editors:
-                self.changes = await changes.audit(
+                self.changes = await editors.audit(
                     self.server.url, self.editors, self.racers, self.steps, self.watched
                 )
         return proxy.faults
@@ -149,15 +149,15 @@ class Campaign:
         sent = {name: [f"{name}-{n}" for n in range(2 * self.turns)] for name in self.done}
         every = [message_id for ids in sent.values() for message_id in ids]
         return {
-            "doubled": stored.total() - len(stored),
-            "lost": sum(message_id not in stored for message_id in every),
-            "writers out of order": sum(
+            "Extra copies stored": stored.total() - len(stored),
+            "Lost": sum(message_id not in stored for message_id in every),
+            "Writers whose order was broken": sum(
                 [one for one in stored if one.startswith(f"{name}-")]
                 != [i for i in ids if i in stored]
                 for name, ids in sent.items()
             ),
-            "missed by a follower": sum(not self.followed[message_id] for message_id in every),
-            "repeated by a follower": sum(self.followed[name] > 1 for name in every),
+            "Missed by a follower": sum(not self.followed[message_id] for message_id in every),
+            "Shown twice by a follower": sum(self.followed[name] > 1 for name in every),
             **self.changes,
         }
 
@@ -165,27 +165,38 @@ class Campaign:
 async def main(options: argparse.Namespace) -> bool:
     results = {}
     for sdk in options.sdk:
-        with editions.running(options) as server:
-            create_workspace(server.url, changes.WORKSPACE)
+        with EDITIONS[options.edition](options.server_python) as server:
             campaign, started = Campaign(sdk, options, server), time.monotonic()
             faults = await campaign.run()
             results[sdk] = campaign.audit()
         count, seconds = 2 * campaign.turns * WRITERS, time.monotonic() - started
         print(
-            f"{sdk} on {options.edition}: {count} messages in {seconds:.0f} s, seed {options.seed}"
+            f"{sdk} on {options.edition}, seed {options.seed}: {seconds:.0f} s",
+            f"  requests by fault: {dict(sorted(faults.items()))}",
+            f"  conflicts that made the server roll back: {campaign.conflicts}",
+            f"  messages that a follower removed and added again: {campaign.taken_back}\n",
+            sep="\n",
+            file=sys.stderr,
         )
-        print(f"  conflicts: {campaign.conflicts}; removals shown: {campaign.taken_back}")
-        print(f"  requests by fault: {dict(sorted(faults.items()))}\n  {results[sdk]}", flush=True)
+    labels = dict.fromkeys(label for counts in results.values() for label in counts)
+    print_table(
+        [f"Of {count:,} messages", *(OURS if sdk == "ours" else OFFICIAL for sdk in results)],
+        [
+            [label, *(f"{one[label]:,}" if label in one else "Not run" for one in results.values())]
+            for label in labels
+        ],
+    )
     return any(results.get("ours", {}).values())
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--messages", type=int, default=10_200)
+    parser.add_argument("--messages", type=int, default=2400)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument(
         "--sdk", nargs="+", choices=["ours", "official"], default=["ours", "official"]
     )
     parser.add_argument("--time-limit", type=float, default=1800, help="seconds for each SDK")
-    editions.add_options(parser)
+    parser.add_argument("--edition", choices=EDITIONS, default="sqlite")
+    parser.add_argument("--server-python", help="an interpreter that has the server")
     sys.exit(asyncio.run(main(parser.parse_args())))

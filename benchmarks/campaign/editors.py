@@ -21,7 +21,8 @@ from memorylayer_client import (
     Store,
 )
 
-WORKSPACE = "bench"
+from ..servers import WORKSPACE
+
 SHARED_THREAD, RACE_THREAD = "t0", "race"
 
 Texts = dict[str, str]
@@ -113,21 +114,24 @@ async def watch(store: Store, thread_id: str) -> None:
 async def audit(
     url: str, editors: dict[str, str], racers: list[str], steps: int, watched: dict[str, Texts]
 ) -> dict[str, int]:
-    counts = dict.fromkeys(["edited threads that are wrong", "followers that are wrong"], 0)
-    counts["brought back"] = 0
+    wrong = brought_back = 0
     async with HttpTransport(url) as transport:
         store = Store(transport, workspace=WORKSPACE, window=None)
         for name, thread_id in editors.items():
             *_, (_, _, expected) = script(name, thread_id, steps)
             loaded = {m.id: m.text for m in await store.load_history(thread_id)}
             own = [(key, text) for key, text in loaded.items() if key.startswith(name)]
-            counts["edited threads that are wrong"] += own != list(expected.items())
-            counts["brought back"] += sum(key not in expected for key, _ in own)
-            counts["followers that are wrong"] += watched[thread_id] != loaded
+            wrong += own != list(expected.items())
+            brought_back += sum(key not in expected for key, _ in own)
+            wrong += watched[thread_id] != loaded
         said = [m for m in await store.load_history(RACE_THREAD) if m.role == "user"]
     turns = zip(["", *(m.id[:-1] for m in said[1::2])], said[::2], said[1::2], strict=False)
     in_turn = sum(a.text == last and a.id[:-1] == b.id[:-1] for last, a, b in turns)
-    return counts | {"exclusive turns lost or out of turn": len(racers) * steps - in_turn}
+    return {
+        "Brought back after a removal or a clear": brought_back,
+        "Edited threads, or their followers, that ended wrong": wrong,
+        "Exclusive turns lost or out of turn": len(racers) * steps - in_turn,
+    }
 
 
 async def main(

@@ -1,4 +1,4 @@
-"""TCP proxies on loopback. One loses, delays and refuses some requests, and one counts."""
+"""An HTTP proxy on loopback that loses, delays and refuses some requests."""
 
 import asyncio
 import contextlib
@@ -52,16 +52,3 @@ class FaultyProxy:
                 if fault in ("drop", "lost reply", "late"):
                     return
                 writer.write(refusal(fault[:3]) if fault else reply)
-
-
-class CountingProxy:
-    def __init__(self, upstream_port: int) -> None:
-        self.upstream_port = upstream_port
-        self.reply_sizes: list[int] = []  # In bytes, headers included.
-
-    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError, asyncio.IncompleteReadError):
-            while True:
-                reply = await forward(self.upstream_port, await read_message(reader))
-                self.reply_sizes.append(len(reply))
-                writer.write(reply)

@@ -1,4 +1,4 @@
-"""The processes of the fault campaign. Each prints a line for every step that it completes."""
+"""The processes that save turns and follow them. Each prints a line for every step it completes."""
 
 import asyncio
 import contextlib
@@ -8,12 +8,13 @@ import sys
 
 from memorylayer_client import HttpTransport, MessageAdded, MessageRemoved, Store
 
-from .contenders import WORKSPACE, Contender, contenders
+from ..clients import OFFICIAL, OURS, Client, Official, connected
+from ..servers import WORKSPACE
 
 CANCELLED_TURNS = 0.02
 
 
-async def write(client: Contender, thread_id: str, name: str, first_turn: int, turns: int) -> None:
+async def write(client: Client, thread_id: str, name: str, first_turn: int, turns: int) -> None:
     """Save each turn until it is acknowledged, as a careful caller would."""
     chance = random.Random(f"{name}/{first_turn}")
     messages = [
@@ -23,12 +24,11 @@ async def write(client: Contender, thread_id: str, name: str, first_turn: int, t
         for n in range(2 * turns)
     ]
     for turn in range(first_turn, turns):
+        history, new = messages[: 2 * turn], messages[2 * turn : 2 * turn + 2]
         while True:
             patience = chance.uniform(0, 0.02) if chance.random() < CANCELLED_TURNS else None
             try:
-                await asyncio.wait_for(
-                    client.save(thread_id, messages[: 2 * turn + 2], 2), patience
-                )
+                await asyncio.wait_for(client.save(thread_id, history, new), patience)
                 break
             except Exception:
                 await asyncio.sleep(0.05)
@@ -44,12 +44,12 @@ async def follow_ours(url: str, thread_id: str) -> None:
                 print(f"-{event.message_id}", flush=True)
 
 
-async def follow_official(client, thread_id: str) -> None:
+async def follow_official(client: Official, thread_id: str) -> None:
     """The SDK has no follower. This is the obvious one: ask for what follows the last index."""
     last = None
     while True:
         with contextlib.suppress(Exception):
-            for row in await client.get_messages(thread_id, after_index=last, limit=1000):
+            for row in await client.sdk.get_messages(thread_id, after_index=last, limit=1000):
                 print(row.metadata["scitrera"]["message_id"], flush=True)
                 last = row.message_index
         await asyncio.sleep(0.1)
@@ -57,19 +57,15 @@ async def follow_official(client, thread_id: str) -> None:
 
 async def main(sdk: str, url: str, thread_id: str, *writer: str) -> None:
     logging.disable(logging.WARNING)
-    async with contenders(url) as clients:
+    if sdk == "ours" and not writer:
+        await follow_ours(url, thread_id)
+        return
+    async with connected(OURS if sdk == "ours" else OFFICIAL, url) as client:
         if writer:
-            await write(
-                clients["httpx" if sdk == "ours" else sdk],
-                thread_id,
-                writer[0],
-                int(writer[1]),
-                int(writer[2]),
-            )
-        elif sdk == "ours":
-            await follow_ours(url, thread_id)
+            name, first_turn, turns = writer
+            await write(client, thread_id, name, int(first_turn), int(turns))
         else:
-            await follow_official(clients["httpx" if sdk == "ours" else sdk].client, thread_id)
+            await follow_official(client, thread_id)
 
 
 if __name__ == "__main__":
