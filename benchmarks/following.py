@@ -14,7 +14,7 @@ from .tables import figure, print_table
 
 FOLLOWERS = 200
 # After this many seconds without a change, followers poll at their slowest.
-SETTLING_TIME = 2
+SETTLING_TIME = 4
 
 
 async def _row(label: str, url: str, followed: Sequence[str], options: Options) -> list[str]:
@@ -46,7 +46,7 @@ async def _row(label: str, url: str, followed: Sequence[str], options: Options) 
         await asyncio.sleep(SETTLING_TIME)
         rates = await link.rates(options.scaled(10))
         for thread_id in chance.choices(followed, k=options.scaled(5)):
-            await asyncio.sleep(SETTLING_TIME + chance.random())
+            await asyncio.sleep(chance.uniform(2, 3))
             await write(thread_id)
             written = time.perf_counter()
             delays.append(await time_of_the_last(2 * followed.count(thread_id)) - written)

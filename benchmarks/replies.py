@@ -34,7 +34,7 @@ async def _write_a_token(reply: Reply) -> None:
 async def _stream(
     writer: Ours, link: Link, other: Store, thread_id: str, seconds: float
 ) -> list[float]:
-    """Return the writer's requests and kB in a second, and the longest that a token took to show."""
+    """Return the requests and the kB in a second, and the longest that a token took to show."""
     written: list[float] = []
     shown: list[float] = []
     reply = None
