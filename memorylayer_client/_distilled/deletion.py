@@ -1,6 +1,11 @@
-"""Erasing what the server has distilled from the rows that a call is about to delete.
+"""Erasing the memories that the server has distilled from rows that a call is about to delete.
 
-That comes before the rows go, so that repeating a call which was interrupted finishes both.
+The call first opens a notice, which hides what the LLM may still be distilling from those rows. It
+then erases the memories that exist already, deletes the rows, and closes the notice. The memories
+go before the rows, so that repeating an interrupted call finishes both.
+
+The server cannot list memories by thread, so the erasure lists the whole workspace. It skips that
+if the server has not yet been through the rows.
 """
 
 import contextlib
@@ -14,12 +19,12 @@ from .._errors import MemoryLayerError, NotFoundError, PermissionDeniedError
 from .._memory.erasing import erase
 from .._memory.listing import list_all
 from .._memory.requests import list_active
-from .notices import Notice, Span, close_notice, give_notice, origin_of, overlaps, restored_tag
+from .notices import Notice, Span, close_notice, open_notice, overlaps, provenance_of, restored_tag
 
 
 @attrs.define
 class Deletion:
-    """One call's, in one thread."""
+    """The work on distilled memories that one call does for one thread."""
 
     api: Api
     thread_id: str
@@ -27,11 +32,11 @@ class Deletion:
     _notices: list[Notice] = attrs.Factory(list)
 
     async def prepare(self, spans: Iterable[Span]) -> None:
-        """Erase what was distilled from the rows at these indexes, and rule out what yet may be."""
+        """Erase what was distilled from the rows in `spans`, and hide what is still to come."""
         if not (new := set(spans) - self._spans):
             return
         joined = _joined(new)
-        for step in (self._give_notice, self._erase_distilled, self._erase_restored):
+        for step in (self._open_notice, self._erase_distilled, self._erase_restored):
             try:
                 await step(joined)
             except (PermissionDeniedError, NotFoundError) as error:
@@ -40,21 +45,25 @@ class Deletion:
         self._spans |= new
 
     async def finish(self, count: int) -> None:
-        """Let the server distil what is left of the thread, now that the rows have gone."""
+        """Close the notices once the rows have gone. `count` is the thread's next index."""
         with contextlib.suppress(MemoryLayerError):  # An open notice only rules out too much.
             for notice in self._notices:
                 await close_notice(self.api, notice, count)
 
-    async def _give_notice(self, spans: list[Span]) -> None:
-        self._notices.append(await give_notice(self.api, self.thread_id, spans))
+    async def _open_notice(self, spans: list[Span]) -> None:
+        self._notices.append(await open_notice(self.api, self.thread_id, spans))
 
     async def _erase_distilled(self, spans: list[Span]) -> None:
         if not await self._has_distilled_past(spans[0][0]):
             return
         sources, pieces = [], []
         async for memory in list_all(self.api, [None]):
-            origin = origin_of(memory)
-            if origin and origin.thread_id == self.thread_id and overlaps(origin.span, spans):
+            provenance = provenance_of(memory)
+            if (
+                provenance
+                and provenance.thread_id == self.thread_id
+                and overlaps(provenance.span, spans)
+            ):
                 sources.append(memory["id"])
             elif memory["source_memory_id"]:
                 pieces.append((memory["id"], memory["source_memory_id"]))
@@ -63,7 +72,7 @@ class Deletion:
                 self._warn(refusal)
 
     async def _erase_restored(self, _spans: list[Span]) -> None:
-        """An import gives rows other indexes, so any of these may be from the rows that go."""
+        """Erase all the thread's imported memories, whose indexes no longer match its rows."""
         tag = restored_tag(self.thread_id)
         for memory in await list_active(self.api, tag=tag).collect():
             if memory["user_id"] is None and (refusal := await erase(self.api, memory["id"])):

@@ -1,4 +1,4 @@
-"""`export_workspace`: whose data is wanted, and each kind of it in turn."""
+"""`export_workspace`, which decides whose data is wanted and writes each kind of it in turn."""
 
 import contextlib
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -13,19 +13,19 @@ from ..._core.identity import USER_HOME, calling_user, has_user
 from ..._core.retry import retrying
 from ..._core.workspaces import CompanionKind, companion, workspace_exists
 from ..._errors import AuthenticationError, NotFoundError, PermissionDeniedError
-from ..._store import Store
+from ..._store import Store, home_of
 from ..._transport.protocol import Authority
-from .._access import Access
+from .._access import WorkspaceAccess
 from .._files import File, writing
-from .._records import FORMAT, VERSION, End, Header, Omission, Place, Record
+from .._records import FORMAT, VERSION, End, Header, Omission, Record, ThreadPlace
 from .._report import BackupReport, Tally, names
 from . import memories, resources
-from .leftovers import leftovers
-from .scope import Scope
+from .scope import ExportScope
 from .threads import write_threads
+from .unsupported import name_unsupported
 from .writer import Writer
 
-_Source = Callable[[Scope], AsyncIterator[Record]]
+_Exporter = Callable[[ExportScope], AsyncIterator[Record]]
 
 
 async def export_workspace(
@@ -38,16 +38,29 @@ async def export_workspace(
     secrets: bool = False,
     progress: Callable[[str], object] | None = None,
 ) -> BackupReport:
-    """Write the Store's workspace to a path or an open file, or if it has a user, what is theirs.
+    """Write the Store's workspace to a path or an open file, as JSON Lines.
 
-    If anything is left out, it finishes the file and raises `IncompleteBackupError`. After any
-    other error a path keeps what it held. A workspace that does not exist is a `NotFoundError`.
+    The file has threads with their messages, checkpoints, memories, named memory, skills, prompt
+    notes, specifications, refinement records and views. If the Store has a user, the file has only
+    that user's data and that of the users in `grants`. It never has revisions, links between
+    memories, or the workspace's own settings. What is written during the export may or may not be
+    in it.
 
-    Only its owner can read a thread, so it needs an authority for each user in `grants`, or one
-    `grant_id` that covers them all. `shared=True` adds what has no owner to a user's export.
-    `secrets=True` adds the MCP servers. `progress` is called with the kind of each record.
+    If the workspace holds anything else, such as documents or what the caller may not read, the
+    call finishes the file and raises `IncompleteBackupError`. After any other error a path keeps
+    its old content. Only its owner can read a new file. A missing workspace raises `NotFoundError`.
+
+    Args:
+        store: The workspace to export, and the user if only one is wanted.
+        file: A path, or an open file of text or bytes.
+        grants: An authority for each user, since only its owner can read a thread. Threads kept
+            with `ownership="user"` are exported for these users and for any with data here.
+        grant_id: One grant that covers every user, in place of `grants`.
+        shared: Whether one user's export also has what belongs to no user, apart from threads.
+        secrets: Whether to write the MCP servers, whose keys are then in plain text.
+        progress: A function that is called with the kind of each record.
     """
-    caller = Access(store, grants or {}, grant_id)
+    caller = WorkspaceAccess(store, grants or {}, grant_id)
     await store.ping()
     await require_workspace(store)
     user = await calling_user(caller.api)
@@ -78,10 +91,10 @@ async def export_workspace(
 
 
 async def require_workspace(store: Store) -> None:
-    """The server lists nothing for a misspelt workspace, and some searches would create it."""
-    api = store._api
+    """Raise `NotFoundError` for a misspelt workspace, which the server would list as empty."""
+    api = home_of(store).caller
     companions = [companion(api.workspace, kind) for kind in get_args(CompanionKind)]
-    for name in dict.fromkeys([api.workspace, *companions, store._home.workspace]):
+    for name in dict.fromkeys([api.workspace, *companions, home_of(store).api.workspace]):
         if await _may_exist(attrs.evolve(api, workspace=name)):
             return
     detail = f"workspace {api.workspace!r} does not exist; check the spelling"
@@ -95,17 +108,19 @@ async def _may_exist(api: Api) -> bool:
         return True
 
 
-async def _scope(caller: Access, user: str | None, shared: bool | None) -> Scope:
+async def _scope(caller: WorkspaceAccess, user: str | None, shared: bool | None) -> ExportScope:
     if user is None:
         if shared is False:
             raise ValueError("shared=False is for one user's export, and this caller is no user")
-        return Scope(caller, {None: caller}, shared=True)
-    others: dict[str | None, Access] = {name: caller.acting_for(name) for name in caller.grants}
-    return Scope(caller, others | {user: caller}, bool(shared))
+        return ExportScope(caller, {None: caller}, shared=True)
+    others: dict[str | None, WorkspaceAccess] = {
+        name: caller.acting_for(name) for name in caller.grants
+    }
+    return ExportScope(caller, others | {user: caller}, bool(shared))
 
 
-def _sources(secrets: bool) -> dict[str, _Source]:
-    """Each kind comes after those whose ids it may hold: an addendum names its skill, say."""
+def _exporters(secrets: bool) -> dict[str, _Exporter]:
+    """Return the exporters in order. A kind follows the kinds whose ids it may refer to."""
     return {
         "skills": resources.skills,
         "prompt notes and agent specifications": resources.notes_and_specifications,
@@ -117,14 +132,14 @@ def _sources(secrets: bool) -> dict[str, _Source]:
     }
 
 
-async def _write_contents(writer: Writer, scope: Scope, secrets: bool) -> None:
+async def _write_contents(writer: Writer, scope: ExportScope, secrets: bool) -> None:
     is_home = scope.caller.api.workspace == USER_HOME
-    places: dict[Place, str] = {"workspace": "threads", "checkpoints": "checkpoints"}
+    places: dict[ThreadPlace, str] = {"workspace": "threads", "checkpoints": "checkpoints"}
     for user, access in scope.users.items():
         for place, label in {} if is_home else places.items():
             with writer.if_allowed(label, user):
                 await write_threads(writer, access, place, user)
-    for label, source in (_sources(secrets) | {"other things": leftovers}).items():
+    for label, source in (_exporters(secrets) | {"other things": name_unsupported}).items():
         with writer.if_allowed(label):
             async for record in source(scope):
                 if isinstance(record, Omission):
@@ -133,12 +148,14 @@ async def _write_contents(writer: Writer, scope: Scope, secrets: bool) -> None:
                     writer.write(record)
     for user, access in (await _with_own_threads(scope, writer.owners)).items():
         with writer.if_allowed("own threads", user):
-            if await _is_honoured(access):
+            if await _server_sees_user(access):
                 await write_threads(writer, access, "own", user)
 
 
-async def _with_own_threads(scope: Scope, owners: set[str]) -> Mapping[str | None, Access]:
-    """Own threads are in no workspace, and nobody can list who has some."""
+async def _with_own_threads(
+    scope: ExportScope, owners: set[str]
+) -> Mapping[str | None, WorkspaceAccess]:
+    """Return the users whose `ownership="user"` threads are wanted. No route lists who has any."""
     if not scope.is_everyone:
         return scope.users
     caller = scope.caller
@@ -146,20 +163,20 @@ async def _with_own_threads(scope: Scope, owners: set[str]) -> Mapping[str | Non
     return {user: caller.acting_for(user) for user in known}
 
 
-async def _is_honoured(access: Access) -> bool:
-    """A server without users can have memories that name one, but it has no own threads."""
+async def _server_sees_user(access: WorkspaceAccess) -> bool:
+    """Return False on a server without users, where a memory may still name one."""
     try:
         return await has_user(access.api)
     except AuthenticationError:
-        await access.origin.using(authority=None).ping()  # It raises if the key is what is wrong.
+        await access.store.using(authority=None).ping()  # It raises if the key is what is wrong.
         return False
 
 
-async def _name_what_is_shared(writer: Writer, scope: Scope, user: str) -> None:
-    """A caller whom only a proxy knows as a user may believe that it exports the workspace."""
+async def _name_what_is_shared(writer: Writer, scope: ExportScope, user: str) -> None:
+    """Report the shared data that a caller misses because a proxy takes it for a user."""
     only_shared = attrs.evolve(scope, users={user: scope.caller}, shared=True)
     found = set()
-    for label, source in _sources(secrets=True).items():
+    for label, source in _exporters(secrets=True).items():
         with contextlib.suppress(PermissionDeniedError):
             async for record in source(only_shared):
                 if getattr(record, "user_id", None) is None:
