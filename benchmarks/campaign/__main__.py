@@ -24,30 +24,32 @@ from .proxy import FaultyProxy
 
 WRITERS, THREADS, WORKER_KILLS, SERVER_KILLS = 6, 2, 12, 2
 FOLLOWER_GRACE = 10
-TURNS_PER_CHANGE = 6
+TURNS_PER_EDIT = 6
 SECONDS_BETWEEN_CONFLICTS = 0.05
 
 
 class Campaign:
+    """One SDK's run. Every client is a process of its own, so that it can be killed."""
+
     def __init__(self, sdk: str, options: argparse.Namespace, server: Server) -> None:
         self.sdk, self.options, self.server = sdk, options, server
         self.turns = -(-options.messages // (2 * WRITERS))
-        self.done = dict.fromkeys((f"s{options.seed}w{n}" for n in range(WRITERS)), 0)
+        self.turns_done = dict.fromkeys((f"s{options.seed}w{n}" for n in range(WRITERS)), 0)
         # The official SDK has none of the calls that these make.
         threads = {"editor0": editors.SHARED_THREAD, "editor1": "e1", "editor2": "e2"}
         self.editors = {f"s{options.seed}{k}": v for k, v in threads.items() if sdk == "ours"}
         self.racers = [f"racer{n}" for n in range(3) if sdk == "ours"]
-        self.steps = self.turns // TURNS_PER_CHANGE
+        self.steps = self.turns // TURNS_PER_EDIT
         self.watched: dict[str, dict[str, str]] = {name: {} for name in self.editors.values()}
-        self.changes: dict[str, int] = {}
+        self.audit_of_edits: dict[str, int] = {}
         self.running: dict[str, asyncio.subprocess.Process] = {}
         self.followed: Counter[str] = Counter()
         self.stack = contextlib.AsyncExitStack()
-        self.url, self.conflicts, self.taken_back = "", 0, 0
+        self.url, self.conflicts, self.removals_shown = "", 0, 0
 
-    async def lines(self, name: str, *args: str, changing: bool = False):
+    async def lines(self, name: str, *args: str, is_editor: bool = False):
         """Run a process of `editors.py` or else `workers.py`, and yield what it prints."""
-        role = [f"{__package__}.editors"] if changing else [f"{__package__}.workers", self.sdk]
+        role = [f"{__package__}.editors"] if is_editor else [f"{__package__}.workers", self.sdk]
         command = [sys.executable, "-m", *role, self.url, *args]
         process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
         self.running[name] = process
@@ -64,22 +66,24 @@ class Campaign:
 
     async def writer(self, name: str, thread_id: str) -> None:
         """Keep a worker going. One that is killed starts again at its first unacknowledged turn."""
-        while self.done[name] < self.turns:
+        while self.turns_done[name] < self.turns:
             async for line in self.lines(
-                name, thread_id, name, str(self.done[name]), str(self.turns)
+                name, thread_id, name, str(self.turns_done[name]), str(self.turns)
             ):
-                self.done[name] = int(line) + 1
+                self.turns_done[name] = int(line) + 1
 
-    async def changer(self, name: str, thread_id: str) -> None:
+    async def editor(self, name: str, thread_id: str) -> None:
+        """Keep an editor or a racer going, as `writer` does a worker."""
         done = 0
         while done < self.steps:
             arguments = thread_id, name, str(done), str(self.steps)
-            async for line in self.lines(name, *arguments, changing=True):
+            async for line in self.lines(name, *arguments, is_editor=True):
                 done = int(line) + 1
 
     async def watcher(self, thread_id: str) -> None:
+        """Follow an edited thread, and keep the texts that a screen would show."""
         shown = self.watched[thread_id]
-        async for line in self.lines(f"watcher of {thread_id}", thread_id, changing=True):
+        async for line in self.lines(f"watcher of {thread_id}", thread_id, is_editor=True):
             match json.loads(line):
                 case "reset":
                     shown.clear()
@@ -89,17 +93,19 @@ class Campaign:
                     shown[message_id] = text
 
     async def follower(self, thread_id: str) -> None:
+        """Follow a thread of the workers, and count how often each message is on the screen."""
         async for line in self.lines(f"follower of {thread_id}", thread_id):
             is_removal = line.startswith("-")
             self.followed[line.removeprefix("-")] += -1 if is_removal else 1
-            self.taken_back += is_removal
+            self.removals_shown += is_removal
 
     async def saboteur(self) -> None:
+        """Kill the server and the clients, each at a random point in the workers' progress."""
         chance = random.Random(self.options.seed)
-        victims = ["server"] * SERVER_KILLS + chance.choices(list(self.done), k=WORKER_KILLS)
+        victims = ["server"] * SERVER_KILLS + chance.choices(list(self.turns_done), k=WORKER_KILLS)
         victims += 2 * [*self.editors, *self.racers]
         for progress, victim in sorted((chance.uniform(0.05, 0.85), one) for one in victims):
-            while sum(self.done.values()) < progress * self.turns * WRITERS:
+            while sum(self.turns_done.values()) < progress * self.turns * WRITERS:
                 await asyncio.sleep(0.01)
             if victim == "server":
                 await asyncio.to_thread(self.server.crash)
@@ -117,6 +123,7 @@ class Campaign:
                 self.conflicts = other.conflicts
 
     async def run(self) -> Counter[str]:
+        """Return how many requests met each fault."""
         async with (
             self.stack,
             asyncio.timeout(self.options.time_limit),
@@ -127,26 +134,28 @@ class Campaign:
             self.stack.callback(listener.close)
             self.url = f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
             followers = [tasks.create_task(self.follower(f"t{n}")) for n in range(THREADS)]
-            writers = [self.writer(name, f"t{n % THREADS}") for n, name in enumerate(self.done)]
+            writers = [
+                self.writer(name, f"t{n % THREADS}") for n, name in enumerate(self.turns_done)
+            ]
             followers += [tasks.create_task(self.watcher(name)) for name in self.watched]
             if self.options.edition == "sqlite":
                 followers.append(tasks.create_task(self.cause_rollbacks()))
             threads = self.editors | dict.fromkeys(self.racers, editors.RACE_THREAD)
-            writers += [self.changer(name, thread_id) for name, thread_id in threads.items()]
+            writers += [self.editor(name, thread_id) for name, thread_id in threads.items()]
             await asyncio.wait(map(tasks.create_task, [self.saboteur(), *writers]))
             await asyncio.sleep(FOLLOWER_GRACE)
             for follower in followers:
                 follower.cancel()
             if self.editors:
-                self.changes = await editors.audit(
+                self.audit_of_edits = await editors.audit(
                     self.server.url, self.editors, self.racers, self.steps, self.watched
                 )
         return proxy.faults
 
     def audit(self) -> dict[str, int]:
         names = self.server.message_ids()
-        stored = Counter(name for name in names if name.partition("-")[0] in self.done)
-        sent = {name: [f"{name}-{n}" for n in range(2 * self.turns)] for name in self.done}
+        stored = Counter(name for name in names if name.partition("-")[0] in self.turns_done)
+        sent = {name: [f"{name}-{n}" for n in range(2 * self.turns)] for name in self.turns_done}
         every = [message_id for ids in sent.values() for message_id in ids]
         return {
             "Extra copies stored": stored.total() - len(stored),
@@ -158,7 +167,7 @@ class Campaign:
             ),
             "Missed by a follower": sum(not self.followed[message_id] for message_id in every),
             "Shown twice by a follower": sum(self.followed[name] > 1 for name in every),
-            **self.changes,
+            **self.audit_of_edits,
         }
 
 
@@ -174,7 +183,7 @@ async def main(options: argparse.Namespace) -> bool:
             f"{sdk} on {options.edition}, seed {options.seed}: {seconds:.0f} s",
             f"  requests by fault: {dict(sorted(faults.items()))}",
             f"  conflicts that made the server roll back: {campaign.conflicts}",
-            f"  messages that a follower removed and added again: {campaign.taken_back}\n",
+            f"  messages that a follower removed and added again: {campaign.removals_shown}\n",
             sep="\n",
             file=sys.stderr,
         )
