@@ -1,4 +1,4 @@
-"""Where the time goes in our slowest turn: a context and a reply, on a new Store."""
+"""Where the time goes in our slowest turn: a context and a short reply."""
 
 import contextlib
 import signal
@@ -15,7 +15,7 @@ from .samples import TEXT
 from .servers import Sqlite
 from .tables import figure, print_table
 from .timing import Job, Timing, median, timed
-from .turns import load_context, new_thread
+from .turns import load_context, new_thread, reply_turn
 
 # A sample belongs to the innermost frame whose module's name starts with one of these.
 AREAS = {
@@ -41,7 +41,6 @@ def _steps(client: Ours, thread_id: str) -> dict[str, Job]:
     block, context = contextlib.AsyncExitStack(), list[ChatMessage]()
 
     async def load() -> None:
-        client.forget()
         context.extend([*await load_context(client, thread_id), ChatMessage.user(TEXT)])
 
     async def begin() -> None:
@@ -76,19 +75,21 @@ async def measure(options: Options) -> None:
     with Sqlite(options.server_python) as server:
         thread_id, timings = await new_thread(server.url, OURS), dict[str, list[Timing]]()
         async with connected(OURS, server.url) as client:
+            await reply_turn(client, thread_id)  # The Store gets to know the thread.
             with _sampling() as samples:
                 for _ in range(options.scaled(100)):
                     for step, job in _steps(client, thread_id).items():
                         timings.setdefault(step, []).append(await timed(job))
         rows = []
         async with link_to(server.url) as link, connected(OURS, link.url) as client:
+            await reply_turn(client, thread_id)
             for step, job in _steps(client, thread_id).items():
                 link.reset()
                 await job()
                 traffic = str(link.requests), figure(link.bytes_received / 1000)
                 rows.append([step, *map(figure, median(timings[step])), *traffic])
     print_table(
-        ["A reply on a new Store", "CPU, ms", "Loopback, ms", "Requests", "kB received"], rows
+        ["A turn with `reply`", "CPU, ms", "Loopback, ms", "Requests", "kB received"], rows
     )
     print_table(
         ["Its CPU time", "Share"],
