@@ -1,4 +1,15 @@
-"""Following a thread, or the list of threads, by polling."""
+"""Following a thread, or the list of threads. The server has no push channel, so followers poll.
+
+There is no background task. A caller who waits for an event drives these steps:
+
+1. `Follower._step` (follower.py) finds nothing to report, and calls `wait_and_poll` on the
+   `ThreadPoller` that it shares with the thread's other followers (sharing.py).
+2. `Poller` (poller.py) sleeps until `next_poll_at`, and lets one of the waiting followers poll.
+   `ThreadPoller` (thread_poller.py) polls less often when many threads are followed.
+3. `PollReader.read` (reading.py) sends the requests, and makes a new `ThreadState` (state.py).
+4. Each follower compares that state with its own `ReportedMessages` (reported.py). The differences
+   are its events, and each carries a cursor (cursors.py).
+"""
 
 from collections.abc import Callable
 
@@ -6,8 +17,9 @@ from .._core.api import Api
 from .._threads.snapshot import Snapshot
 from .._transcript.read.source import Source
 from .follower import Follower
-from .polling import Circle, Pace
-from .thread_list import ThreadFollower
+from .poller import PollInterval
+from .sharing import FollowerGroup
+from .thread_list import ThreadListFollower
 
 
 def follow_thread(
@@ -24,10 +36,10 @@ def follow_thread(
 ) -> Follower:
     """Return what `Store.follow` gives. A Store and its `using` copies have one `store_key`."""
     return Follower(
-        Circle(store_key, api),
+        FollowerGroup(store_key, api),
         thread_id,
         source_on,
-        Pace(interval, max_interval),
+        PollInterval(interval, max_interval),
         window=window,
         cursor=cursor,
         skip_unreadable=skip_unreadable,
@@ -36,6 +48,7 @@ def follow_thread(
 
 def follow_thread_list(
     store_key: object, api: Api, snapshot: Snapshot, *, interval: float, max_interval: float
-) -> ThreadFollower:
+) -> ThreadListFollower:
     """Return what `Store.follow_threads` gives."""
-    return ThreadFollower(Circle(store_key, api), snapshot, Pace(interval, max_interval))
+    group = FollowerGroup(store_key, api)
+    return ThreadListFollower(group, snapshot, PollInterval(interval, max_interval))

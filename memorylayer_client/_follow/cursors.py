@@ -1,8 +1,10 @@
-"""A client's list of messages in 124 characters, and the way back from those to the list.
+"""Cursors, which say in 124 characters which messages a client has.
 
-A cursor is too short for ids. It has the bounds of the list and the XOR of its messages' tags. The
-thread's rows and marks give a good guess at the list, with some messages in doubt, and the XOR then
-says exactly which of those the client has, or else that the list cannot be found.
+A cursor is too short to list ids. It holds where the client's list starts and ends, and the XOR of
+a 128-bit hash of each message, called its tag. To resume, `recover` guesses the list from the rows
+between those bounds and from the marks of later removals. A few messages are in doubt, such as
+those whose append overlapped with the cursor's. It then solves for the subset of those that makes
+the XOR come out right. If there is none, the follower sends `FollowReset`.
 """
 
 import base64
@@ -15,7 +17,7 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from .._transcript.rows.marks import CLOCK_SLACK, EPOCH, Place
-from .view import Note, Stamp, View, tag
+from .state import MessageVersion, Stamp, ThreadState, tag
 
 RECENT_MESSAGES = 4
 
@@ -28,41 +30,46 @@ _MICROSECOND = timedelta(microseconds=1)
 _MAX_DOUBTS = 80
 
 
-class Edge(NamedTuple):
-    """The end of what came before a follower's window. `top` is the highest position in that."""
+class WindowStart(NamedTuple):
+    """The last place, and the highest position, of the messages before a follower's window."""
 
     place: Place = Place(EPOCH, -1)
-    top: int = -1
+    position: int = -1
 
-    def hides(self, place: Place) -> bool:
+    def excludes(self, place: Place) -> bool:
         # By time alone, a clock that is set back would hide new messages.
-        return place <= self.place and place.position <= self.top
+        return place <= self.place and place.position <= self.position
 
-    def past(self, place: Place) -> "Edge":
-        return Edge(max(self.place, place), max(self.top, place.position))
+    def moved_past(self, place: Place) -> "WindowStart":
+        return WindowStart(max(self.place, place), max(self.position, place.position))
 
     @property
     def floor(self) -> int:
-        return max(min(self.place.position, self.top + 1), 0)
+        """The lowest position that a message in the window can have."""
+        return max(min(self.place.position, self.position + 1), 0)
+
+    @property
+    def first_place(self) -> Place:
+        return Place(self.place.time, self.floor)
 
 
 class Cursor(NamedTuple):
-    """The list runs from `edge` to `end`, and has the changes of the rows up to `as_of`.
+    """The list runs from `start` to `end`, and has the changes of the rows up to `as_of`.
 
     `recent` has the fingerprints of the messages reported last. Those are the ones that may be
     rolled back, or be rewritten unchanged to carry a mark.
     """
 
-    edge: Edge
+    start: WindowStart
     end: Place
     as_of: Stamp
     tags: int
     recent: Sequence[bytes]
 
 
-def fingerprint(note: Note) -> bytes:
+def fingerprint(version: MessageVersion) -> bytes:
     """Return two bytes for which message it is, and four for its content."""
-    return note.tag.to_bytes(16)[:2] + note.content[:4]
+    return version.tag.to_bytes(16)[:2] + version.content[:4]
 
 
 def _check(body: bytes, scope: str) -> bytes:
@@ -74,9 +81,9 @@ def _number(time: datetime) -> int:
 
 
 def write_cursor(cursor: Cursor, scope: str) -> str:
-    (edge, top), end, (time, index) = cursor.edge, cursor.end, cursor.as_of
+    (start, top), end, (time, index) = cursor.start, cursor.end, cursor.as_of
     body = _LAYOUT.pack(
-        *(_number(edge.time), edge.position, edge.tie, top),
+        *(_number(start.time), start.position, start.tie, top),
         *(_number(end.time), end.position, _number(time), index),
         *(cursor.tags.to_bytes(16), b"".join(cursor.recent)),
     )
@@ -90,70 +97,75 @@ def read_cursor(text: str, scope: str) -> Cursor | None:
         body = data[:-_CHECK_BYTES]
         if data != body + _check(body, scope):
             return None
-        edge, position, tie, top, end, last, time, index, tags, recent = _LAYOUT.unpack(body)
-        edge, end, time = (EPOCH + number * _MICROSECOND for number in (edge, end, time))
+        start, position, tie, top, end, last, time, index, tags, recent = _LAYOUT.unpack(body)
+        start, end, time = (EPOCH + number * _MICROSECOND for number in (start, end, time))
     except (ValueError, OverflowError, struct.error):
         return None
     prints = [recent[at : at + 6] for at in range(0, len(recent), 6)]
-    bounds = Edge(Place(edge, position, tie), top), Place(end, last)
+    bounds = WindowStart(Place(start, position, tie), top), Place(end, last)
     return Cursor(*bounds, (time, index), int.from_bytes(tags), list(filter(any, prints)))
 
 
-def recover(cursor: Cursor, view: View) -> list[Note] | None:
-    """Return the list that the cursor stands for, or None if the view cannot account for it."""
+def recover(cursor: Cursor, state: ThreadState) -> list[MessageVersion] | None:
+    """Return the list that the cursor stands for, or None if the state cannot account for it."""
     end = cursor.end._replace(tie=float("inf"))
-    live = [note for note in view.notes.values() if note.place <= end]
-    live = [note for note in live if not cursor.edge.hides(note.place)]
-    replaced = _replaced_since(cursor, view, {note.tag for note in live})
+    live = [version for version in state.versions.values() if version.place <= end]
+    live = [version for version in live if not cursor.start.excludes(version.place)]
+    replaced = _replaced_since(cursor, state, {version.tag for version in live})
     # A batch's rows have one time, and come late together.
-    times = {note.stamp[0] for note in live if _may_be_unseen(note.stamp, cursor, view)}
-    late = [note for note in live if note.place[:2] == end[:2] or note.stamp[0] in times]
-    within = [note for note in replaced if note.place.position <= end.position]
+    times = {version.stamp[0] for version in live if _may_be_unseen(version.stamp, cursor, state)}
+    late = [version for version in live if version.place[:2] == end[:2] or version.stamp[0] in times]
+    within = [version for version in replaced if version.place.position <= end.position]
     # Regenerated answers all have one position, so that cannot tell which of them the client has.
     recent = {one[:2] for one in cursor.recent}
-    reported = [note for note in replaced if fingerprint(note)[:2] in recent]
+    reported = [version for version in replaced if fingerprint(version)[:2] in recent]
     doubts = [*reported, *late[: -_MAX_DOUBTS // 2 - 1 : -1], *within, *replaced, *late[::-1]]
-    tags = list(dict.fromkeys(note.tag for note in doubts))[:_MAX_DOUBTS]
-    # The client has all of a long stretch that was replaced, and none of a long line of answers.
-    for guess in ({note.tag for note in live + within}, {note.tag for note in live}):
+    tags = list(dict.fromkeys(version.tag for version in doubts))[:_MAX_DOUBTS]
+    # Too many may be in doubt to solve for. The client probably has all of a long stretch that was
+    # replaced at once, and none of a long series of regenerated answers, so both are tried.
+    for guess in ({version.tag for version in live + within}, {version.tag for version in live}):
         wrong = _subset_with_xor(tags, functools.reduce(operator.xor, guess, cursor.tags))
         if wrong is not None:
-            held, live = guess ^ wrong, [_as_the_client_has_it(n, cursor, view) for n in live]
-            return [note for note in live + replaced[::-1] if note.tag in held]
+            held, live = guess ^ wrong, [_as_the_client_has_it(n, cursor, state) for n in live]
+            return [version for version in live + replaced[::-1] if version.tag in held]
     return None
 
 
-def _may_be_unseen(stamp: Stamp, cursor: Cursor, view: View) -> bool:
+def _may_be_unseen(stamp: Stamp, cursor: Cursor, state: ThreadState) -> bool:
     """Whether a row came after the cursor, or its append overlapped with one that came before."""
     (time, index), (last_time, last_index) = stamp, cursor.as_of
     if time > last_time or index > last_index:
         return True
-    return last_time - time < CLOCK_SLACK and index in view.contested
+    return last_time - time < CLOCK_SLACK and index in state.shared_indexes
 
 
-def _replaced_since(cursor: Cursor, view: View, live: set[int]) -> list[Note]:
-    """Marks are handed on, so these include messages that the client has never had, or not now."""
+def _replaced_since(cursor: Cursor, state: ThreadState, live: set[int]) -> list[MessageVersion]:
+    """Return the messages that marks may have taken out since the cursor, newest first.
+
+    A row takes over the marks of the one that it supersedes, so some were gone before the cursor.
+    """
     found = {}
-    for row in view.copy.rows:
-        if row.mark.retires and _may_be_unseen((row.time, row.index), cursor, view):
+    for row in state.copy.rows:
+        if row.mark.retires and _may_be_unseen((row.time, row.index), cursor, state):
             for name, (life, position) in row.mark.retires.items():
                 place, one = Place(cursor.end.time, position), tag(name, position, life)
-                if position >= view.copy.floor and one not in live:
-                    note = Note(
+                if position >= state.copy.floor and one not in live:
+                    version = MessageVersion(
                         name, min(place, cursor.end), (EPOCH, position), (life, 0), b"", one
                     )
-                    found[name, position] = note
-    return sorted(found.values(), key=lambda note: note.stamp, reverse=True)
+                    found[name, position] = version
+    return sorted(found.values(), key=lambda version: version.stamp, reverse=True)
 
 
-def _as_the_client_has_it(note: Note, cursor: Cursor, view: View) -> Note:
-    own = fingerprint(note)
+def _as_the_client_has_it(version: MessageVersion, cursor: Cursor, state: ThreadState) -> MessageVersion:
+    """Blank the content of a message that may have changed since, so that an update is sent."""
+    own = fingerprint(version)
     if any(other[:2] == own[:2] for other in cursor.recent):
         is_current = own in cursor.recent
     else:
-        is_rewritten = note.stamp != note.place[:2]
-        is_current = not (is_rewritten and _may_be_unseen(note.stamp, cursor, view))
-    return note if is_current else note._replace(content=b"")
+        is_rewritten = version.stamp != version.place[:2]
+        is_current = not (is_rewritten and _may_be_unseen(version.stamp, cursor, state))
+    return version if is_current else version._replace(content=b"")
 
 
 def _subset_with_xor(values: list[int], target: int) -> set[int] | None:

@@ -15,12 +15,19 @@ E_co = TypeVar("E_co", covariant=True)
 @attrs.frozen
 class _Resumable:
     cursor: str = attrs.field(default="", kw_only=True, eq=False, repr=False)
-    """Short ASCII text. `follow(cursor=...)` goes on from just after this event."""
+    """Where `follow(cursor=...)` can resume, in any process, just after this event.
+
+    It is 124 URL-safe characters of times, positions and hashes. It holds no text and grants no
+    access. A message that was rewritten unchanged since may come again as a `MessageUpdated`.
+    """
 
 
 @attrs.frozen
 class MessageAdded(_Resumable):
-    """A message is in the thread. It belongs after those reported so far."""
+    """A message is in the thread. It belongs after those reported so far.
+
+    If a save puts a missing message before others, those are removed and added again.
+    """
 
     message: ChatMessage
     """The message as it is now."""
@@ -44,7 +51,11 @@ class MessageRemoved(_Resumable):
 
 @attrs.frozen
 class FollowReset(_Resumable):
-    """The cursor does not tell what has changed. Drop every message: the window comes next."""
+    """The cursor does not tell what has changed. Drop every message: the window comes next.
+
+    It comes only as the first event, and only if you passed a cursor. The usual causes are a clear,
+    a delete, a first message that is over 20,000 rows back, and a cursor of another thread or user.
+    """
 
 
 @attrs.frozen
@@ -63,8 +74,12 @@ class ThreadRemoved:
     """The id of the thread to take out."""
 
 
-class Events(AsyncGenerator[E_co, None]):
-    """A generator to its callers, but one that needs no closing and outlives a cancelled wait."""
+class EventStream(AsyncGenerator[E_co, None]):
+    """The base of the iterators that followers are.
+
+    It has the interface of an async generator. A real one would be finished by a cancelled wait,
+    such as a timeout around `anext`, and would need closing.
+    """
 
     _closed = False
 
@@ -73,16 +88,17 @@ class Events(AsyncGenerator[E_co, None]):
         """Return an event that is ready, or take one step toward the next."""
 
     @abstractmethod
-    def _let_go(self) -> None: ...
+    def _release(self) -> None:
+        """Drop all that is held, since the stream has been closed."""
 
     async def asend(self, _value: None, /) -> E_co:
         while not self._closed:
             if (event := await self._next()) is not None:
                 return event
-        self._let_go()
+        self._release()
         raise StopAsyncIteration
 
     async def athrow(self, error: Any, /, *_: object) -> NoReturn:
         self._closed = True
-        self._let_go()
+        self._release()
         raise error

@@ -1,4 +1,4 @@
-"""One caller's following of a thread: where it starts, and how it keeps up with the shared feed."""
+"""One caller's following of a thread: where it starts, and how it keeps up with the shared polls."""
 
 import math
 from collections import deque
@@ -10,13 +10,14 @@ from .._transcript.read.copy import BATCH_ROWS
 from .._transcript.read.source import Source, own_copy, scope_of
 from .._transcript.read.window import need_for_window, originals_need, window_of
 from .._transcript.rows.marks import Place
-from .cursors import Edge, read_cursor, recover
-from .events import Events, FollowReset, MessageAdded, MessageRemoved
-from .feed import REMEMBERED_MESSAGES, Feed
-from .hub import Hub
-from .polling import Circle, Pace
-from .shown import Change, Shown
-from .view import Note, View, reaches
+from .cursors import WindowStart, read_cursor, recover
+from .events import EventStream, FollowReset, MessageAdded, MessageRemoved
+from .poller import PollInterval
+from .reading import REMEMBERED_MESSAGES
+from .reported import PendingEvent, ReportedMessages
+from .sharing import FollowerGroup
+from .state import MessageVersion, ThreadState, reaches
+from .thread_poller import FollowedThreads, ThreadPoller
 
 MessageEvent = MessageAdded | MessageRemoved | FollowReset
 
@@ -24,15 +25,18 @@ MessageEvent = MessageAdded | MessageRemoved | FollowReset
 _MAX_RESUMED_INDEXES = 2 * REMEMBERED_MESSAGES
 
 
-class Follower(Events[MessageEvent]):
-    """Its state changes only after a step's last await, so cancelling a wait loses no event."""
+class Follower(EventStream[MessageEvent]):
+    """The iterator that `Store.follow` returns.
+
+    Its state changes only after a step's last await, so cancelling a wait loses no event.
+    """
 
     def __init__(
         self,
-        circle: Circle,
+        group: FollowerGroup,
         thread_id: str,
         source_on: Callable[[Api], Source],
-        pace: Pace,
+        interval: PollInterval,
         *,
         window: int | None,
         cursor: str | None,
@@ -40,124 +44,138 @@ class Follower(Events[MessageEvent]):
     ) -> None:
         if cursor is not None and not isinstance(cursor, str):
             raise ValueError(f"cursor must be text, not {type(cursor).__name__}")
-        self._circle, self._thread_id = circle, thread_id
-        self._source_on, self._pace, self._window = source_on, pace, window
+        self._group, self._thread_id = group, thread_id
+        self._source_on, self._interval, self._window = source_on, interval, window
         self._skip_unreadable = skip_unreadable
-        self._scope = scope_of(circle.api, thread_id)
+        self._scope = scope_of(group.api, thread_id)
         self._cursor = None if cursor is None else read_cursor(cursor, self._scope)
-        self._owes_reset = cursor is not None
-        self._feed: Feed | None = None
+        self._must_send_reset = cursor is not None  # Until the cursor has proved usable.
+        self._poller: ThreadPoller | None = None
         self._first_poll = 0
-        self._shown: Shown | None = None
-        self._changes: deque[Change] = deque()
-        # Of the view compared last. The view itself would keep its messages in memory.
-        self._compared = 0
-        self._newest: Place | None = None
-        self._skipped = 0
+        self._reported: ReportedMessages | None = None
+        self._pending: deque[PendingEvent] = deque()
+        # These describe the state that was compared last. Holding it would keep its messages alive.
+        self._compared_number = 0
+        self._newest_compared: Place | None = None
+        self._unreadable_rows = 0
 
-    def _let_go(self) -> None:
-        self._feed = self._shown = None
-        self._changes.clear()
+    def ignore_cursor(self) -> None:
+        """Begin with `FollowReset` and the window, if a cursor was given and is not yet in use."""
+        self._cursor = None
+
+    def _release(self) -> None:
+        self._poller = self._reported = None
+        self._pending.clear()
 
     async def _next(self) -> MessageEvent | None:
-        if self._shown and self._owes_reset:
-            self._owes_reset = False
-            return FollowReset(cursor=self._shown.cursor)
-        if self._shown and self._changes:
-            change = self._changes.popleft()
-            message = own_copy(change.row, self._scope) if change.row else None
-            return self._shown.apply(change, message)
-        await self._step(self._current_feed())
+        if self._reported and self._must_send_reset:
+            self._must_send_reset = False
+            return FollowReset(cursor=self._reported.cursor)
+        if self._reported and self._pending:
+            pending = self._pending.popleft()
+            message = own_copy(pending.row, self._scope) if pending.row else None
+            return self._reported.report(pending, message)
+        await self._step(self._current_poller())
         return None
 
-    def _current_feed(self) -> Feed:
-        """Return the feed on this event loop, which need not be the loop of the last call."""
-        feed = self._circle.shared(Hub).feed(
-            self._thread_id, lambda hub: Feed(hub, self._source_on(hub.api), self._window)
-        )
-        if feed is not self._feed:
-            # What the feed holds may be from before this caller's last write.
-            self._feed, self._first_poll = feed, feed.join()
-            self._compared = 0
-        return feed
+    def _current_poller(self) -> ThreadPoller:
+        """Return the poller on this event loop, which need not be the loop of the last call."""
+        threads = self._group.shared(FollowedThreads)
+        poller = threads.poller_for(self._thread_id, self._source_on, self._window)
+        if poller is not self._poller:
+            # What the poller has read so far may be from before this caller's last write.
+            self._poller, self._first_poll = poller, poller.add_follower()
+            self._compared_number = 0
+        return poller
 
-    async def _step(self, feed: Feed) -> None:
-        view = feed.view
-        if not feed.has_made(self._first_poll) or view.number == self._compared:
-            await feed.turn(self._pace)
-        elif not view.copy.is_whole and (more := self._need(feed, view)):
-            await feed.extend(more, self._pace)
-        elif self._shown is None:
-            self._shown = self._start(view)
-            self._newest = _start_of(self._shown.edge) if self._shown else None
+    async def _step(self, poller: ThreadPoller) -> None:
+        """Take one step toward the next event: poll, read further back, start or compare."""
+        state = poller.reader.state
+        if not poller.has_finished(self._first_poll) or state.number == self._compared_number:
+            await poller.wait_and_poll(self._interval)
+        elif not state.copy.is_whole and (rows := self._rows_needed(poller, state)):
+            await poller.read_further_back(rows, self._interval)
+        elif self._reported is None:
+            self._reported = self._already_reported(state)
+            self._newest_compared = self._reported.start.first_place if self._reported else None
         else:
-            await self._compare(feed, view, self._shown)
+            await self._compare(poller, state, self._reported)
 
-    def _differing(self, view: View, shown: Shown) -> list[Note]:
-        is_next = view.number == self._compared + 1
-        return shown.differing(view.changed if is_next else view.notes.values())
-
-    def _need(self, feed: Feed, view: View) -> int:
-        """Return how many more rows it takes to tell what has changed for this follower."""
-        copy, shown = view.copy, self._shown
-        if shown is None:
-            if self._cursor and copy.count - self._cursor.edge.floor > _MAX_RESUMED_INDEXES:
-                self._cursor = None
-            if self._cursor:
-                return copy.shortfall([_start_of(self._cursor.edge)])
-            return 0 if copy.reaches_a_clear else need_for_window(self._window)(copy)
+    def _rows_needed(self, poller: ThreadPoller, state: ThreadState) -> int:
+        """Return how many older rows it takes to tell what has changed for this follower."""
+        copy, reported = state.copy, self._reported
+        if reported is None:
+            return self._rows_needed_to_start(state)
         if copy.reaches_a_clear:
             return 0
-        further = max(len(copy.rows), BATCH_ROWS)
-        if self._newest is None:
-            return further
-        differing, missing = self._differing(view, shown), shown.missing_from(view)
-        unjudged = [note for note in missing if not view.rules_out(note)]
-        # One plain removal may be the first of many.
-        is_removing = any(view.rules_out(n) and not view.is_retired(n) for n in missing)
-        if unjudged and (is_removing or len(copy.rows) < feed.watched_rows):
-            return min(max(len(unjudged), BATCH_ROWS), further * 4)
-        if not all(reaches(copy, old.stamp) for old in shown.maybe_copied(differing)):
-            return further
-        new = [view.rows[note.id] for note in differing if not shown.has(note.id)]
-        places = [self._newest, *(row.place for row in new)]
+        as_many_again = max(len(copy.rows), BATCH_ROWS)
+        if self._newest_compared is None:
+            return as_many_again
+        differing, missing = self._differing(state, reported), reported.missing_from(state)
+        # A message that the copy lacks may have been deleted, or may only be further back. If one
+        # has gone by a plain delete, it may be the first of many, so all of them are looked for.
+        unknown = [one for one in missing if not state.shows_gone(one)]
+        has_plain_delete = any(state.shows_gone(m) and not state.is_retired(m) for m in missing)
+        if unknown and (has_plain_delete or len(copy.rows) < poller.reader.watched_rows):
+            return min(max(len(unknown), BATCH_ROWS), as_many_again * 4)
+        if not all(reaches(copy, old.stamp) for old in reported.maybe_duplicated(differing)):
+            return as_many_again
+        new = [state.rows[one.id] for one in differing if not reported.has(one.id)]
+        places = [self._newest_compared, *(row.place for row in new)]
         return copy.shortfall(places) or originals_need(copy, new)
 
-    def _start(self, view: View) -> Shown | None:
-        """Return what the caller has already, or None to try again without the cursor."""
+    def _rows_needed_to_start(self, state: ThreadState) -> int:
+        copy = state.copy
+        if self._cursor and copy.count - self._cursor.start.floor > _MAX_RESUMED_INDEXES:
+            self._cursor = None
+        if self._cursor:
+            return copy.shortfall([self._cursor.start.first_place])
+        return 0 if copy.reaches_a_clear else need_for_window(self._window)(copy)
+
+    def _already_reported(self, state: ThreadState) -> ReportedMessages | None:
+        """Return what the caller has at the start, or None to try again without the cursor."""
         capacity = max(self._window or 0, REMEMBERED_MESSAGES)
         if cursor := self._cursor:
-            notes, self._cursor = recover(cursor, view), None
-            if notes is None:
+            versions, self._cursor = recover(cursor, state), None
+            if versions is None:
                 return None
-            self._owes_reset = False
-            return Shown(self._scope, capacity, cursor.edge, cursor.as_of, notes, cursor.recent)
-        start = len(view.copy.transcript.rows) - len(window_of(view.copy, self._window))
-        return Shown(self._scope, capacity, _edge_before(start, view), view.newest)
+            self._must_send_reset = False
+            return ReportedMessages(
+                self._scope, capacity, cursor.start, cursor.as_of, versions, cursor.recent
+            )
+        start = _start_of_window(state, self._window)
+        return ReportedMessages(self._scope, capacity, start, state.newest)
 
-    async def _compare(self, feed: Feed, view: View, shown: Shown) -> None:
-        bad = [row for row in view.unreadable if not shown.edge.hides(row.place)]
-        if len(bad) > self._skipped:
-            try:
-                await feed.source.messages_of(view.copy, bad, skip_unreadable=self._skip_unreadable)
+    def _differing(self, state: ThreadState, reported: ReportedMessages) -> list[MessageVersion]:
+        has_missed_none = state.number == self._compared_number + 1
+        return reported.differing(state.changed if has_missed_none else state.versions.values())
+
+    async def _compare(
+        self, poller: ThreadPoller, state: ThreadState, reported: ReportedMessages
+    ) -> None:
+        """Queue the events that bring the caller's list up to this state."""
+        unreadable = [row for row in state.unreadable if not reported.start.excludes(row.place)]
+        if len(unreadable) > self._unreadable_rows:
+            try:  # This raises for them, or logs that they are skipped.
+                await poller.reader.source.messages_of(
+                    state.copy, unreadable, skip_unreadable=self._skip_unreadable
+                )
             except MemoryLayerError as error:
-                feed.wait_out(error)
-                await feed.turn(self._pace)
+                poller.back_off(error)
+                await poller.wait_and_poll(self._interval)
                 return
-        self._changes.extend(shown.changes_to(view, self._differing(view, shown)))
-        self._compared, self._skipped = view.number, len(bad)
-        top = [row for row in view.copy.rows[:BATCH_ROWS] if row.id][:1]
-        self._newest = Place(top[0].time, min(top[0].index, view.copy.count)) if top else None
+        self._pending.extend(reported.events_to_reach(state, self._differing(state, reported)))
+        self._compared_number, self._unreadable_rows = state.number, len(unreadable)
+        newest = next((row for row in state.copy.rows[:BATCH_ROWS] if row.id), None)
+        self._newest_compared = newest and Place(newest.time, min(newest.index, state.copy.count))
 
 
-def _start_of(edge: Edge) -> Place:
-    return Place(edge.place.time, edge.floor)
-
-
-def _edge_before(start: int, view: View) -> Edge:
-    rows, edge = view.copy.transcript.rows, Edge(top=view.copy.floor - 1)
-    for row in rows[:start]:
-        edge = edge.past(row.place)
-    if rows[start:] and edge.top >= 0:
-        return edge._replace(place=max(edge.place, rows[start].place._replace(tie=-math.inf)))
-    return edge
+def _start_of_window(state: ThreadState, window: int | None) -> WindowStart:
+    rows = state.copy.transcript.rows
+    first = len(rows) - len(window_of(state.copy, window))
+    start = WindowStart(position=state.copy.floor - 1)
+    for row in rows[:first]:
+        start = start.moved_past(row.place)
+    if rows[first:] and start.position >= 0:
+        return start._replace(place=max(start.place, rows[first].place._replace(tie=-math.inf)))
+    return start

@@ -6,7 +6,7 @@ import anyio
 import attrs
 
 from .._core.api import Api
-from .._follow.polling import allowance_of
+from .._follow.rate_limit import rate_limiter_for
 from .._transport.protocol import Request, Response
 
 _REQUESTS_A_SECOND = 4.5
@@ -28,7 +28,7 @@ class Throttle:
     """
 
     def __init__(self, api: Api) -> None:
-        self._allowance = allowance_of(api)
+        self._allowance = rate_limiter_for(api)
         retry = attrs.evolve(api.retry, attempts=min(api.retry.attempts, 2), max_retry_after=0)
         self.api = attrs.evolve(api, transport=self, retry=retry)
         self._looked_at = self._updated_at = self._free_at = anyio.current_time()
@@ -63,7 +63,7 @@ class Throttle:
 
     def lease(self, length: int) -> float:
         """Return how long others should wait for the next update before they give the draft up."""
-        allowed = self._allowance.spacing * _REQUESTS_AN_UPDATE
+        allowed = self._allowance.seconds_per_request * _REQUESTS_AN_UPDATE
         return min(max(_interval(length, False), allowed) * _INTERVALS_A_LEASE, LONGEST_LEASE)
 
 

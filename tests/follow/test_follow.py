@@ -258,8 +258,8 @@ async def test_old_messages_are_forgotten_and_not_repeated(new_store, store, raw
     strand_rows(raw, "t", ["s1"])
     assert await take(events, 1) == ["s1"]
     assert await take(events, 0, quiet=6) == []
-    assert len(events._shown._notes) == 40
-    assert len(events._feed.view.copy.rows) < 900
+    assert len(events._reported._versions) == 40
+    assert len(events._poller.reader.state.copy.rows) < 900
 
 
 @pytest.mark.parametrize("options", [{"cursor": b"x"}, {"interval": 0}, {"interval": 1}])
@@ -279,7 +279,7 @@ async def test_a_copy_of_an_old_message_stays_no_event_once_the_first_is_out_of_
     await store.append_messages("t", numbered(650, "n"))
     assert await take(events, 950) == [*ids(numbered(300)), *ids(numbered(650, "n"))]
     assert await take(events, 0, quiet=6) == []
-    assert not events._feed.view.copy.is_whole
+    assert not events._poller.reader.state.copy.is_whole
 
 
 @pytest.mark.sqlite_only("it changes SQLite's tables")

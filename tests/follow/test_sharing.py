@@ -150,7 +150,7 @@ async def test_a_follower_that_stops_reading_holds_up_no_other_and_misses_nothin
     await store.save_history("t", sent := numbered(1000))
     await store.remove_messages("t", ["old1"])
     assert await take(quick, 1001, quiet=7) == ["-old1", *ids(sent)]
-    assert quick._feed.view.copy.floor > 200
+    assert quick._poller.reader.state.copy.floor > 200
     assert await take(slow, 1001) == ["-old1", *ids(sent)]
 
 

@@ -7,7 +7,7 @@ import anyio
 import attrs
 
 from ..._core.ids import text_list
-from ..._follow.events import Events, FollowReset, MessageAdded, MessageRemoved, MessageUpdated
+from ..._follow.events import EventStream, FollowReset, MessageAdded, MessageRemoved, MessageUpdated
 from ..._messages.message import ChatMessage
 from ..._messages.parts import ApprovalRequestPart, ControlPart, ToolCallPart, ToolResultPart
 from .._reading import Json
@@ -31,7 +31,7 @@ async def to_ui_events(
     yield {"type": "reset"}
     async for event in events:
         shown.apply(event)
-        if isinstance(events, Events):  # Another iterator may not outlive a cancelled wait.
+        if isinstance(events, EventStream):  # Another iterator may not outlive a cancelled wait.
             with anyio.move_on_after(_GATHERING_TIME):
                 async for later in events:
                     shown.apply(later)

@@ -1,8 +1,9 @@
 """The share of a rate limit that one user's polls may spend, so that writes find room.
 
-It is a token bucket. A poll takes a ticket and waits until the bucket has paid for it. The poll's
-further requests go on credit, which the tickets behind it pay off, so that a poll is seldom held up
-halfway. With no limit in sight, nothing waits.
+The limiter is a token bucket that earns one token every `seconds_per_request`. A poll takes a
+numbered ticket and waits until that many tokens have been earned. Its further requests borrow
+tokens, which delays the polls behind it, so that a poll is seldom held up halfway. The rate is
+learned from the `X-RateLimit` headers, or else from 429s. If there is no limit, nothing waits.
 """
 
 import contextlib
@@ -14,6 +15,8 @@ from email.utils import parsedate_to_datetime
 
 import anyio
 
+from .._core.api import Api
+from .._core.per_loop import one_per_loop
 from .._core.replies import refusal
 from .._core.retry import ROUNDED_OFF
 from .._transport.protocol import Request, Response, Transport
@@ -21,7 +24,7 @@ from .._transport.protocol import Request, Response, Transport
 _BURST = _CREDIT = 5
 # Until the first reply has told of any limit, many new followers must not use it up.
 _FIRST_SPACING = 0.02
-_LONGEST_SLEEP = 1.0  # The spacing can change during a wait.
+_LONGEST_SLEEP = 1.0  # The rate can change during a wait.
 _LONGEST_WINDOW = 3600.0
 
 _KEPT_FOR_WRITES = 1 / 3
@@ -37,19 +40,19 @@ _SHEDDING_DELAY = 1.0
 _REQUESTS_THAT_SHOW_NO_LIMIT = 5
 
 
-class Allowance:
+class RateLimiter:
     """The transport that polls go through. It learns the limit from their replies."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
-        self.spacing = _FIRST_SPACING
-        """The seconds that it takes to earn a request."""
-        self._issued = self._admitted = self._prepaid = 0
+        self.seconds_per_request = _FIRST_SPACING
+        self._issued = self._admitted = 0  # The last ticket that was issued, and that was let in.
+        self._prepaid = 0  # Polls that have been let in, and have not sent their first request.
         self._earned = float(_BURST)  # The tickets up to this number are paid for.
         self._earned_at = self._paused_until = anyio.current_time()
         self._limit = self._window = 0.0
         self._sent: deque[float] = deque(maxlen=_REMEMBERED_REQUESTS)
-        self._refused_at, self._spacing_after_refusal = -math.inf, 0.0
+        self._refused_at, self._gap_after_refusal = -math.inf, 0.0
         self._accepted_in_a_row = _REQUESTS_THAT_SHOW_NO_LIMIT
 
     def take_ticket(self) -> int:
@@ -78,14 +81,14 @@ class Allowance:
         now = anyio.current_time()
         if now >= self._paused_until:
             elapsed = now - max(self._earned_at, self._paused_until)
-            gain = elapsed / self.spacing if self.spacing else math.inf
+            gain = elapsed / self.seconds_per_request if self.seconds_per_request else math.inf
             self._earned, self._earned_at = min(self._earned + gain, self._issued + _BURST), now
 
     async def _until_earned(self, ticket: int) -> None:
         while True:
             self._earn()
             pause = self._paused_until - anyio.current_time()
-            wait = max(pause, (ticket - self._earned) * self.spacing)
+            wait = max(pause, (ticket - self._earned) * self.seconds_per_request)
             if wait < 0.001:
                 return
             await anyio.sleep(min(wait, _LONGEST_SLEEP))
@@ -99,9 +102,9 @@ class Allowance:
             # What remains counts the user's writes and other processes too, so polls yield to both.
             spare = remaining - limit * _KEPT_FOR_WRITES
             fewest = min(_FEWEST_POLLS_A_WINDOW * _REQUESTS_A_POLL, limit / 5)
-            self.spacing = self._window / fewest
+            self.seconds_per_request = self._window / fewest
             if spare > 0:
-                self.spacing = min(max(resets_in, 1.0) / spare, self.spacing)
+                self.seconds_per_request = min(max(resets_in, 1.0) / spare, self.seconds_per_request)
         if response.status == 429:
             delay = min(refusal(request, response).retry_after or 0.0, _LONGEST_WINDOW)
             is_soon = self._accepted_in_a_row < _REQUESTS_THAT_SHOW_NO_LIMIT
@@ -112,14 +115,20 @@ class Allowance:
         elif not stated and response.status < 500:  # A proxy's error page says nothing of a limit.
             self._accepted_in_a_row += 1
             doublings = (now - self._refused_at) / (_WINDOWS_TO_DOUBLE * max(self._window, 1.0))
-            self.spacing = self._spacing_after_refusal * 0.5**doublings
+            self.seconds_per_request = self._gap_after_refusal * 0.5**doublings
 
     def _halve_the_rate(self, window: float) -> None:
-        """Without headers, only trying a little faster shows that the limit was raised."""
+        """Slow to half of what was sent in the last window. `_learn` then speeds up by degrees."""
         now = anyio.current_time()
         sent = sum(at > now - window for at in self._sent)
         self._window, self._refused_at = window, now
-        self.spacing = self._spacing_after_refusal = window / max(sent / 2, _FEWEST_POLLS_A_WINDOW)
+        self._gap_after_refusal = window / max(sent / 2, _FEWEST_POLLS_A_WINDOW)
+        self.seconds_per_request = self._gap_after_refusal
+
+
+def rate_limiter_for(api: Api) -> RateLimiter:
+    """The server counts a user's requests together, whatever their Store, workspace or grant."""
+    return one_per_loop((id(api.transport), api.user_id), lambda: RateLimiter(api.transport))
 
 
 def _stated_limit(headers: Mapping[str, str]) -> tuple[float, float, float] | None:

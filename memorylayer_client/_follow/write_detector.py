@@ -10,7 +10,8 @@ from .._core.retry import is_transient
 from .._errors import MemoryLayerError
 from .._threads.listing import MAX_PAGE, SAMPLE, Entry, Order, ThreadList
 from .._threads.records import Thread
-from .polling import Pace, Poller, PollingApi
+from .poller import Poller
+from .sharing import PollingApi
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _SMALL_PAGE = 8
@@ -20,28 +21,31 @@ _LONGEST_APPEND = 2.0
 _RECORDS_A_POLL = 20
 
 
-class Watched(Protocol):
+class WatchedPoller(Protocol):
+    """What a detector needs of a `ThreadPoller`."""
+
     @property
     def exists(self) -> bool: ...
 
-    def ask(self) -> int: ...
+    def request_poll(self) -> int: ...
 
 
-class ListWatch(Poller):
-    """Makes the feeds of the threads that have changed due.
+class WriteDetector(Poller):
+    """Polls one list of threads, and requests a poll of each followed thread that has changed.
 
-    In a list by last update those are at the top. Any other is read down to the last thread that
-    is followed, or as far as is cheaper than a poll of each.
+    SQLite lists threads by last update, so only the top of its list is read. PostgreSQL's is read
+    down to the last thread that is followed, or as far as is cheaper than a poll of each.
     """
 
     def __init__(self, api: PollingApi, parent_id: str | None) -> None:
         super().__init__(api, f"the threads of workspace {api.workspace!r}")
-        self.feeds: weakref.WeakValueDictionary[str, Watched] = weakref.WeakValueDictionary()
+        self.pollers: weakref.WeakValueDictionary[str, WatchedPoller] = weakref.WeakValueDictionary()
         self._list = ThreadList(api, parent_id)
         self._seen: list[Thread] | None = None
-        self._reached: set[str] | None = None  # The threads read, if others can change unseen.
+        self._reached: set[str] | None = None  # The ids read, if the list was read only in part.
         self._size = MAX_PAGE
-        # The newest update, and when it was first seen. No unseen one can be before the horizon.
+        # The time of the newest update, and when that was first seen. Every update from before
+        # the horizon has been seen.
         self._top, self._top_seen_at, self._horizon = _EPOCH, 0.0, _EPOCH
 
     def covers(self, thread_id: str, exists: bool) -> bool:
@@ -50,11 +54,9 @@ class ListWatch(Poller):
             return False
         return self._reached is None or thread_id in self._reached or not exists
 
-    def _routinely_due(self, pace: Pace) -> float:
-        if self._list.order is Order.BY_UPDATE:
-            return super()._routinely_due(pace)
-        rest = pace.after_reading(len(self._seen or ()))
-        return max(super()._routinely_due(pace), self._polled_at + rest)
+    @property
+    def _records_per_poll(self) -> int:
+        return 0 if self._list.order is Order.BY_UPDATE else len(self._seen or ())
 
     async def _poll(self) -> bool:
         started = anyio.current_time()
@@ -64,18 +66,18 @@ class ListWatch(Poller):
         except MemoryLayerError as error:
             if is_transient(error):
                 raise
-            self._seen = None  # Each feed now polls for itself, and so meets any refusal.
+            self._seen = None  # Each thread is then polled by itself, and so meets any refusal.
             return False
-        feeds = [feed for name in changed if (feed := self.feeds.get(name))]
-        for feed in feeds:
-            feed.ask()
+        pollers = [poller for name in changed if (poller := self.pollers.get(name))]
+        for poller in pollers:
+            poller.request_poll()
         if threads and threads[0].updated_at != self._top:
             self._top, self._top_seen_at = threads[0].updated_at, anyio.current_time()
         doubt = max(_LONGEST_APPEND - max(started - self._top_seen_at, 0), 0)
         self._seen, self._horizon = threads, self._top - timedelta(seconds=doubt)
         recent = sum(thread.updated_at > self._horizon for thread in threads)
         self._size = min(recent + _SMALL_PAGE, MAX_PAGE)
-        return bool(feeds)
+        return bool(pollers)
 
     async def _read_top(self) -> tuple[list[Thread], list[str]]:
         """Return the top of the list, and the threads that may have changed since the last poll."""
@@ -86,12 +88,13 @@ class ListWatch(Poller):
                 break
             if len(threads) < size or threads[-1].updated_at <= self._horizon:
                 oldest = min([self._horizon, *(thread.updated_at for thread in self._seen)])
-                return threads, [name for name, time, _ in self._news(threads) if time >= oldest]
-        return threads, list(self.feeds)
+                changed = self._changed_since_last_poll(threads)
+                return threads, [name for name, time, _ in changed if time >= oldest]
+        return threads, list(self.pollers)
 
     async def _read_down(self) -> tuple[list[Thread], list[str]]:
         """Like `_read_top`, for a list in which a write moves nothing."""
-        followed = {name for name, feed in self.feeds.items() if feed.exists}
+        followed = {name for name, poller in self.pollers.items() if poller.exists}
 
         def is_enough(entries: list[Entry]) -> bool:
             return (
@@ -106,9 +109,9 @@ class ListWatch(Poller):
             await self._list.guess_order()
         sees_all = is_whole or self._list.order is Order.BY_UPDATE
         self._reached = None if sees_all else {one.id for one in await self._list.own(threads)}
-        return threads, [name for name, _, _ in self._news(threads)]
+        return threads, [name for name, _, _ in self._changed_since_last_poll(threads)]
 
-    def _news(self, threads: list[Thread]) -> set[tuple[str, datetime, int]]:
+    def _changed_since_last_poll(self, threads: list[Thread]) -> set[tuple[str, datetime, int]]:
         return set(map(_state, threads)).difference(map(_state, self._seen or ()))
 
 

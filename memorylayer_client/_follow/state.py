@@ -1,4 +1,4 @@
-"""A copy of a thread's end as its followers compare it, worked out once for all of them."""
+"""What a poll found, in the form that followers compare. It is worked out once for all of them."""
 
 import functools
 import hashlib
@@ -22,24 +22,27 @@ Stamp = tuple[datetime, int]
 """When a row was written, and its index."""
 
 
-class Note(NamedTuple):
-    """All that a follower keeps of a message. `content` is a hash, or empty if it is not known."""
+class MessageVersion(NamedTuple):
+    """All that a follower keeps of a message: enough to tell whether it has changed or moved."""
 
     id: str
     place: Place
     stamp: Stamp
     rank: tuple[int, int]
+    """The `life` and `version` of its row's mark."""
     content: bytes
+    """A hash, or empty if the content is not known."""
     tag: int
+    """What stands for the message in a cursor."""
 
 
 def latest(*stamps: Stamp) -> Stamp:
-    """Return the latest time and the highest index. With two clocks, two rows may have them."""
+    """Return the latest time and the highest index. They need not be the same row's."""
     return max(time for time, _ in stamps), max(index for _, index in stamps)
 
 
 def tag(message_id: str, position: int, life: int) -> int:
-    """Return 128 bits that stand for a message in a cursor. A new life may have a new place."""
+    """Return 128 bits that stand for a message in a cursor. One brought back gets others."""
     return int(digest(message_id, position, *[life] * bool(life)), 16)
 
 
@@ -47,43 +50,42 @@ def _content_hash(message: ChatMessage) -> bytes:
     def fields(model: attrs.AttrsInstance) -> object:  # Unlike `to_dict`, it refuses no message.
         return type(model).__name__, attrs.asdict(model, recurse=False)
 
-    return hashlib.sha256(json.dumps(message, sort_keys=True, default=fields).encode()).digest()[
-        :16
-    ]
+    text = json.dumps(message, sort_keys=True, default=fields)
+    return hashlib.sha256(text.encode()).digest()[:16]
 
 
 @attrs.frozen(slots=False, eq=False)
-class View:
-    """`notes` has the readable messages in order, and `changed` those that the last view lacked.
-
-    `outranked` has the dead rows, each with when and where its successor was written. They stay
-    dead once the copy has let go of that.
-    """
+class ThreadState:
+    """The end of a thread as one poll found it."""
 
     copy: Copy
-    notes: dict[str, Note]
-    changed: list[Note]
-    outranked: Mapping[RowKey, Stamp]
+    versions: dict[str, MessageVersion]
+    """The readable messages by id, in order."""
+    changed: list[MessageVersion]
+    """Those of them that the state before this one lacked."""
+    superseded: Mapping[RowKey, Stamp]
+    """The dead rows, each with its successor's stamp. They stay dead when that is trimmed away."""
     number: int
+    """It is one more than that of the state before."""
 
     @classmethod
-    def of(cls, copy: Copy, before: "View | None" = None) -> "View":
-        earlier = before.outranked if before else {}
+    def of(cls, copy: Copy, before: "ThreadState | None" = None) -> "ThreadState":
+        earlier = before.superseded if before else {}
         keys = [row.key for row in copy.rows if row.key in earlier] if earlier else []
-        outranked = {key: earlier[key] for key in keys if not reaches(copy, earlier[key])}
-        notes, changed = {}, []
+        superseded = {key: earlier[key] for key in keys if not reaches(copy, earlier[key])}
+        versions, changed = {}, []
         for row in copy.transcript.rows:
-            if row.message is not None and row.key not in outranked:
+            if row.message is not None and row.key not in superseded:
                 name, stamp = row.message_id, (row.time, row.index)
-                note = before.notes.get(name) if before else None
-                if note is None or note.stamp != stamp:
+                version = before.versions.get(name) if before else None
+                if version is None or version.stamp != stamp:
                     content = _content_hash(row.message)
                     own_tag = tag(name, row.position, row.mark.life)
-                    note = Note(name, row.place, stamp, row.rank, content, own_tag)
-                    changed.append(note)
-                notes[name] = note
-        outranked |= {row.key: (by.time, by.index) for row, by in copy.transcript.dead}
-        return cls(copy, notes, changed, outranked, before.number + 1 if before else 1)
+                    version = MessageVersion(name, row.place, stamp, row.rank, content, own_tag)
+                    changed.append(version)
+                versions[name] = version
+        superseded |= {row.key: (by.time, by.index) for row, by in copy.transcript.dead}
+        return cls(copy, versions, changed, superseded, before.number + 1 if before else 1)
 
     @property
     def rows(self) -> Mapping[str, Row]:
@@ -94,7 +96,7 @@ class View:
         return latest((EPOCH, -1), *((row.time, row.index) for row in self.copy.rows))
 
     @functools.cached_property
-    def contested(self) -> set[int]:
+    def shared_indexes(self) -> set[int]:
         """The indexes that overlapping appends have given to more than one message."""
         rows = self.copy.rows
         uses = {(row.index, row.message_id) for row in rows}
@@ -113,29 +115,29 @@ class View:
         return [row for row in self.copy.transcript.rows if row.message is None]
 
     def has_overlap_from(self, index: int) -> bool:
+        """Whether any appends overlapped, from that index on."""
         rows = sorted((row for row in self.copy.rows if row.index >= index), key=by_index)
         return not is_regular(rows, sys.maxsize)
 
-    def is_retired(self, note: Note) -> bool:
-        cleared, retirement = (
-            self.copy.transcript.cleared,
-            self.copy.transcript.retired.get(note.id),
-        )
-        if cleared and cleared.includes(note.place.time, note.place.position + 1):
+    def is_retired(self, version: MessageVersion) -> bool:
+        """Whether a clear or another mark has taken the message out."""
+        thread = self.copy.transcript
+        cleared, retirement = thread.cleared, thread.retired.get(version.id)
+        if cleared and cleared.includes(version.place.time, version.place.position + 1):
             return True
-        return retirement is not None and retirement.life >= note.rank[0]
+        return retirement is not None and retirement.life >= version.rank[0]
 
-    def rules_out(self, note: Note) -> bool:
-        """Whether it shows that a message which it lacks is gone, and not merely further down."""
+    def shows_gone(self, version: MessageVersion) -> bool:
+        """Whether a message that the copy lacks is certainly gone, and not merely further back."""
         return (
-            reaches(self.copy, note.stamp)
-            or self.is_retired(note)
-            or any(row.message_id == note.id for row in self.unreadable)
+            reaches(self.copy, version.stamp)
+            or self.is_retired(version)
+            or any(row.message_id == version.id for row in self.unreadable)
         )
 
 
 def reaches(copy: Copy, stamp: Stamp) -> bool:
-    """Whether the copy would have the row that was written then and there, if that were left."""
+    """Whether the copy goes back far enough to have a row with that stamp, if there is one."""
     if copy.is_whole or copy.cut is None:
         return copy.is_whole
     time, index = stamp
