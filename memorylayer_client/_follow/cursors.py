@@ -114,7 +114,9 @@ def recover(cursor: Cursor, state: ThreadState) -> list[MessageVersion] | None:
     replaced = _replaced_since(cursor, state, {version.tag for version in live})
     # A batch's rows have one time, and come late together.
     times = {version.stamp[0] for version in live if _may_be_unseen(version.stamp, cursor, state)}
-    late = [version for version in live if version.place[:2] == end[:2] or version.stamp[0] in times]
+    late = [
+        version for version in live if version.place[:2] == end[:2] or version.stamp[0] in times
+    ]
     within = [version for version in replaced if version.place.position <= end.position]
     # Regenerated answers all have one position, so that cannot tell which of them the client has.
     recent = {one[:2] for one in cursor.recent}
@@ -157,7 +159,9 @@ def _replaced_since(cursor: Cursor, state: ThreadState, live: set[int]) -> list[
     return sorted(found.values(), key=lambda version: version.stamp, reverse=True)
 
 
-def _as_the_client_has_it(version: MessageVersion, cursor: Cursor, state: ThreadState) -> MessageVersion:
+def _as_the_client_has_it(
+    version: MessageVersion, cursor: Cursor, state: ThreadState
+) -> MessageVersion:
     """Blank the content of a message that may have changed since, so that an update is sent."""
     own = fingerprint(version)
     if any(other[:2] == own[:2] for other in cursor.recent):

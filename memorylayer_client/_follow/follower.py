@@ -1,4 +1,4 @@
-"""One caller's following of a thread: where it starts, and how it keeps up with the shared polls."""
+"""One caller's following of a thread: where it starts, and how it keeps up with the polls."""
 
 import math
 from collections import deque

@@ -104,7 +104,9 @@ class RateLimiter:
             fewest = min(_FEWEST_POLLS_A_WINDOW * _REQUESTS_A_POLL, limit / 5)
             self.seconds_per_request = self._window / fewest
             if spare > 0:
-                self.seconds_per_request = min(max(resets_in, 1.0) / spare, self.seconds_per_request)
+                self.seconds_per_request = min(
+                    max(resets_in, 1.0) / spare, self.seconds_per_request
+                )
         if response.status == 429:
             delay = min(refusal(request, response).retry_after or 0.0, _LONGEST_WINDOW)
             is_soon = self._accepted_in_a_row < _REQUESTS_THAT_SHOW_NO_LIMIT

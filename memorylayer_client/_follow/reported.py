@@ -63,16 +63,24 @@ class ReportedMessages:
 
     def maybe_duplicated(self, differing: list[MessageVersion]) -> list[MessageVersion]:
         """Return the reported messages whose differing version may be only a duplicate row."""
-        pairs = [(self._versions[version.id], version) for version in differing if version.id in self._versions]
+        pairs = [
+            (self._versions[version.id], version)
+            for version in differing
+            if version.id in self._versions
+        ]
         return [old for old, new in pairs if new.place != old.place or new.rank <= old.rank]
 
-    def events_to_reach(self, state: ThreadState, differing: list[MessageVersion]) -> list[PendingEvent]:
+    def events_to_reach(
+        self, state: ThreadState, differing: list[MessageVersion]
+    ) -> list[PendingEvent]:
         """Return the removals, then the updates in the order written, then the additions."""
         held = self._versions
         moved = {n.id for n in differing if n.id in held and held[n.id].place != n.place}
         arrived = {n.id for n in differing if n.id in moved or n.id not in held}
         arrived -= {name for name in moved if self.start.excludes(state.versions[name].place)}
-        gone = moved | {version.id for version in self.missing_from(state) if state.shows_gone(version)}
+        gone = moved | {
+            version.id for version in self.missing_from(state) if state.shows_gone(version)
+        }
         removed = [version for name, version in held.items() if name in gone] if gone else []
         # `line` is the part of the caller's list, in its new order, that the arrivals stand in.
         if arrived.issuperset(islice(reversed(state.versions), len(arrived))):
@@ -100,9 +108,13 @@ class ReportedMessages:
         else:
             self._as_of = state.newest
         added = [version for version in line if version.id in arrived or version.id in displaced]
-        return changes + [PendingEvent(version, state.rows[version.id], state.newest) for version in added]
+        return changes + [
+            PendingEvent(version, state.rows[version.id], state.newest) for version in added
+        ]
 
-    def report(self, pending: PendingEvent, message: ChatMessage | None) -> MessageAdded | MessageRemoved:
+    def report(
+        self, pending: PendingEvent, message: ChatMessage | None
+    ) -> MessageAdded | MessageRemoved:
         """Record an event as handed over, and return it. `message` is the caller's own copy."""
         version, _, self._as_of = pending
         own = fingerprint(version)

@@ -32,7 +32,7 @@ def _merged(fresh: Iterable[Thread], old: Iterable[Thread]) -> list[Thread]:
 
 
 class ThreadListPoller(Poller):
-    """Polls the top-level threads for a group's followers, and keeps the Store's `snapshot` current.
+    """Polls the top-level threads for a group, and keeps the Store's `snapshot` current.
 
     `latest` has the threads by id, newest first. It is replaced whenever they change.
     """
@@ -85,7 +85,11 @@ class ThreadListPoller(Poller):
 
     async def _read_by_update(self, visible: tuple[Thread, ...]) -> list[Thread]:
         threads, offset = self._threads, self._deep_offset()
-        if offset and visible == self._snapshot_as_read and await self._is_unchanged(threads, offset):
+        if (
+            offset
+            and visible == self._snapshot_as_read
+            and await self._is_unchanged(threads, offset)
+        ):
             return threads
         threads = await self._with_losses_confirmed(self._with_new_top)
         # What this Store has done itself need not wait to be found.
@@ -123,7 +127,9 @@ class ThreadListPoller(Poller):
         entries, _ = await self._list.scan()
         return by_last_update(self._list.unexpired(entries))
 
-    async def _with_losses_confirmed(self, read: Callable[[], Awaitable[list[Thread]]]) -> list[Thread]:
+    async def _with_losses_confirmed(
+        self, read: Callable[[], Awaitable[list[Thread]]]
+    ) -> list[Thread]:
         """Beside a rollback a page can be short, so a thread is gone only if two reads agree."""
         threads = await read()
         if threads is self._threads or _keys(self._threads) <= _keys(threads):
@@ -157,7 +163,11 @@ class ThreadListFollower(EventStream[ThreadEvent]):
             return self._events.popleft()
         poller = self._group.shared(ThreadListPoller)
         if poller is not self._poller:
-            self._poller, self._first_poll, poller.snapshot = poller, poller.request_poll(), self._snapshot
+            self._poller, self._first_poll, poller.snapshot = (
+                poller,
+                poller.request_poll(),
+                self._snapshot,
+            )
         if poller.latest is self._reported or not poller.has_finished(self._first_poll):
             await poller.wait_and_poll(self._interval)
         else:

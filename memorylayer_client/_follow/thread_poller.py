@@ -103,7 +103,8 @@ class ThreadPoller(Poller):
 
     async def wait_and_poll(self, interval: PollInterval) -> None:
         if (detector := self._useful_detector) is None:
-            return await super().wait_and_poll(interval)
+            await super().wait_and_poll(interval)
+            return
         await anyio.sleep_until(min(self.next_poll_at(interval), detector.next_poll_at(interval)))
         if self.next_poll_at(interval) > anyio.current_time():
             await detector.poll_if_it_is_time(interval)
@@ -113,7 +114,9 @@ class ThreadPoller(Poller):
     def _useful_detector(self) -> WriteDetector | None:
         """The detector of this thread's list, if going by it saves requests."""
         detector = self._detector
-        return detector if detector and self._threads.are_many and len(detector.pollers) > 1 else None
+        return (
+            detector if detector and self._threads.are_many and len(detector.pollers) > 1 else None
+        )
 
     def _next_routine_poll_at(self, interval: PollInterval) -> float:
         detector = self._useful_detector

@@ -39,7 +39,9 @@ class WriteDetector(Poller):
 
     def __init__(self, api: PollingApi, parent_id: str | None) -> None:
         super().__init__(api, f"the threads of workspace {api.workspace!r}")
-        self.pollers: weakref.WeakValueDictionary[str, WatchedPoller] = weakref.WeakValueDictionary()
+        self.pollers: weakref.WeakValueDictionary[str, WatchedPoller] = (
+            weakref.WeakValueDictionary()
+        )
         self._list = ThreadList(api, parent_id)
         self._seen: list[Thread] | None = None
         self._reached: set[str] | None = None  # The ids read, if the list was read only in part.

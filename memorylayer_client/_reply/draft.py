@@ -10,35 +10,60 @@ from datetime import timedelta
 
 import attrs
 
-from .._errors import StaleHistoryError
+from .._core.retry import never_ran
+from .._errors import StaleHistoryError, TransportError
 from .._messages import unfinished
 from .._messages.message import ChatMessage
 from .._messages.unfinished import EXPIRY_KEY, STATUS_KEY, WRITER_KEY, Status, is_draft
 from .._transcript.rows.row import Row
 from .._transcript.write.standing import is_same
-from .access import ThreadAccess
+from .._transport.protocol import Request, Response, Transport
+from .thread_handle import ThreadHandle
 
-_OUR_KEYS = (STATUS_KEY, EXPIRY_KEY, WRITER_KEY)
+_REPLY_KEYS = (STATUS_KEY, EXPIRY_KEY, WRITER_KEY)
 _MAX_TRIES = 8
 
 
-def with_marks(message: ChatMessage, marks: dict[str, str]) -> ChatMessage:
+def with_reply_meta(message: ChatMessage, reply_meta: dict[str, str]) -> ChatMessage:
     """Return the message with these of a reply's keys in `meta`, and no others of them."""
-    meta = {key: value for key, value in message.meta.items() if key not in _OUR_KEYS}
-    return attrs.evolve(message, meta=meta | marks, revision=None)
+    meta = {key: value for key, value in message.meta.items() if key not in _REPLY_KEYS}
+    return attrs.evolve(message, meta=meta | reply_meta, revision=None)
+
+
+@attrs.define
+class _UnansweredAppends:
+    """A transport that counts the appends which the server may still carry out."""
+
+    _transport: Transport
+    count: int = 0
+
+    async def send(self, request: Request) -> Response:
+        if request.method != "POST":
+            return await self._transport.send(request)
+        self.count += 1
+        try:
+            response = await self._transport.send(request)
+        except TransportError as error:
+            self.count -= never_ran(error)
+            raise
+        self.count -= response.status <= 500  # A higher status is a proxy's, which has given up.
+        return response
 
 
 class DraftWriter:
-    """`old_ids` are the messages that go once the draft has something to show in their stead.
+    """Changes one reply's draft.
 
-    `answers` is the id of the last message that the model was given. The reply goes if that does.
+    `old_ids` names the messages that it regenerates, which are removed once it has some content.
+    `question_id` names the last message that the model was given. If that is removed, so is the
+    reply.
     """
 
     def __init__(self, old_ids: list[str]) -> None:
         self._name, self.old_ids = os.urandom(8).hex(), old_ids
-        self.answers: str | None = None
+        self.question_id: str | None = None
         # What the thread may hold: the last version that was confirmed, and those sent since.
         self._versions = [ChatMessage.assistant()]
+        self._finish_may_land = False
 
     @property
     def message(self) -> ChatMessage:
@@ -52,26 +77,26 @@ class DraftWriter:
 
     def _as_draft(self, base: ChatMessage, text: str, lease: float) -> ChatMessage:
         expiry = (unfinished.now() + timedelta(seconds=lease)).isoformat()
-        marks = {STATUS_KEY: "streaming", EXPIRY_KEY: expiry, WRITER_KEY: self._name}
-        return with_marks(attrs.evolve(base, content=text or ()), marks)
+        reply_meta = {STATUS_KEY: "streaming", EXPIRY_KEY: expiry, WRITER_KEY: self._name}
+        return with_reply_meta(attrs.evolve(base, content=text or ()), reply_meta)
 
-    def _ours(self, row: Row | None) -> ChatMessage | None:
-        """Return the row's message, if others have at most stopped it."""
+    def _own_message(self, row: Row | None) -> ChatMessage | None:
+        """Return the row's message if it is as this writer left it, apart from a stop."""
         if row and (stored := row.message) and stored.meta.get(WRITER_KEY) == self._name:
             return stored if any(is_same(one, stored) for one in self._versions[::-1]) else None
         return None
 
-    async def look(self, thread: ThreadAccess) -> bool:
-        """Say whether the reply may go on."""
+    async def may_go_on(self, thread: ThreadHandle) -> bool:
+        """Read the thread, and return False if the reply has been stopped or removed."""
         now = (await thread.read(self.message.id)).transcript
-        if self.answers in now.retired:
+        if self.question_id in now.retired:
             await self.withdraw(thread)
             return False
-        stored = self._ours(now.live.get(self.message.id))
+        stored = self._own_message(now.live.get(self.message.id))
         return stored is not None and is_draft(stored)
 
-    async def update(self, thread: ThreadAccess, text: str, lease: float) -> bool:
-        """Store the text so far, and say whether the reply may go on."""
+    async def update(self, thread: ThreadHandle, text: str, lease: float) -> bool:
+        """Store the text so far, and return whether the reply may go on."""
 
         def change(stored: ChatMessage) -> list[ChatMessage] | None:
             if not is_draft(stored):
@@ -84,13 +109,19 @@ class DraftWriter:
         del self._versions[:-1]
         return True
 
-    async def finish(self, thread: ThreadAccess, messages: list[ChatMessage]) -> bool:
-        """Put whole messages in the draft's stead, and say whether the reply still could."""
-        done = await self._swap(thread, lambda stored: messages if is_draft(stored) else None)
+    async def finish(self, thread: ThreadHandle, messages: list[ChatMessage]) -> bool:
+        """Replace the draft with whole messages. Return False if the reply has been stopped."""
+        counter = _UnansweredAppends(thread.api.transport)
+        thread = thread.through(attrs.evolve(thread.api, transport=counter))
+        done = None
+        try:
+            done = await self._swap(thread, lambda stored: messages if is_draft(stored) else None)
+        finally:
+            self._finish_may_land = done is None and (self._finish_may_land or counter.count > 0)
         return done is not None
 
     async def save_step(
-        self, thread: ThreadAccess, messages: list[ChatMessage], lease: float
+        self, thread: ThreadHandle, messages: list[ChatMessage], lease: float
     ) -> bool:
         """Like `finish`, but an empty draft follows the messages, so the turn is never free."""
         following = self._as_draft(ChatMessage.assistant(), "", lease)
@@ -99,33 +130,42 @@ class DraftWriter:
         return goes_on
 
     async def end(
-        self, thread: ThreadAccess, text: str, status: Status | None
+        self, thread: ThreadHandle, text: str, status: Status | None
     ) -> list[ChatMessage] | None:
         """Store the last version, and return what is left of the reply, or None if it was lost."""
 
         def change(stored: ChatMessage) -> list[ChatMessage]:
+            if self._finish_may_land and not is_draft(stored):
+                # The stop's row has the same derived id as the unanswered `finish`, which the
+                # server therefore refuses. Adding the rest of the text would delete that row. So
+                # can a later edit of the message, or updates after the caller caught the error.
+                return [stored]
             how = status if is_draft(stored) else "stopped"
             # An empty reply stays only to show that someone wants the question left unanswered.
             if not text and (how != "stopped" or self.old_ids):
                 return []
             last = attrs.evolve(stored, content=text or ())
-            return [with_marks(last, {STATUS_KEY: how} if how else {})]
+            return [with_reply_meta(last, {STATUS_KEY: how} if how else {})]
 
         return await self._swap(thread, change)
 
-    async def withdraw(self, thread: ThreadAccess) -> None:
+    async def withdraw(self, thread: ThreadHandle) -> None:
         await self._swap(thread, lambda _stored: [])
 
     async def _swap(
-        self, thread: ThreadAccess, change: Callable[[ChatMessage], list[ChatMessage] | None]
+        self, thread: ThreadHandle, change: Callable[[ChatMessage], list[ChatMessage] | None]
     ) -> list[ChatMessage] | None:
-        """Store and return what `change` makes of the message. None says that it has not."""
+        """Store and return what `change` makes of the message, or return None if it is too late."""
         tries = 0
-        while (row := await thread.last_seen(self.message.id)) and (stored := self._ours(row)):
+        while (row := await thread.last_seen(self.message.id)) and (
+            stored := self._own_message(row)
+        ):
             if not row.mark.retires.keys().isdisjoint(self.old_ids):
                 self.old_ids = []
             if (new := change(stored)) is None:
                 break
+            if new and new[0] is stored:
+                return new
             has_something_to_show = any(message.content for message in new)
             try:
                 async with thread.writing() as changes:
@@ -133,22 +173,26 @@ class DraftWriter:
             except StaleHistoryError:
                 if (tries := tries + 1) == _MAX_TRIES:
                     raise
-                if await self._gave_way(thread):
+                if await self._withdraw_if_overtaken(thread):
                     break
             else:
                 self.old_ids = [] if has_something_to_show else self.old_ids
-                return None if new and await self._went_with_its_question(thread, new) else new
+                return (
+                    None if new and await self._remove_if_the_question_is_gone(thread, new) else new
+                )
         return None
 
-    async def _went_with_its_question(self, thread: ThreadAccess, new: list[ChatMessage]) -> bool:
-        """Remove what has just been stored, if the read that confirmed it showed that mark."""
-        if self.answers not in thread.source.cached.end.transcript.retired:
+    async def _remove_if_the_question_is_gone(
+        self, thread: ThreadHandle, new: list[ChatMessage]
+    ) -> bool:
+        """Remove what has just been stored, if the read that confirmed it found no question."""
+        if self.question_id not in thread.source.cached.end.transcript.retired:
             return False
         async with thread.writing() as changes:
             await changes.remove([message.id for message in new])
         return True
 
-    async def _gave_way(self, thread: ThreadAccess) -> bool:
+    async def _withdraw_if_overtaken(self, thread: ThreadHandle) -> bool:
         """Remove the draft, if another call has taken out what it was to replace."""
         if not self.old_ids:
             return False

@@ -1,4 +1,9 @@
-"""Taking a thread's turn, which is to store an empty draft that no rival can also store."""
+"""Taking a thread's turn, by storing an empty draft in a way that only one of racing calls can.
+
+A new answer's draft goes in by an exclusive save. A regenerated answer's is put behind the old
+answer, and an edited question's replaces the old question and its question_id. A dead worker's draft is
+overwritten. Each of those derives a row id that racers share, so the server refuses all but one.
+"""
 
 import functools
 from itertools import pairwise, takewhile
@@ -16,16 +21,17 @@ from .._transcript.rows.roles import keeps_its_place
 from .._transcript.rows.row import Row
 from .._transcript.write.changes import distinct
 from .._transcript.write.standing import is_same
-from .access import ThreadAccess
 from .draft import DraftWriter, can_replace
-from .pace import LONGEST_LEASE
+from .schedule import LONGEST_LEASE
+from .thread_handle import ThreadHandle
 
 _WATCH_INTERVAL = 0.5
 
 
 async def take_turn(
-    thread: ThreadAccess, writer: DraftWriter, context: list[ChatMessage], lease: float
+    thread: ThreadHandle, writer: DraftWriter, context: list[ChatMessage], lease: float
 ) -> None:
+    """Store the context's new messages and the writer's draft, or raise `StaleHistoryError`."""
     thread_id = thread.source.thread_id
     await check_new_thread_id(thread.api, thread_id)
     context = [message for message in distinct(context) if not is_draft(message)]
@@ -40,17 +46,17 @@ async def take_turn(
     old_ids = writer.old_ids
     context = [message for message in context if message.id not in old_ids]
     stored, new = _stored_and_new(context, now, thread.source.scope)
-    writer.answers = next((m.id for m in reversed(stored + new) if m.role != "system"), None)
-    new, given = [edited] if edited else new, {message.id for message in stored}
+    writer.question_id = next((m.id for m in reversed(stored + new) if m.role != "system"), None)
+    new, context_ids = [edited] if edited else new, {message.id for message in stored}
     if old_ids and not new:
         _check_that_it_replaces_an_answer(now, old_ids)
-    if not old_ids and (reason := _why_it_is_out_of_turn(now, given, last)):
+    if not old_ids and (reason := _why_it_is_out_of_turn(now, context_ids, last)):
         raise StaleHistoryError(thread_id, reason)
-    # It was a draft, which no context has, when the caller chose what to replace.
+    # A draft is let through: no context has one, so the caller could not have named it.
     if (left := _answer_left_behind(now, old_ids)) and not is_draft(left):
         reason = f"message {left.id!r} goes on from what is replaced, and is not in `replacing`"
         raise StaleHistoryError(thread_id, reason)
-    abandoned = None if new else _draft_to_take_over(now, given, old_ids)
+    abandoned = None if new else _draft_to_take_over(now, context_ids, old_ids)
     draft = writer.first_version(abandoned or writer.message, lease)
     async with thread.writing() as changes:
         save = functools.partial(changes.save, exclusive=True, strict=True)
@@ -71,7 +77,10 @@ async def take_turn(
 def _stored_and_new(
     context: list[ChatMessage], now: Transcript, scope: str
 ) -> tuple[list[ChatMessage], list[ChatMessage]]:
-    """A prompt that the caller has added, or anything among stored messages, is in neither."""
+    """Return the context's stored messages, and the new ones that follow the last of those.
+
+    System messages that the caller has added, and new messages further up, are only for the model.
+    """
 
     def is_new(message: ChatMessage) -> bool:
         return not (now.knows(message.id) or read_revision(message, scope))
@@ -80,8 +89,11 @@ def _stored_and_new(
     return [message for message in context if not is_new(message)], new[::-1]
 
 
-async def _when_nobody_is_replying(thread: ThreadAccess, names: list[str]) -> Transcript:
-    """A draft's writer may just have been killed. Only its next update or its expiry can tell."""
+async def _when_nobody_is_replying(thread: ThreadHandle, names: list[str]) -> Transcript:
+    """Return the thread once it has no live draft, or raise if one proves to be live.
+
+    A draft's writer may just have been killed, and only its next update or its expiry can tell.
+    """
     now, deadline = await thread.read(*names), anyio.current_time() + LONGEST_LEASE
     while rival := next((draft for draft in now.drafts if not is_abandoned(draft)), None):
         await anyio.sleep(_WATCH_INTERVAL)
@@ -106,22 +118,22 @@ def _check_that_it_replaces_an_answer(now: Transcript, old_ids: list[str]) -> No
         )
 
 
-def _why_it_is_out_of_turn(now: Transcript, given: set[str], last: ChatMessage | None) -> str:
-    """An exclusive save lets these pass, since the context has the last of the thread."""
-    said = [message.id for _, message in _conversation(now) if message.id in given]
+def _why_it_is_out_of_turn(now: Transcript, context_ids: set[str], last: ChatMessage | None) -> str:
+    """Return "", or why a context is stale although it ends as the thread does."""
+    said = [message.id for _, message in _conversation(now) if message.id in context_ids]
     if last and not last.revision and last.id in said[:-1]:
         return f"message {last.id!r} is stored already, and others have followed it"
-    missed = _reply_that_ended_late(now, given)
+    missed = _reply_that_ended_late(now, context_ids)
     return f"the reply {missed!r} has been finished" if missed else ""
 
 
-def _reply_that_ended_late(now: Transcript, given: set[str]) -> str | None:
-    """Return the id of one that the context lacks, as it was a draft when a question followed."""
+def _reply_that_ended_late(now: Transcript, context_ids: set[str]) -> str | None:
+    """Return the id of a reply that the context lacks because it was a draft at the load."""
     rows = [pair for pair in _conversation(now) if not is_draft(pair[1])][::-1]
-    asked = list(takewhile(lambda pair: pair[1].id in given, rows))
-    lacking = list(takewhile(lambda pair: pair[1].id not in given, rows[len(asked) :]))
+    asked = list(takewhile(lambda pair: pair[1].id in context_ids, rows))
+    lacking = list(takewhile(lambda pair: pair[1].id not in context_ids, rows[len(asked) :]))
     if not asked or len(asked) + len(lacking) == len(rows):
-        return None  # It is the context's start, and no gap.
+        return None  # What the context lacks is only older than its start.
     row, message = lacking[0]
     is_whole = message.role != "user" and STATUS_KEY not in message.meta
     has_no_answer = all(one.role == "user" for _, one in asked)
@@ -139,11 +151,13 @@ def _answer_left_behind(now: Transcript, old_ids: list[str]) -> ChatMessage | No
     return None
 
 
-def _draft_to_take_over(now: Transcript, given: set[str], old_ids: list[str]) -> ChatMessage | None:
+def _draft_to_take_over(
+    now: Transcript, context_ids: set[str], old_ids: list[str]
+) -> ChatMessage | None:
     """Return the draft that stands where this reply would, if there is one."""
     rows = [pair for pair in _conversation(now) if pair[1].id not in old_ids]
-    later = list(takewhile(lambda pair: pair[1].id not in given, reversed(rows)))
-    if not later or (given and len(later) == len(rows)):
+    later = list(takewhile(lambda pair: pair[1].id not in context_ids, reversed(rows)))
+    if not later or (context_ids and len(later) == len(rows)):
         return None
     if not (old_ids or all(is_draft(message) for _, message in later)):
         return None

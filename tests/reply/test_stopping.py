@@ -2,7 +2,7 @@ import anyio
 import attrs
 import pytest
 
-from memorylayer_client import ChatMessage
+from memorylayer_client import ChatMessage, TransportError
 from tests.reply.support import killed_while_replying, question, said
 from tests.support import Via, is_append, stored_rows, text_of
 
@@ -129,3 +129,25 @@ async def test_a_stop_that_races_with_a_step_is_not_lost(new_store, transport, i
             await anyio.sleep(3)
         raise AssertionError
     assert await said(new_store()) == ["q?", *["call"] * (not is_first), ("", "stopped")]
+
+
+@pytest.mark.parametrize("method", ["finish", "save_step"])
+async def test_whole_messages_that_were_given_up_on_cannot_land_after_a_stop(
+    new_store, transport, method
+):
+    async def send(request):
+        if is_append(request) and b"whole" in request.body and not late:
+            late.append(request)
+            await new_store().stop_reply("t")
+            raise TransportError("timed out")
+        return await transport.send(request)
+
+    late = []
+    async with new_store(Via(send)).reply("t", [question()]) as reply:
+        await reply.write("half")
+        await anyio.sleep(1)
+        await getattr(reply, method)([ChatMessage.assistant("whole")])
+    await transport.send(late[0])
+    assert reply.stopped
+    assert await said(new_store()) == ["q?", ("half", "stopped")]
+    assert reply.messages == (await new_store().load_history("t"))[1:]

@@ -19,7 +19,7 @@ from tests.support import Via
 # A reply's times are a hundredth of the real ones, to be near those of the model's requests.
 QUICKER = {
     "_REQUESTS_A_SECOND": 450,
-    "_LOOK_INTERVAL": 0.01,
+    "_CHECK_INTERVAL": 0.01,
     "_RENEWAL_INTERVAL": 0.03,
     "_WATCH_INTERVAL": 0.005,
     "_FIRST_SPACING": 0.0,
@@ -213,8 +213,6 @@ class ReplyHistory:
         if self.may_be_gone(names, call.started):
             return
         stored = {message.id: message for message in self.final}
-        if reply.id not in stored and self.was_finished_late(reply.id):
-            return
         if lost := [m.id for m in reply.messages if m.id not in stored]:
             yield f"{call.tag} has stored {lost}, which are lost"
         for message in [m for m in reply.messages if not m.id.startswith("step")]:
@@ -222,6 +220,8 @@ class ReplyHistory:
             status = "failed" if call.outcome.endswith("Error") else status  # Its `finish` has.
             status = "stopped" if reply.stopped else status
             text = f"{call.tag}whole" if call.ending == "finish" and not status else reply.text
+            if reply.stopped and self.gave_up_on_whole_messages(reply.id):
+                text = text[: len(message.text)]  # The stop's own row stays, to refuse those.
             if (message.text, message.meta.get("reply_status")) != (text, status):
                 yield f"{call.tag} has left {message}, for {text!r} and {status}"
             if stored.get(message.id) != message:
@@ -234,8 +234,7 @@ class ReplyHistory:
         if had_text_to_keep and not (reply.messages or call.names):
             yield f"the text of {call.tag} is lost"
 
-    def was_finished_late(self, name):
-        """A request with whole messages was given up on, and landed after a stop."""
+    def gave_up_on_whole_messages(self, name):
         return any(
             exchange.doubtful and f'"retires":{{"{name}"'.encode() in exchange.request.body
             for exchange in self.exchanges
@@ -252,7 +251,7 @@ class ReplyHistory:
         for stop in self.calls:
             is_within = call.entered < stop.started and stop.ended < call.left
             if stop.kind == "stop" and stop.outcome == "ok" and is_within:
-                if not stop.result or self.was_finished_late(call.result.id):
+                if not stop.result:
                     continue
                 statuses = [message.meta.get("reply_status") for message in self.left_by(call)]
                 if statuses not in ([], ["stopped"]):

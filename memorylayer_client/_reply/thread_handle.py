@@ -17,14 +17,15 @@ from .._transcript.write.requests import Receipt
 
 
 @attrs.frozen(eq=False, repr=False)
-class ThreadAccess:
-    """One thread of a Store. `note` keeps that Store's list of threads current."""
+class ThreadHandle:
+    """One thread of a Store. `on_append` keeps that Store's list of threads current."""
 
     api: Api
     _changes_on: Callable[[Api], Changes]
-    _note: Callable[[Receipt | None], Awaitable[None]]
+    _on_append: Callable[[Receipt | None], Awaitable[None]]
 
     def through(self, api: Api) -> Self:
+        """Return the same thread, with its requests sent through another `Api`."""
         return attrs.evolve(self, api=api)
 
     @property
@@ -35,22 +36,24 @@ class ThreadAccess:
     async def writing(self) -> AsyncIterator[Changes]:
         changes = self._changes_on(self.api)
         yield changes
-        await self._note(changes.receipt)
+        await self._on_append(changes.receipt)
 
     async def read(self, *names: str) -> Copy:
         """Return the thread's end as it is now, back past the named messages."""
-        return await self.source.read(functools.partial(_need, names), expects_no_change=True)
+        return await self.source.read(
+            functools.partial(_rows_needed, names), expects_no_change=True
+        )
 
     async def last_seen(self, name: str) -> Row | None:
         """Return a message's row as the Store last saw it, or None if the message has gone."""
         row = self.source.cached.end.transcript.live.get(name)
         return row or (await self.read(name)).transcript.live.get(name)
 
-    def loaded(self, row: Row) -> ChatMessage | None:
+    def message_of(self, row: Row) -> ChatMessage | None:
         return own_copy(row, self.source.scope)
 
 
-def _need(names: tuple[str, ...], copy: Copy) -> int:
+def _rows_needed(names: tuple[str, ...], copy: Copy) -> int:
     thread = copy.transcript
     if copy.is_unread or not thread.rows:
         return 2 * SPARE_ROWS

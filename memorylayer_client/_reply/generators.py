@@ -1,0 +1,86 @@
+"""What it takes for a `store.reply` block to hold a `yield`, as a streaming HTTP response does.
+
+A generator is suspended at each `yield`, and any task may then resume it, close it or drop it. A
+task group or cancel scope that is open at that moment would belong to the generator's reader: it
+would cancel the reader's own work, and fail when another task left it. So the block opens no task
+group, and in a generator it opens no cancel scope either.
+"""
+
+import asyncio
+import contextvars
+import inspect
+from collections.abc import Callable, Coroutine
+from types import FrameType, TracebackType
+from typing import Any
+
+import sniffio
+
+
+def start_detached(run: Callable[[], Coroutine[Any, Any, None]]) -> object:
+    """Start a task that belongs to no task group, and return it for the caller to hold."""
+    if sniffio.current_async_library() == "asyncio":
+        return asyncio.create_task(run())
+    import trio
+
+    return trio.lowlevel.spawn_system_task(run, context=contextvars.copy_context())
+
+
+def is_entered_by_a_generator() -> bool:
+    """Whether the `async with` that is being entered stands in an async generator.
+
+    Python tells a context manager nothing of a `yield` in its block, so only the frames can show
+    that there may be one. Context managers that wrap this one are looked through.
+    """
+    frame = inspect.currentframe()
+    frame = frame.f_back if frame else None
+    while frame and _is_part_of_a_context_manager(frame):
+        frame = frame.f_back
+    return frame is not None and _is_a_generator(frame)
+
+
+def _is_a_generator(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & inspect.CO_ASYNC_GENERATOR)
+
+
+def _is_part_of_a_context_manager(frame: FrameType) -> bool:
+    if _is_a_generator(frame):  # Such as one under `contextlib.asynccontextmanager`.
+        return frame.f_back is not None and frame.f_back.f_code.co_name == "__aenter__"
+    return frame.f_code.co_name in ("__aenter__", "enter_async_context")
+
+
+class _Stopped(BaseException):
+    """Unwinds a stopped block. As with a cancellation, `except Exception` lets it pass."""
+
+
+class CooperativeScope:
+    """A stand-in for a cancel scope, which ends its block only at `raise_if_cancelled`."""
+
+    def __init__(self) -> None:
+        self._is_open = self._is_cancelled = False
+
+    def __enter__(self) -> None:
+        self._is_open = True
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+
+    def raise_if_cancelled(self) -> None:
+        if self._is_open and self._is_cancelled:
+            raise _Stopped(self)
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool:
+        self._is_open = False
+        if not isinstance(error, BaseExceptionGroup):
+            return self._has_raised(error)
+        ours, others = error.split(self._has_raised)
+        if ours and others:
+            raise others from None
+        return others is None
+
+    def _has_raised(self, error: BaseException | None) -> bool:
+        return isinstance(error, _Stopped) and error.args[0] is self
