@@ -77,7 +77,7 @@ class CooperativeScope:
         self._is_open = False
         if not isinstance(error, BaseExceptionGroup):
             return self._has_raised(error)
-        ours, others = error.split(self._has_raised)
+        ours, others = error.split(lambda one: self._has_raised(one))  # It takes no method.
         if ours and others:
             raise others from None
         return others is None
