@@ -6,7 +6,6 @@ was said in one go, followed by the results of the calls in it, wherever those w
 
 import itertools
 import json
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
 import attrs
@@ -15,6 +14,8 @@ from .._core.ids import digest
 from .._core.jsonable import jsonable
 from .._messages.message import ChatMessage
 from .._messages.parts import (
+    ApprovalRequestPart,
+    ControlPart,
     FilePart,
     ImagePart,
     Part,
@@ -25,12 +26,11 @@ from .._messages.parts import (
     UnknownPart,
 )
 from .._messages.unfinished import is_draft
-from ._approvals import CallKey, denial, refusals
+from ._pairing import INTERRUPTED, Pairing, denial, reason_in
 from ._parts import is_interim
 from ._reading import chat_messages
 
-INTERRUPTED = "The tool call was interrupted and gave no result. It may or may not have run."
-
+_EXPIRED = "The tool call did not run, because nobody approved it in time."
 _ROLES = {"assistant": "assistant", "system": "system", "developer": "system", "tool": "tool"}
 
 
@@ -40,11 +40,11 @@ class _Call:
     step: "_Step"
     id: str
     """The id that the model sees, which no other call in the history has."""
-    closing: str
-    """What the model is told if it has no result."""
     can_wait: bool = False
     """Whether the provider lets the conversation go on, and takes its results where they come."""
     is_answered: bool = False
+    closing: str = INTERRUPTED
+    """What the model is told if it has no result."""
 
 
 @attrs.define(eq=False)
@@ -61,12 +61,16 @@ class _Step:
 def for_model(
     messages: Iterable[ChatMessage], *, keep: Callable[[ChatMessage], bool] | None = None
 ) -> list[ChatMessage]:
-    """Return the messages as a history that obeys every provider's rules. Never save it.
+    """Return the messages as a history that every provider accepts, for a model and not for a save.
 
     Each call has an id of its own and is followed by one `tool` message, which opens with its
     result, has `output_text` set, and reports an interruption or a denial if no result was stored.
     Drafts, results without a call and parts that only people or programs read are left out. Blank
-    text joins the text beside it.
+    text joins the text beside it. A role that the spec does not list becomes `user`, except that
+    `developer` becomes `system`.
+
+    A request for approval belongs to the call that its `extra["call_id"]` or its `id` names, or
+    else to the latest call with its `tool` and `args`. The first decision on it counts.
 
     Messages that `keep` accepts, such as a framework's own, come back as the same objects. Their
     results are moved, and their calls closed, only where another writer's message is in the way.
@@ -87,13 +91,14 @@ def shape(
     stay where they are.
     """
     finished = [message for message in chat_messages(messages) if not is_draft(message)]
-    steps = _Steps(id_fits, can_wait, refusals(finished))
+    steps = _Steps(id_fits, can_wait)
     for number, message in enumerate(finished):
         if keep and keep(message):
             steps.add_kept(message, number)
         else:
             for piece in _pieces(message):
                 steps.add(piece, number)
+        steps.note_approvals(message)
     return steps.history()
 
 
@@ -101,9 +106,8 @@ def shape(
 class _Steps:
     _id_fits: Callable[[ToolCallPart], bool]
     _can_wait: Callable[[Part], bool]
-    _refused: dict[CallKey, str]
     _steps: list[_Step] = attrs.field(factory=list)
-    _waiting: dict[str, deque[_Call]] = attrs.field(factory=dict)
+    _pairing: Pairing[_Call] = attrs.field(factory=Pairing)
     _used_ids: set[str] = attrs.field(factory=lambda: {""})
     _just_called: bool = False
     _last_break: int = -1
@@ -136,7 +140,7 @@ class _Steps:
         if call.can_wait and (call.is_answered or call.step is not self._steps[-1]):
             self._new_step().said.append(piece)
         else:
-            call.step.results[call] = piece  # In the stead of an interim one, if there was any.
+            call.step.results[call] = piece  # It replaces any interim result.
         call.is_answered, call.can_wait = True, call.can_wait or self._can_wait(result)
         self._last_break = len(self._steps) - 1
 
@@ -166,19 +170,23 @@ class _Steps:
         if not step.kept and (shown in self._used_ids or not self._id_fits(part)):
             shown = f"call_{digest(part.id, len(self._used_ids))}"
         self._used_ids.add(shown)
-        closing = self._refused.get((number, part.id), INTERRUPTED)
-        step.calls.append(call := _Call(part, step, shown, closing, self._can_wait(part)))
-        # A result answers the latest message that used its id, and that message's calls in order.
-        waiting = self._waiting.setdefault(part.id, deque())
-        if waiting and waiting[0].step is not step:
-            waiting.clear()
-        waiting.append(call)
+        step.calls.append(call := _Call(part, step, shown, self._can_wait(part)))
+        self._pairing.add_call(part, number, call)
         return part if shown == part.id else attrs.evolve(part, id=shown)
 
     def _answered_by(self, result: ToolResultPart) -> _Call | None:
-        if not (waiting := self._waiting.get(result.call_id)):
-            return None
-        return waiting[0] if is_interim(result) else waiting.popleft()
+        return self._pairing.call_answered_by(result.call_id, is_interim=is_interim(result))
+
+    def note_approvals(self, message: ChatMessage) -> None:
+        """A call that was denied, or whose request has expired, is closed with those words."""
+        pairing = self._pairing
+        for part in message.content:
+            if isinstance(part, ApprovalRequestPart) and (call := pairing.call_asked_about(part)):
+                pairing.add_request(part, call)
+                closings = {"denied": denial(part.reason), "expired": _EXPIRED}
+                call.closing = closings.get(part.status, INTERRUPTED)
+            elif isinstance(part, ControlPart) and (call := pairing.call_decided_by(part)):
+                call.closing = denial(reason_in(part)) if part.kind == "deny" else INTERRUPTED
 
     def history(self) -> list[ChatMessage]:
         history: list[ChatMessage] = []

@@ -53,9 +53,24 @@ def test_a_later_system_message_keeps_its_place_and_its_options(later):
 )
 def test_a_later_system_message_stands_between_a_users_turn_and_the_reply(stored, expected):
     make = {"u": ChatMessage.user, "a": ChatMessage.assistant, "s": ChatMessage.system}
-    request = to_anthropic([make[letter](letter) for letter in stored])
+    request = to_anthropic([make[letter](letter) for letter in stored], system_in_place=True)
     check_anthropic(request)
     assert "".join(message["role"][0] for message in request["messages"]) == expected
+
+
+def test_by_default_every_system_message_goes_into_system_as_older_models_need():
+    later = {"role": "system", "content": "Hurry."}
+    request = {"system": "Be brief.", "messages": [QUESTION, ANSWER, later, QUESTION]}
+    assert to_anthropic(from_anthropic(request)) == {
+        "system": [text("Be brief."), text("Hurry.")],
+        "messages": [QUESTION, ANSWER, QUESTION],
+    }
+
+
+def test_a_user_asks_for_the_rest_of_a_reply_that_was_cut_short_as_newer_models_need():
+    stopped = ChatMessage.assistant("A", meta={"reply_status": "stopped"})
+    request = to_anthropic([ChatMessage.user("Q"), stopped])
+    assert request["messages"] == [QUESTION, ANSWER, {"role": "user", "content": "(Go on.)"}]
 
 
 def test_of_a_model_that_declined_only_the_text_and_finished_searches_go_back():

@@ -7,6 +7,7 @@ from openai.types.chat import ChatCompletionChunk
 
 from memorylayer_client import ChatMessage, ImagePart, ReasoningPart, TextPart
 from memorylayer_client.formats import from_openai, to_anthropic, to_openai
+from tests.formats.rules import check_openai
 from tests.formats.threads import PDF, PDF_URL, PNG_URL, function
 
 LINK = "https://example.com/a.pdf"
@@ -102,6 +103,24 @@ def test_a_generated_image_and_a_parsed_file_go_back_to_their_host():
     [message] = from_openai([reply])
     assert isinstance(message.content[1], ImagePart)
     assert to_openai([message]) == [reply]
+
+
+def test_a_hosts_additions_go_back_only_to_its_own_family_of_models():
+    thinking = {"type": "thinking", "thinking": "Hm"}
+    reply = {
+        "role": "assistant",
+        "content": [thinking, {"type": "text", "text": "Looking"}],
+        "reasoning_content": "Hm",
+        "reasoning_details": [{"text": "Hm"}],
+        "tool_calls": [function("c" * 50, "{}", extra_content={"signature": "s"})],
+    }
+    thread = from_openai({"model": "mistral-large-2411", "choices": [{"message": reply}]})
+    thread.append(ChatMessage.tool("c" * 50, "Seen"))
+    assert to_openai(thread, model="mistral-large-latest")[0] == reply
+    said, result = to_openai(thread, model="gpt-4o")
+    call = function(result["tool_call_id"], "{}")
+    assert said == {"role": "assistant", "content": "Looking", "tool_calls": [call]}
+    check_openai([said, result])
 
 
 def test_a_refusal_beside_text_is_text():

@@ -95,6 +95,14 @@ def asked(status, **fields):
             ],
             "denied.*No",
         ),
+        (
+            [
+                assistant(asked("pending", args={"q": 2})),
+                user(ControlPart(kind="deny", request_id="p", payload={"reason": "Too dear"})),
+                user(ControlPart(kind="approve", request_id="p")),
+            ],
+            "denied.*Too dear",
+        ),
         ([assistant(asked("approved", args={"q": 2}))], "may or may not"),
         ([assistant(asked("denied"))], "may or may not"),
         ([assistant(asked("denied", args={"q": 2})), tool("b", "Ran anyway")], "Ran anyway"),

@@ -12,7 +12,7 @@ from . import THINKING
 _SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 _MAX_CACHE_MARKS = 4
 _OPENING = "(The conversation so far follows.)"
-_NUDGE = "(Go on.)"
+GO_ON = "(Go on.)"
 
 
 def valid_turns(turns: list[Json]) -> list[Json]:
@@ -42,7 +42,7 @@ def _arranged(turns: Iterable[Json]) -> list[Json]:
 
     def place_held() -> None:
         if held and (not arranged or arranged[-1]["role"] != "user"):
-            arranged.append({"role": "user", "content": blocks_of(_NUDGE)})
+            arranged.append({"role": "user", "content": blocks_of(GO_ON)})
         arranged.extend(held)
         held.clear()
 

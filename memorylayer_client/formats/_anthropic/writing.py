@@ -18,22 +18,32 @@ from ..._messages.parts import (
     ToolResultPart,
     UnknownPart,
 )
+from ..._messages.unfinished import STATUS_KEY
 from ..._transcript.rows.roles import SUMMARY_KEY
 from .. import _parts
 from .._parts import Media, others, own
 from .._reading import Json, blocks_of, chat_messages
 from .._shaping import shape
 from . import NAME, OPTIONS
-from .rules import limit_cache_marks, valid_turns
+from .rules import GO_ON, limit_cache_marks, valid_turns
 
 _CALL_ID = re.compile(r"[A-Za-z0-9_-]+")
 
 
-def to_anthropic(messages: Iterable[ChatMessage]) -> dict[str, Any]:
+def to_anthropic(
+    messages: Iterable[ChatMessage], *, system_in_place: bool = False
+) -> dict[str, Any]:
     """Return the `system` and `messages` of a Messages request, shaped as by `for_model`.
 
-    The system messages that open the list go into `system`. Later ones keep their place, which
-    older models refuse. A summary is a user's turn.
+    System messages go into `system`, and a summary becomes a user's turn. Newer models also take a
+    system message among the `messages`, which keeps the cached start of the request the same.
+    `system_in_place` leaves later ones there. One that has `clear_at` or `output_config` always
+    stays there, since those mean nothing in `system`.
+
+    A one-line user's turn is added where the API needs one: before an assistant that would speak
+    first, and after a last reply that was cut short. A complete reply at the end is sent as it is,
+    which asks the model to continue it. Of cache marks, those of `system` and the newest are sent,
+    four in all. A signed `compaction` block is sent in place of every turn before it.
     """
     history = shape(
         map(_without_declined, chat_messages(messages)),
@@ -46,14 +56,22 @@ def to_anthropic(messages: Iterable[ChatMessage]) -> dict[str, Any]:
     for message in history:
         turn = _write(message)
         is_opening = is_opening and message.role == "system"
-        if is_opening and _is_prompt(turn):
+        if (is_opening or not system_in_place) and _is_prompt(turn):
             system += turn["content"]
         else:
             written.append(turn)
+    if _ends_in_a_reply_that_was_cut_short(history):
+        written.append({"role": "user", "content": blocks_of(GO_ON)})
     turns = valid_turns(written)
     limit_cache_marks(system, turns)
     turns = [others(turn | {"content": _parts.compact(turn["content"]) or None}) for turn in turns]
     return {"system": _parts.compact(system), "messages": turns}
+
+
+def _ends_in_a_reply_that_was_cut_short(history: list[ChatMessage]) -> bool:
+    """Newer models refuse to continue the assistant's text, so they must be asked to go on."""
+    last = next((message for message in reversed(history) if message.role != "system"), None)
+    return last is not None and last.role == "assistant" and STATUS_KEY in last.meta
 
 
 def _is_prompt(turn: Json) -> bool:

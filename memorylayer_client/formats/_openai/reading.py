@@ -26,7 +26,8 @@ def from_openai(messages: Iterable[Any]) -> list[ChatMessage]:
     """Return a completion, or a list of Chat Completions messages, as messages with new ids.
 
     It takes dicts or the SDK's objects. A completion's `model`, `usage` and `stop_reason` go in
-    `meta`.
+    `meta`. A completion with several choices raises `ValueError`, as does the deprecated
+    `function_call`. Arguments that are not valid JSON become `args={"input": text}`.
     """
     return read_each(one_or_many(messages, "choices"), "a Chat Completions message", _read)
 

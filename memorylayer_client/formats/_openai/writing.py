@@ -1,8 +1,11 @@
 """The messages of a Chat Completions request."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
+
+import attrs
 
 from ..._core.jsonable import jsonable
 from ..._messages.message import ChatMessage
@@ -18,7 +21,7 @@ from ..._messages.parts import (
 )
 from .. import _parts
 from .._parts import Media, others, own
-from .._reading import Json, blocks_of
+from .._reading import Json, blocks_of, chat_messages
 from .._shaping import shape
 from . import NAME
 
@@ -28,14 +31,45 @@ _AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3",
 _REPLY_ONLY = ("audio", "channel", "executed_tools", "function_call", "token_id")
 
 
-def to_openai(messages: Iterable[ChatMessage]) -> list[Any]:
-    """Return the `messages` of a Chat Completions request, shaped as by `for_model`."""
+def to_openai(messages: Iterable[ChatMessage], *, model: str | None = None) -> list[Any]:
+    """Return the `messages` of a Chat Completions request, shaped as by `for_model`.
+
+    Hosts add fields of their own to a reply, such as `reasoning_content`, which they need back and
+    other hosts may refuse. Given the request's `model`, those are left out of the replies of other
+    families of models: those whose `meta["model"]` begins with another word.
+
+    Images and files that a tool returned follow the results as a user's message, since this API
+    takes them from no other role. An attachment that it cannot take is named in a line of text.
+    """
+    if model is not None:
+        if not isinstance(model, str):
+            raise ValueError(f"model must be a model's name, not {type(model).__name__}")
+        messages = [_for_family(one, _family(model)) for one in chat_messages(messages)]
     history = shape(messages, id_fits=lambda c: NAME in c.extra or len(c.id) <= _MAX_CALL_ID)
     converted: list[Json] = []
     for are_results, run in itertools.groupby(history, lambda message: message.role == "tool"):
         write = _write_results if are_results else _write_said
         converted += write(run)
     return converted
+
+
+def _family(model: str) -> str:
+    """Return a name's first word. A reply names a dated version where the request had an alias."""
+    return re.split("[^a-z]", model.lower(), maxsplit=1)[0]
+
+
+def _for_family(message: ChatMessage, family: str) -> ChatMessage:
+    """Return the message without its host's additions, if a model of another family wrote it."""
+    writer = message.meta.get("model")
+    if not isinstance(writer, str) or _family(writer) == family:
+        return message
+    parts = [attrs.evolve(part, extra=_without_additions(part.extra)) for part in message.content]
+    parts = [attrs.evolve(p, annotations=None) if isinstance(p, TextPart) else p for p in parts]
+    return attrs.evolve(message, content=parts, meta=_without_additions(message.meta))
+
+
+def _without_additions(fields: Mapping[str, Any]) -> Json:
+    return {key: value for key, value in fields.items() if key != NAME}
 
 
 def _write_said(messages: Iterable[ChatMessage]) -> Iterator[Json]:

@@ -25,6 +25,9 @@ def from_responses(items: Iterable[Any]) -> list[ChatMessage]:
 
     The items that the model gave in a row become one assistant message. A response's `model`,
     `usage` and `stop_reason` go in the `meta` of its last one.
+
+    A call that your program runs is a `ToolCallPart`. For a built-in tool its name is the item's
+    type, such as `shell_call`. Answer it with the API's own item or with `ChatMessage.tool`.
     """
     return _joined(read_each(one_or_many(items, "output"), "a Responses item", _read))
 

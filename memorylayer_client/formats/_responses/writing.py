@@ -26,7 +26,12 @@ _MAX_CALL_ID = 64
 
 
 def to_responses(messages: Iterable[ChatMessage]) -> list[Any]:
-    """Return the `input` of a Responses request, shaped as by `for_model`."""
+    """Return the `input` of a Responses request, shaped as by `for_model`.
+
+    Reasoning is sent only with the item that it led to. An item that lacks its other half is left
+    out, such as an MCP approval request with no response. An item whose id has been sent before
+    goes without it, or is left out if it needs one. An `async` call stays open.
+    """
     history = shape(
         messages,
         id_fits=lambda call: len(call.id) <= _MAX_CALL_ID,

@@ -8,6 +8,7 @@ import attrs
 
 from ..._core.ids import text_list
 from ..._follow.events import EventStream, FollowReset, MessageAdded, MessageRemoved, MessageUpdated
+from ..._follow.follower import Follower
 from ..._messages.message import ChatMessage
 from ..._messages.parts import ApprovalRequestPart, ControlPart, ToolCallPart, ToolResultPart
 from .._reading import Json
@@ -24,9 +25,15 @@ async def to_ui_events(
 ) -> AsyncGenerator[dict[str, Any], None]:
     """Yield the changes that keep a list equal to `to_ui_messages` of a followed thread.
 
-    Pass `store.follow(id)`, with no cursor. Each change is JSON with a `type`: "reset" comes
-    first, "put" has a `message` and the id that it stands `after`, and "remove" has an `id`.
+    Pass `store.follow(id)`. Each change is JSON with a `type`. A "reset" empties the list. A "put"
+    takes out any message with the id of its `message`, and puts that behind the id `after`, or
+    first if that is null. A "remove" takes out the message with its `id`.
+
+    One `UIMessage` can stand for several stored messages, which must all be at hand to change it.
+    So the changes always begin with a "reset" and the window, even if `follow` has a cursor.
     """
+    if isinstance(events, Follower):
+        events.ignore_cursor()
     shown, events = _ShownThread(text_list("meta", meta)), aiter(events)
     yield {"type": "reset"}
     async for event in events:

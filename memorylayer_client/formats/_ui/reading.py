@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import attrs
 
+from ..._core.ids import text_list
+from ..._core.retry import logger
 from ..._messages.message import ChatMessage
 from ..._transcript.rows.revisions import revision_for
 from .._reading import Json, chat_messages, read_each
@@ -18,18 +20,32 @@ _EXPECTED = "a UIMessage that a browser may post"
 
 
 def from_ui_messages(
-    messages: Iterable[Any], *, after: Iterable[ChatMessage] | None = None
+    messages: Iterable[Any],
+    *,
+    after: Iterable[ChatMessage] | None = None,
+    browser_tools: Iterable[str] = (),
 ) -> list[ChatMessage]:
     """Return `UIMessage`s, dicts or Pydantic models, as messages that keep their ids.
 
-    A system message raises `ValueError`, as does all else that is not a browser's to say. Its
-    metadata goes into `meta["ui_metadata"]`. Saving what `to_ui_messages` gave changes nothing.
+    With `after`, such as a loaded context, it returns only what the user adds to that, and the
+    browser cannot speak for the model. That is the list's last message, any decisions on requests
+    for approval, and any results of open calls to the tools that `browser_tools` names. A decision
+    is a user's message with a `ControlPart`. An edited message raises `ValueError`: give it to
+    `Store.reply` with `replacing`.
 
-    With `after`, such as a loaded context, it returns only what the user adds to that: decisions
-    and results for its open calls, and the last message. The browser cannot speak for the model.
+    Without `after` it returns the whole list, the assistant's messages included, for an app whose
+    replies reach Python only through the browser. Save that with `update=True`, since the AI SDK
+    goes on with a reply under one id. The list lacks what was not shown, so give a model a loaded
+    context instead. Leave `metadata.memorylayer` on each message: a save then changes only what the
+    browser has changed, and never a message of which the browser saw only a part.
+
+    A system message raises `ValueError`, as do a call or reasoning in a user's message, and a file
+    whose address has a scheme other than `data`, `http` or `https`. A browser's own metadata is
+    kept under `meta["ui_metadata"]`, so it can set no other key.
     """
+    tools = text_list("browser_tools", browser_tools)
     if after is not None:
-        return _additions(messages, chat_messages(after))
+        return _additions(messages, chat_messages(after), tools)
     seen: set[str] = set()
     follows: dict[str, str] = {}
 
@@ -109,7 +125,9 @@ def _in_stored_order(messages: list[ChatMessage], follows: dict[str, str]) -> li
     return [messages[places[name]] for name in [*order, *next_after.values()]]
 
 
-def _additions(messages: Iterable[Any], stored: list[ChatMessage]) -> list[ChatMessage]:
+def _additions(
+    messages: Iterable[Any], stored: list[ChatMessage], browser_tools: list[str]
+) -> list[ChatMessage]:
     known = {message.id: message for message in stored}
     posted_uses: dict[str, ToolUse] = {}  # Of calls with one id, the latest.
     said: list[ChatMessage] = []
@@ -118,7 +136,7 @@ def _additions(messages: Iterable[Any], stored: list[ChatMessage]) -> list[ChatM
         posted = _checked(data)
         uses = [read_tool(part) for part in posted.parts if is_tool(part)]
         posted_uses.update((use.call["id"], use) for use in uses)
-        # An earlier one had a request of its own. If the thread lacks it, it may have been deleted.
+        # Only the last message is taken. An earlier one that the thread lacks may be a deleted one.
         said.clear()
         if posted.role == "user":
             said.extend(message for _, message in _read(posted) if message.role == "user")
@@ -132,16 +150,24 @@ def _additions(messages: Iterable[Any], stored: list[ChatMessage]) -> list[ChatM
                 f"the browser has edited message {message.id!r:.80}; first store that "
                 "with replace_messages"
             )
-    return [*_answers(posted_uses, stored), *(one for one in said if one.id not in known)]
+    new = [message for message in said if message.id not in known]
+    return [*_answers(posted_uses, stored, browser_tools), *new]
 
 
-def _answers(posted_uses: dict[str, ToolUse], stored: list[ChatMessage]) -> Iterator[ChatMessage]:
+def _answers(
+    posted_uses: dict[str, ToolUse], stored: list[ChatMessage], browser_tools: list[str]
+) -> Iterator[ChatMessage]:
     members = [member for turn in turns_of(stored) for member in turn.members]
     calls = {use.call["id"]: (use, member) for member in members for use in uses_in(member)}
     for call_id, (use, member) in calls.items():
         posted = posted_uses.get(call_id)
         if posted and _request_id(posted) == _request_id(use):
-            yield from answers(posted, use.awaits, member.message.id)
+            for answer in answers(posted, use.awaits, member.message.id):
+                if answer.role != "tool" or use.call["name"] in browser_tools:
+                    yield answer
+                else:
+                    text = "a browser's result of %.80r is ignored: it is not in browser_tools"
+                    logger.warning(text, use.call["name"])
 
 
 def _request_id(use: ToolUse) -> object:

@@ -6,9 +6,8 @@ import attrs
 
 from ..._core.ids import digest
 from ..._messages.message import ChatMessage
-from .._approvals import denial
+from .._pairing import INTERRUPTED, denial
 from .._reading import Json
-from .._shaping import INTERRUPTED
 from .parts import NAME, kept, without
 
 _KEYS = ("type", "toolName", "toolCallId", "state", "input", "output", "errorText", "approval")

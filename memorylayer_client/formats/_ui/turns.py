@@ -1,19 +1,18 @@
 """Groups stored messages as `useChat` shows them: a reply is one message, whatever its steps."""
 
-from collections import deque
 from collections.abc import Iterable
 
 import attrs
 
 from ..._messages.message import ChatMessage
+from ..._messages.parts import ApprovalRequestPart, ControlPart, Part, ToolCallPart, ToolResultPart
 from ..._messages.unfinished import STATUS_KEY, is_abandoned
 from ..._transcript.rows.roles import SUMMARY_KEY
+from .._pairing import DECISIONS, Pairing, reason_in
 from .._reading import Json
 from .layout import METADATA_KEY
 from .parts import NAME, STEP_START, write_part
 from .tools import ToolUse
-
-_DECISIONS = {"approve": "approved", "deny": "denied"}
 
 
 def status_of(message: ChatMessage) -> str | None:
@@ -35,6 +34,8 @@ class Member:
 
 @attrs.define(eq=False)
 class Turn:
+    """The stored messages that one `UIMessage` shows."""
+
     role: str
     members: list[Member] = attrs.Factory(list)
     status: str | None = None
@@ -67,7 +68,7 @@ def turns_of(messages: Iterable[ChatMessage]) -> list[Turn]:
 
 
 def _is_conversation(message: ChatMessage) -> bool:
-    """LangChain's summaries have the user's role."""
+    """A summary is told by its `meta`, since LangChain's have the user's role."""
     return message.role in ("user", "assistant", "tool") and SUMMARY_KEY not in message.meta
 
 
@@ -85,22 +86,23 @@ class _Grouping:
     def __init__(self) -> None:
         self.turns: list[Turn] = []
         self._homes: dict[ToolUse, tuple[Turn, Member]] = {}
-        self._waiting: dict[str, deque[ToolUse]] = {}  # By the call's id.
-        self._asked: dict[str, ToolUse] = {}  # By the approval's id.
+        self._pairing = Pairing[ToolUse]()
+        self._message_number = 0
         self._last_id: str | None = None
 
     def add(self, message: ChatMessage) -> None:
+        self._message_number += 1
         goes_on = bool(self.turns) and self.turns[-1].goes_on_with(message)
         turn = self.turns[-1] if goes_on else Turn(message.role)
         member = Member(message)
         member.has_added_steps = message.role == "assistant" and not _is_from_a_ui(message)
-        for part in message.to_dict()["content"]:
-            if self._joins_a_call(part, member) or message.role == "tool":
+        for part, data in zip(message.content, message.to_dict()["content"], strict=True):
+            if self._joins_a_call(part, data, turn, member) or message.role == "tool":
                 continue
-            if part["type"] == "tool_call" and message.role == "assistant":
-                self._show(self._open(part, turn, member), turn, member)
-            elif data := write_part(part, message.role):
-                self._show(data, turn, member)
+            if isinstance(part, ToolCallPart) and message.role == "assistant":
+                self._show(self._open(part, data, turn, member), turn, member)
+            elif shown := write_part(data, message.role):
+                self._show(shown, turn, member)
         is_empty_reply = message.role == "assistant" and not message.content
         if member.items or is_empty_reply:
             member.answered = []  # Those results count as the call's message's.
@@ -120,36 +122,29 @@ class _Grouping:
         member.items.append(item)
         turn.last_item, turn.step_has_ended = item, False
 
-    def _open(self, part: Json, turn: Turn, member: Member) -> ToolUse:
-        use = ToolUse(part)
+    def _open(self, part: ToolCallPart, data: Json, turn: Turn, member: Member) -> ToolUse:
+        use = ToolUse(data)
         self._homes[use] = turn, member
-        # A result answers the latest message that used its id, and that message's calls in order.
-        waiting = self._waiting.setdefault(part["id"], deque())
-        if waiting and self._homes[waiting[0]][1] is not member:
-            waiting.clear()
-        waiting.append(use)
+        self._pairing.add_call(part, self._message_number, use)
         return use
 
-    def _joins_a_call(self, part: Json, member: Member) -> bool:
+    def _joins_a_call(self, part: Part, data: Json, turn: Turn, member: Member) -> bool:
         """Put a result, a request for approval or a decision with its call, if that is known."""
-        kind, call_id = part["type"], part.get("call_id")
-        waiting = self._waiting.get(call_id) if isinstance(call_id, str) else None
-        if kind == "tool_result" and waiting:
-            use = waiting.popleft()
-            turn, home = self._homes[use]
-            use.result, turn.step_has_ended = part, True
-            member.answered += [] if home is member else [use]
-        elif kind == "approval_request" and waiting and not waiting[-1].approval:
-            waiting[-1].approval, self._asked[part["id"]] = part, waiting[-1]
-        elif kind == "control" and part["kind"] in _DECISIONS:
-            self._decide(part)
-        else:
-            return False
-        return True
-
-    def _decide(self, control: Json) -> None:
-        use, payload = self._asked.get(control.get("request_id", "")), control.get("payload")
-        if use and use.approval and use.decision == "pending":
-            reason = payload.get("reason") if isinstance(payload, dict) else None
-            use.approval["status"] = _DECISIONS[control["kind"]]
-            use.approval["reason"] = reason if isinstance(reason, str) else None
+        pairing = self._pairing
+        if isinstance(part, ToolResultPart) and (use := pairing.call_answered_by(part.call_id)):
+            calls_turn, calls_member = self._homes[use]
+            use.result, calls_turn.step_has_ended = data, True
+            member.answered += [] if calls_member is member else [use]
+            return True
+        if isinstance(part, ApprovalRequestPart) and (use := pairing.call_asked_about(part)):
+            # `to_ui_events` looks back past a turn only for a call whose id it is given.
+            is_in_reach = "call_id" in part.extra or self._homes[use][0] is turn
+            if is_in_reach and not (use.result or use.approval):
+                use.approval = data
+                pairing.add_request(part, use)
+                return True
+        if isinstance(part, ControlPart) and part.kind in DECISIONS:
+            if (use := pairing.call_decided_by(part)) and use.approval:
+                use.approval |= {"status": DECISIONS[part.kind], "reason": reason_in(part)}
+            return True
+        return False

@@ -22,7 +22,16 @@ def to_ui_messages(messages: Iterable[ChatMessage], *, meta: Iterable[str] = ())
     """Return the conversation as `UIMessage`s that are safe to send to its user's browser.
 
     A reply is one message, with its calls and results. System messages, summaries and feedback
-    are left out, and so is `meta`, except for the keys that you name.
+    are left out, and so is `meta`, except for the keys that you name. Reasoning is sent, and so are
+    tools' arguments, results and errors.
+
+    A draft's text has the state "streaming". `metadata.reply_status` is "streaming", "stopped",
+    "failed" or "cancelled" for a reply that is not complete, and "failed" for an expired draft. A
+    call that can no longer get a result has the state "output-error".
+
+    A `DynamicPart` of the kind `x` becomes `data-x`. A to-do list, a subagent, a request for
+    approval that has no call, and an attachment that a browser cannot fetch become
+    `data-memorylayer`. A message has the id of its first step; `from_ui_messages([it])` gives all.
     """
     keys = text_list("meta", meta)
     return [write_turn(turn, keys) for turn in turns_of(chat_messages(messages))]
