@@ -109,27 +109,26 @@ def read_cursor(text: str, scope: str) -> Cursor | None:
 def recover(cursor: Cursor, state: ThreadState) -> list[MessageVersion] | None:
     """Return the list that the cursor stands for, or None if the state cannot account for it."""
     end = cursor.end._replace(tie=float("inf"))
-    live = [version for version in state.versions.values() if version.place <= end]
-    live = [version for version in live if not cursor.start.excludes(version.place)]
-    replaced = _replaced_since(cursor, state, {version.tag for version in live})
+    live = [one for one in state.versions.values() if one.place <= end]
+    live = [one for one in live if not cursor.start.excludes(one.place)]
+    replaced = _replaced_since(cursor, state, {one.tag for one in live})
+    within = [one for one in replaced if one.place.position <= end.position]
     # A batch's rows have one time, and come late together.
-    times = {version.stamp[0] for version in live if _may_be_unseen(version.stamp, cursor, state)}
-    late = [
-        version for version in live if version.place[:2] == end[:2] or version.stamp[0] in times
-    ]
-    within = [version for version in replaced if version.place.position <= end.position]
+    times = {one.stamp[0] for one in live if _may_be_unseen(one.stamp, cursor, state)}
+    late = [one for one in live if one.place[:2] == end[:2] or one.stamp[0] in times]
     # Regenerated answers all have one position, so that cannot tell which of them the client has.
     recent = {one[:2] for one in cursor.recent}
-    reported = [version for version in replaced if fingerprint(version)[:2] in recent]
-    doubts = [*reported, *late[: -_MAX_DOUBTS // 2 - 1 : -1], *within, *replaced, *late[::-1]]
-    tags = list(dict.fromkeys(version.tag for version in doubts))[:_MAX_DOUBTS]
-    # Too many may be in doubt to solve for. The client probably has all of a long stretch that was
-    # replaced at once, and none of a long series of regenerated answers, so both are tried.
-    for guess in ({version.tag for version in live + within}, {version.tag for version in live}):
+    reported = [one for one in replaced if fingerprint(one)[:2] in recent]
+    # Only so many doubts can be solved for, so the likeliest come first.
+    doubts = [*reported, *late[::-1][: _MAX_DOUBTS // 2], *within, *replaced, *late[::-1]]
+    tags = list(dict.fromkeys(one.tag for one in doubts))[:_MAX_DOUBTS]
+    # The rest are guessed. The client probably has all of a long stretch that was replaced at once,
+    # and none of a long series of regenerated answers, so both are tried.
+    for guess in ({one.tag for one in live + within}, {one.tag for one in live}):
         wrong = _subset_with_xor(tags, functools.reduce(operator.xor, guess, cursor.tags))
         if wrong is not None:
-            held, live = guess ^ wrong, [_as_the_client_has_it(n, cursor, state) for n in live]
-            return [version for version in live + replaced[::-1] if version.tag in held]
+            held, live = guess ^ wrong, [_as_the_client_has_it(one, cursor, state) for one in live]
+            return [one for one in live + replaced[::-1] if one.tag in held]
     return None
 
 

@@ -57,60 +57,61 @@ class ReportedMessages:
 
     def differing(self, versions: Iterable[MessageVersion]) -> list[MessageVersion]:
         """Return those that were reported otherwise, or that are new and within the window."""
-        held, excludes = self._versions, self.start.excludes
-        unequal = [version for version in versions if held.get(version.id) != version]
-        return [version for version in unequal if version.id in held or not excludes(version.place)]
+        held = self._versions
+        unequal = [one for one in versions if held.get(one.id) != one]
+        return [one for one in unequal if one.id in held or not self.start.excludes(one.place)]
 
     def maybe_duplicated(self, differing: list[MessageVersion]) -> list[MessageVersion]:
         """Return the reported messages whose differing version may be only a duplicate row."""
-        pairs = [
-            (self._versions[version.id], version)
-            for version in differing
-            if version.id in self._versions
-        ]
+        pairs = [(self._versions[new.id], new) for new in differing if self.has(new.id)]
         return [old for old, new in pairs if new.place != old.place or new.rank <= old.rank]
 
     def events_to_reach(
         self, state: ThreadState, differing: list[MessageVersion]
     ) -> list[PendingEvent]:
-        """Return the removals, then the updates in the order written, then the additions."""
+        """Return the removals, then the updates in the order written, then the additions.
+
+        A caller can only add at the end of its list. So a message that has moved, or that a new one
+        must come before, is removed and added again.
+        """
         held = self._versions
-        moved = {n.id for n in differing if n.id in held and held[n.id].place != n.place}
-        arrived = {n.id for n in differing if n.id in moved or n.id not in held}
+        moved = {one.id for one in differing if one.id in held and held[one.id].place != one.place}
+        arrived = {one.id for one in differing if one.id in moved or one.id not in held}
         arrived -= {name for name in moved if self.start.excludes(state.versions[name].place)}
-        gone = moved | {
-            version.id for version in self.missing_from(state) if state.shows_gone(version)
-        }
-        removed = [version for name, version in held.items() if name in gone] if gone else []
-        # `line` is the part of the caller's list, in its new order, that the arrivals stand in.
         if arrived.issuperset(islice(reversed(state.versions), len(arrived))):
-            line = [version for version in differing if version.id in arrived]
+            in_order = [one for one in differing if one.id in arrived]  # All are at the end.
         else:
             listed = arrived | (held.keys() - moved)
-            line = [version for name, version in state.versions.items() if name in listed]
-        displaced = _displaced(line, arrived, state)
+            in_order = [one for name, one in state.versions.items() if name in listed]
+        displaced = _displaced(in_order, arrived, state)
+
+        gone = moved | {one.id for one in self.missing_from(state) if state.shows_gone(one)}
+        removed = [one for name, one in held.items() if name in gone] if gone else []
         # From the end backward, so that the list stays one that a cursor can describe.
-        removed += [held[version.id] for version in reversed(line) if version.id in displaced]
-        updated = []
-        for version in differing:
-            if version.id in held and version.id not in moved and version.id not in displaced:
-                if version.content == held[version.id].content:
-                    held[version.id] = version
-                else:
-                    updated.append(version)
-        changes = [PendingEvent(version, None, self._as_of) for version in removed]
-        as_of = self._as_of
-        for version in sorted(updated, key=lambda version: version.stamp[::-1]):
-            as_of = latest(as_of, version.stamp)
-            changes.append(PendingEvent(version, state.rows[version.id], as_of))
-        if changes:
-            changes[-1] = changes[-1]._replace(as_of=state.newest)
+        removed += [held[one.id] for one in reversed(in_order) if one.id in displaced]
+        events = [PendingEvent(one, None, self._as_of) for one in removed]
+
+        added_again = moved | displaced
+        rewritten = [one for one in differing if one.id in held and one.id not in added_again]
+        events += self._updates(rewritten, state)
+        if events:
+            events[-1] = events[-1]._replace(as_of=state.newest)
         else:
             self._as_of = state.newest
-        added = [version for version in line if version.id in arrived or version.id in displaced]
-        return changes + [
-            PendingEvent(version, state.rows[version.id], state.newest) for version in added
-        ]
+
+        added = [one for one in in_order if one.id in arrived or one.id in displaced]
+        return events + [PendingEvent(one, state.rows[one.id], state.newest) for one in added]
+
+    def _updates(self, rewritten: list[MessageVersion], state: ThreadState) -> list[PendingEvent]:
+        """A message that was rewritten unchanged, to carry a mark, is recorded with no event."""
+        events, as_of = [], self._as_of
+        for version in sorted(rewritten, key=lambda one: one.stamp[::-1]):
+            if version.content == self._versions[version.id].content:
+                self._versions[version.id] = version
+            else:
+                as_of = latest(as_of, version.stamp)
+                events.append(PendingEvent(version, state.rows[version.id], as_of))
+        return events
 
     def report(
         self, pending: PendingEvent, message: ChatMessage | None
@@ -143,18 +144,18 @@ class ReportedMessages:
         return version
 
 
-def _displaced(line: list[MessageVersion], arrived: set[str], state: ThreadState) -> set[str]:
+def _displaced(in_order: list[MessageVersion], arrived: set[str], state: ThreadState) -> set[str]:
     """Return the reported messages that a new one must come before.
 
     Overlapping appends have no true order, so a message that is late for that reason moves none.
     """
-    last = max((at for at, version in enumerate(line) if version.id not in arrived), default=0)
-    if not any(version.id in arrived for version in line[:last]):
+    last = max((at for at, one in enumerate(in_order) if one.id not in arrived), default=0)
+    if not any(one.id in arrived for one in in_order[:last]):
         return set()
-    lowest_after = [*accumulate((version.place.position for version in reversed(line)), min)][::-1]
-    for at, version in enumerate(line[:last]):
-        if version.id in arrived:
-            is_placed = state.rows[version.id].mark.place is not None
+    lowest_after = [*accumulate((one.place.position for one in reversed(in_order)), min)][::-1]
+    for at, one in enumerate(in_order[:last]):
+        if one.id in arrived:
+            is_placed = state.rows[one.id].mark.place is not None
             if is_placed or not state.has_overlap_from(lowest_after[at]):
-                return {version.id for version in line[at:]} - arrived
+                return {one.id for one in in_order[at:]} - arrived
     return set()

@@ -1,8 +1,8 @@
 """Taking a thread's turn, by storing an empty draft in a way that only one of racing calls can.
 
-A new answer's draft goes in by an exclusive save. A regenerated answer's is put behind the old
-answer, and an edited question's replaces the old question and its question_id. A dead worker's draft is
-overwritten. Each of those derives a row id that racers share, so the server refuses all but one.
+A new answer's draft goes in by an exclusive save. To regenerate, it is put behind the old answer.
+After an edit, it replaces the old question and its answers. A dead worker's draft is overwritten.
+Each of those derives a row id that racers share, so the server refuses all but one.
 """
 
 import functools
