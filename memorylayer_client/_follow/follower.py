@@ -126,7 +126,7 @@ class Follower(EventStream[MessageEvent]):
 
     def _rows_needed_to_start(self, state: ThreadState) -> int:
         copy = state.copy
-        if self._cursor and copy.count - self._cursor.start.floor > _MAX_RESUMED_INDEXES:
+        if self._cursor and copy.next_index - self._cursor.start.floor > _MAX_RESUMED_INDEXES:
             self._cursor = None
         if self._cursor:
             return copy.shortfall([self._cursor.start.first_place])
@@ -167,7 +167,9 @@ class Follower(EventStream[MessageEvent]):
         self._pending.extend(reported.events_to_reach(state, self._differing(state, reported)))
         self._compared_number, self._unreadable_rows = state.number, len(unreadable)
         newest = next((row for row in state.copy.rows[:BATCH_ROWS] if row.id), None)
-        self._newest_compared = newest and Place(newest.time, min(newest.index, state.copy.count))
+        self._newest_compared = newest and Place(
+            newest.time, min(newest.index, state.copy.next_index)
+        )
 
 
 def _start_of_window(state: ThreadState, window: int | None) -> WindowStart:

@@ -1,10 +1,10 @@
 """The requests of one poll of a thread.
 
 The first poll loads the window. A later one begins with a probe: one small request, which gives the
-thread's count and the two rows at the depth where the copy ends. If both are as before, nothing has
+thread's next index and the two rows at the depth where the copy ends. If both are as before, nothing has
 changed and the poll is over. Otherwise the copy is caught up, as it is for any load.
 
-A plain delete is another client's delete of a row. It leaves no mark and does not change the count,
+A plain delete is another client's delete of a row. It leaves no mark and does not use up an index,
 so it shows only in that older rows are found at a lesser depth. That is what the probe is for.
 """
 
@@ -47,9 +47,9 @@ class PollReader:
         """A number that changes whenever this Store writes to the thread."""
         return self.source.cached.writes
 
-    def want_older_rows(self, count: int) -> None:
+    def want_older_rows(self, rows: int) -> None:
         """Have the next poll read further back, by at most a page so as to hold up no follower."""
-        depth = len(self.state.copy.rows) + min(count, MAX_PAGE)
+        depth = len(self.state.copy.rows) + min(rows, MAX_PAGE)
         self._rows_wanted = max(self._rows_wanted, depth)
 
     async def read(self, *, is_first: bool, has_new_follower: bool) -> bool:
@@ -69,7 +69,7 @@ class PollReader:
             self._keep_extra_rows_until = anyio.current_time() + _KEEP_EXTRA_ROWS_FOR
         if self._rows_wanted == wanted:
             self._rows_wanted = 0
-        # An update that overlapped with this change can leave the count and the depths as they
+        # An update that overlapped with this change can leave the next index and the depths as they
         # are, which no probe would notice. So the thread's end is read once more, a little later.
         if changed:
             self._reread_at = now + CLOCK_SLACK.total_seconds()
@@ -97,18 +97,18 @@ class PollReader:
         reader, now = self.source.reader, anyio.current_time()
         depth = self._depth_to_probe(copy, now)
         is_shallow = depth < len(copy.rows)
-        count, only_the_end = None, False
+        next_index, only_the_end = None, False
         if now < self._reread_at or is_shallow:
-            is_in_place, count = await reader.probe(copy, depth)
-            if is_in_place and count == copy.count:
+            is_in_place, next_index = await reader.probe(copy, depth)
+            if is_in_place and next_index == copy.next_index:
                 self._verified_at = now
                 return copy
-            only_the_end = is_shallow and count > copy.count
+            only_the_end = is_shallow and next_index > copy.next_index
         # A follower that is reading further back would never get there if each poll began afresh.
         can_wait = self._rows_wanted > 0 or now < self._verified_at + _LONGEST_TRUST
         trusts_old_rows = can_wait and not has_new_follower
         copy = await reader.catch_up(
-            copy, count=count, only_the_end=only_the_end, trusts_if_busy=trusts_old_rows
+            copy, next_index=next_index, only_the_end=only_the_end, trusts_if_busy=trusts_old_rows
         )
         if not trusts_old_rows:
             self._verified_at = now

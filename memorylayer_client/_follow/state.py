@@ -107,7 +107,7 @@ class ThreadState:
         # An update that missed the index it expected has raced, though its rival may be gone.
         updates = ((row, row.mark.seen) for row in rows if row.mark.version)
         return shared | {
-            r.index for r, seen in updates if seen and seen.count + r.mark.number != r.index
+            r.index for r, seen in updates if seen and seen.next_index + r.mark.number != r.index
         }
 
     @functools.cached_property

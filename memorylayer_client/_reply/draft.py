@@ -44,9 +44,11 @@ class _UnansweredAppends:
         try:
             response = await self._transport.send(request)
         except TransportError as error:
-            self.count -= never_ran(error)
+            if never_ran(error):
+                self.count -= 1
             raise
-        self.count -= response.status <= 500  # A higher status is a proxy's, which has given up.
+        if response.status <= 500:  # A higher status is a proxy's, which has given up waiting.
+            self.count -= 1
         return response
 
 

@@ -16,7 +16,7 @@ from .._messages.parts import ToolCallPart
 from .._messages.unfinished import STATUS_KEY, is_abandoned, is_draft
 from .._threads.records import check_new_thread_id
 from .._transcript.rows.ordering import Transcript
-from .._transcript.rows.revisions import read_revision
+from .._transcript.rows.revisions import read_revision, was_loaded
 from .._transcript.rows.roles import keeps_its_place
 from .._transcript.rows.row import Row
 from .._transcript.write.changes import distinct
@@ -121,7 +121,7 @@ def _check_that_it_replaces_an_answer(now: Transcript, old_ids: list[str]) -> No
 def _why_it_is_out_of_turn(now: Transcript, context_ids: set[str], last: ChatMessage | None) -> str:
     """Return "", or why a context is stale although it ends as the thread does."""
     said = [message.id for _, message in _conversation(now) if message.id in context_ids]
-    if last and not last.revision and last.id in said[:-1]:
+    if last and not was_loaded(last) and last.id in said[:-1]:
         return f"message {last.id!r} is stored already, and others have followed it"
     missed = _reply_that_ended_late(now, context_ids)
     return f"the reply {missed!r} has been finished" if missed else ""

@@ -11,6 +11,7 @@ import trio
 
 from memorylayer_client import ChatMessage, MemoryLayerError, TransportError
 from memorylayer_client._messages import unfinished
+from memorylayer_client._transcript.rows.revisions import was_loaded
 from tests.simulator import checks
 from tests.simulator.model import EPOCH
 from tests.simulator.schedule import Call, Schedule, Worker, scaled
@@ -263,7 +264,7 @@ class ReplyHistory:
         if self.left_by(call) and not stored.isdisjoint(call.names):
             yield f"{call.tag} stands beside {call.names}"
         rivals = [one for one in self.calls if one is not call and set(one.names) & set(call.names)]
-        is_an_edit = any(not message.revision for message in call.messages)
+        is_an_edit = any(not was_loaded(message) for message in call.messages)
         has_spoken = call.result.text or call.ending == "finish"
         may_go = rivals or is_an_edit or has_spoken or self.may_be_gone([], 0)
         if not (may_go or stored.issuperset(call.names)):
@@ -272,7 +273,7 @@ class ReplyHistory:
     def one_winner(self):
         """No two replies that are there went on from the same stored message."""
         for a, b in combinations(filter(self.left_by, self.replies), 2):
-            ends = [[m.id for m in call.messages if m.revision][-1:] for call in (a, b)]
+            ends = [[m.id for m in call.messages if was_loaded(m)][-1:] for call in (a, b)]
             drafts = any(unfinished.is_draft(self.left_by(call)[0]) for call in (a, b))
             if ends[0] == ends[1] and not drafts:
                 yield f"{a.tag} and {b.tag} both follow {ends[0]}"
