@@ -1,8 +1,8 @@
 """The requests of one poll of a thread.
 
 The first poll loads the window. A later one begins with a probe: one small request, which gives the
-thread's next index and the two rows at the depth where the copy ends. If both are as before, nothing has
-changed and the poll is over. Otherwise the copy is caught up, as it is for any load.
+thread's next index and the two rows at the depth where the copy ends. If both are as before, then
+nothing has changed and the poll is over. Otherwise the copy is caught up, as it is for any load.
 
 A plain delete is another client's delete of a row. It leaves no mark and does not use up an index,
 so it shows only in that older rows are found at a lesser depth. That is what the probe is for.
