@@ -1,4 +1,12 @@
-"""A chat backend for any number of browser tabs: `python examples/web_chat/app.py [port]`."""
+"""A chat backend for any number of browser tabs: `python examples/web_chat/app.py [port]`.
+
+This file has the routes and the event stream, `agent.py` writes the answers, and `page/` is the
+page. The app starts a local server, unless `MEMORYLAYER_URL` names one, and uses the workspace
+`web-chat`. It has no log-in, so it listens on loopback only.
+
+Each answer here is one stored message, so events are converted one by one and keep their cursors.
+An app that stores tool results as messages of their own should use `to_ui_events` instead.
+"""
 
 import argparse
 import asyncio
@@ -113,7 +121,7 @@ async def events(request: Request) -> Response:
     # A browser that reconnects by itself sends the header. A new EventSource cannot set one.
     cursor = request.headers.get("last-event-id") or request.query_params.get("cursor") or None
     follower = store.follow(thread_id, cursor=cursor, skip_unreadable=True)
-    stream = with_news(changes(follower), store, request.app.state)
+    stream = with_threads_and_health(changes(follower), store, request.app.state)
     return StreamingResponse(stream, media_type="text/event-stream")
 
 
@@ -125,7 +133,7 @@ async def changes(follower: AsyncIterator[Event]) -> AsyncIterator[str]:
     async for event in follower:
         if isinstance(event, MessageAdded):
             name = "updated" if isinstance(event, MessageUpdated) else "added"
-            for shown in to_ui_messages([event.message]):  # None, if it is not for the user.
+            for shown in to_ui_messages([event.message]):  # A system message gives none.
                 yield sse(name, shown, event.cursor)
         elif isinstance(event, MessageRemoved):
             yield sse("removed", event.message_id, event.cursor)
@@ -133,7 +141,9 @@ async def changes(follower: AsyncIterator[Event]) -> AsyncIterator[str]:
             yield sse("reset", None, event.cursor)
 
 
-async def with_news(changes: AsyncIterator[str], store: Store, state: State) -> AsyncIterator[str]:
+async def with_threads_and_health(
+    changes: AsyncIterator[str], store: Store, state: State
+) -> AsyncIterator[str]:
     """Add the thread list and the store's health, since a browser allows only six connections."""
     listed, problem, next_beat = None, None, 0.0
     change = asyncio.ensure_future(anext(changes))

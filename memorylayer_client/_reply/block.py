@@ -1,5 +1,6 @@
 """The block in which a reply is written, and the `Reply` that the caller writes to."""
 
+import contextlib
 from collections.abc import Iterable
 from types import TracebackType
 
@@ -9,7 +10,7 @@ import anyio.lowlevel
 from .._core.retry import summary
 from .._messages.message import ChatMessage
 from .._transcript.write.changes import distinct, message_list
-from .generators import CooperativeScope, is_entered_by_a_generator
+from .generators import CooperativeScope, if_this_task_is_cancelled, is_entered_by_a_generator
 from .streaming import ReplyStream
 from .thread_handle import ThreadHandle
 
@@ -97,11 +98,13 @@ class ReplyBlock:
         self._thread, self._context, self._old_ids = thread, context, old_ids
 
     async def __aenter__(self) -> Reply:
-        self._scope = CooperativeScope() if is_entered_by_a_generator() else anyio.CancelScope()
-        self._stream = ReplyStream(self._thread, self._old_ids, on_stop=self._scope.cancel)
+        scope = CooperativeScope() if is_entered_by_a_generator() else anyio.CancelScope()
+        self._stream = ReplyStream(self._thread, self._old_ids, on_stop=scope.cancel)
         await self._stream.start(self._context)
-        self._scope.__enter__()
-        return Reply(self._stream, self._scope)
+        self._open = contextlib.ExitStack()
+        self._open.enter_context(if_this_task_is_cancelled(self._stream.cancel))
+        self._open.enter_context(scope)
+        return Reply(self._stream, scope)
 
     async def __aexit__(
         self,
@@ -111,7 +114,7 @@ class ReplyBlock:
     ) -> bool:
         failure = error
         try:
-            if self._scope.__exit__(kind, error, traceback):
+            if self._open.__exit__(kind, error, traceback):
                 failure = None  # The reply was stopped.
         except BaseException as others:  # They were in one exception group with the stop.
             failure = others

@@ -7,9 +7,10 @@ group, and in a generator it opens no cancel scope either.
 """
 
 import asyncio
+import contextlib
 import contextvars
 import inspect
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -23,6 +24,29 @@ def start_detached(run: Callable[[], Coroutine[Any, Any, None]]) -> object:
     import trio
 
     return trio.lowlevel.spawn_system_task(run, context=contextvars.copy_context())
+
+
+@contextlib.contextmanager
+def if_this_task_is_cancelled(callback: Callable[[], None]) -> Iterator[None]:
+    """Call `callback` if the present task ends by cancellation while the block is still open.
+
+    Starlette cancels a response's task when the browser leaves, and does not close its generator.
+    The garbage collector does, but perhaps much later. On trio, which has no such callback, that
+    is all there is.
+    """
+
+    def on_done(task: "asyncio.Task[Any]") -> None:
+        if task.cancelled():
+            callback()
+
+    task = asyncio.current_task() if sniffio.current_async_library() == "asyncio" else None
+    if task:
+        task.add_done_callback(on_done)
+    try:
+        yield
+    finally:
+        if task:
+            task.remove_done_callback(on_done)
 
 
 def is_entered_by_a_generator() -> bool:

@@ -88,6 +88,10 @@ class ReplyStream:
             self.stored += messages
             return True
 
+    def cancel(self) -> None:
+        """Have the text so far stored as cancelled, without waiting for that."""
+        self._end("cancelled")
+
     async def close(self, failure: BaseException | None) -> None:
         """Wait for the last write, but only for a few seconds once the caller is cancelled."""
         try:
@@ -96,7 +100,7 @@ class ReplyStream:
                 await self._task_is_done.wait()
         finally:
             if not self._task_is_done.is_set():
-                self._end("cancelled")
+                self.cancel()
                 self._task_scope.deadline = anyio.current_time() + _TIME_AFTER_CANCELLATION
                 with anyio.CancelScope(deadline=self._task_scope.deadline, shield=True):
                     await self._task_is_done.wait()

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-import gc
 
 import anyio
 import pytest
+from starlette.responses import StreamingResponse
 
 from memorylayer_client._messages import unfinished
 from tests.reply.support import question, said
@@ -19,6 +19,14 @@ async def tokens(store, words=("one", " two", " three")):
             await reply.write(word)
             yield word
     yield "stopped" if reply.stopped else "done"
+
+
+async def once_cancelled(store):
+    with anyio.fail_after(60):
+        async for event in store.follow("t"):
+            if event.message.meta.get("reply_status") == "cancelled":
+                break
+    return await said(store)
 
 
 async def test_a_stop_leaves_a_slow_reader_alone_and_frees_the_turn_at_once(store, new_store):
@@ -62,12 +70,27 @@ async def test_a_reader_that_is_cancelled_and_closes_it_keeps_the_text(store, ne
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_a_generator_that_is_dropped_keeps_the_text(store, new_store, anyio_backend):
     await asyncio.ensure_future(anext(tokens(store)))
-    gc.collect()
-    with anyio.fail_after(30):
-        async for event in new_store().follow("t"):
-            if event.message.meta.get("reply_status") == "cancelled":
-                break
-    assert await said(new_store()) == ["q?", ("one", "cancelled")]
+    assert await once_cancelled(new_store()) == ["q?", ("one", "cancelled")]
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_browser_that_leaves_a_streaming_response_frees_the_turn(
+    store, new_store, anyio_backend
+):
+    async def send(message):
+        if message.get("body"):
+            has_left.set()
+            await anyio.sleep_forever()
+
+    async def receive():
+        await has_left.wait()
+        return {"type": "http.disconnect"}
+
+    has_left = anyio.Event()
+    response = StreamingResponse(tokens(store))  # While it is held, its generator is not closed.
+    await response({"type": "http"}, receive, send)
+    assert await once_cancelled(new_store()) == ["q?", ("one", "cancelled")]
+    await response.body_iterator.aclose()
 
 
 async def test_a_stop_passes_the_generators_own_handler_and_task_group(store, new_store):
