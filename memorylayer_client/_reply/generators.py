@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import contextvars
 import inspect
+import weakref
 from collections.abc import Callable, Coroutine, Iterator
 from types import FrameType, TracebackType
 from typing import Any
@@ -39,13 +40,17 @@ def if_this_task_is_cancelled(callback: Callable[[], None]) -> Iterator[None]:
         if task.cancelled():
             callback()
 
-    task = asyncio.current_task() if sniffio.current_async_library() == "asyncio" else None
-    if task:
-        task.add_done_callback(on_done)
+    if sniffio.current_async_library() != "asyncio" or not (task := asyncio.current_task()):
+        yield
+        return
+    task.add_done_callback(on_done)
+    # The task may refer to the generator, and a cycle would keep a dropped one from being closed.
+    watched = weakref.ref(task)
+    del task
     try:
         yield
     finally:
-        if task:
+        if task := watched():
             task.remove_done_callback(on_done)
 
 
