@@ -166,10 +166,12 @@ class Follower(EventStream[MessageEvent]):
                 return
         self._pending.extend(reported.events_to_reach(state, self._differing(state, reported)))
         self._compared_number, self._unreadable_rows = state.number, len(unreadable)
-        newest = next((row for row in state.copy.rows[:BATCH_ROWS] if row.id), None)
-        self._newest_compared = newest and Place(
-            newest.time, min(newest.index, state.copy.next_index)
-        )
+        self._newest_compared = _newest_place(state)
+
+
+def _newest_place(state: ThreadState) -> Place | None:
+    newest = next((row for row in state.copy.rows[:BATCH_ROWS] if row.id), None)
+    return Place(newest.time, min(newest.index, state.copy.next_index)) if newest else None
 
 
 def _start_of_window(state: ThreadState, window: int | None) -> WindowStart:
