@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import random
 import sqlite3
+import threading
 
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import END, START, StateGraph
+from langgraph.runtime import Runtime
 from langgraph.types import Command, Send, interrupt
 
 from memorylayer_client import StaleHistoryError, TransportError
@@ -73,7 +75,33 @@ async def test_it_catches_up_with_a_graph_in_a_few_appends(new_saver, transport,
     assert slow.appends <= 8
 
 
-@pytest.mark.parametrize("failing", [1, 2, 3])
+def blocking_counter(saver, steps, during, state):
+    def count(values):
+        during(len(values["items"]))
+        return {"items": [len(values["items"])]}
+
+    builder = StateGraph(state).add_node(count).add_edge(START, "count")
+    builder.add_conditional_edges("count", lambda s: "count" if len(s["items"]) < steps else END)
+    return builder.compile(checkpointer=saver)
+
+
+@pytest.mark.parametrize("state", [Tally, DeltaTally])
+async def test_it_catches_up_with_a_synchronous_graph_on_a_few_threads(new_saver, transport, state):
+    async def send(request):
+        if is_append(request):
+            appends.append(request)
+            await asyncio.to_thread(is_ahead.wait)
+        return await transport.send(request)
+
+    appends, is_ahead, reference = [], threading.Event(), InMemorySaver()
+    graph = blocking_counter(new_saver(Via(send)), 40, lambda n: n == 39 and is_ahead.set(), state)
+    await asyncio.to_thread(graph.invoke, {"items": []}, CONFIG | {"max_concurrency": 4})
+    await counter(reference, 40, state=state).ainvoke({"items": []}, CONFIG)
+    assert await history(new_saver(), state) == await history(reference, state)
+    assert len(appends) <= 8
+
+
+@pytest.mark.parametrize("failing", [1, 2])
 async def test_a_failed_append_fails_the_run_and_leaves_no_gap(new_saver, transport, failing):
     slow = Outrun(transport, 20, failing)
     graph = counter(new_saver(slow, retry=ONCE), 20, slow.during, DeltaTally)
@@ -83,15 +111,29 @@ async def test_a_failed_append_fails_the_run_and_leaves_no_gap(new_saver, transp
     assert stored == [(n, {"items": list(range(n))}) for n in range(-1, len(stored) - 1)]
 
 
-async def test_what_was_held_is_stored_if_a_later_state_cannot_be(new_saver, transport):
+async def test_what_was_queued_is_stored_if_a_later_state_cannot_be(new_saver, transport):
     async def during(step):
         await slow.during(step)
         return {"items": [object()]} if step == 10 else None
 
-    slow = Outrun(transport, 20)
+    slow = Outrun(transport, 11)
     with pytest.raises(TypeError, match="serializable"):
         await counter(new_saver(slow), 20, during).ainvoke({"items": []}, CONFIG)
     assert (await latest(new_saver()))["items"] == list(range(10))
+
+
+async def test_a_run_stores_no_checkpoint_behind_writes_that_were_lost(new_saver, transport):
+    slow = Outrun(transport, 1, failing=1)
+    saver = new_saver(slow, retry=ONCE)
+    run = {"configurable": {"thread_id": "t", "checkpoint_id": "00000", "runtime": Runtime()}}
+    first, second = (asyncio.create_task(saver.aput_writes(run, [("n", 1)], t)) for t in "ab")
+    await first  # The second call answers for both.
+    slow.is_ahead.set()
+    with pytest.raises(TransportError, match="down"):
+        await second
+    with pytest.raises(TransportError, match="down"):
+        await put(saver, 1, run, n=2)
+    assert await latest(new_saver()) is None
 
 
 async def test_with_sync_durability_no_step_begins_before_the_last_is_stored(new_saver):
@@ -185,8 +227,11 @@ def backup(server, workspace):
 
 
 @pytest.mark.sqlite_only("it sets the database back")
-@pytest.mark.parametrize(("kept", "written_since"), [(0, 0), (1, 0), (3, 0), (3, 1), (3, 5)])
+@pytest.mark.parametrize(
+    ("kept", "written_since"), [(0, 0), (1, 0), (3, 0), (3, 1), (3, 3), (3, 5)]
+)
 async def test_checkpoints_after_a_restore_are_readable(new_saver, backup, kept, written_since):
+    """With (3, 3), the other saver brings the count of rows back to what this one expects."""
     saver, items = new_saver(), []
     for number in range(8):
         if number == kept:

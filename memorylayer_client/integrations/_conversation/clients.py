@@ -1,6 +1,6 @@
 """What an adapter may need beside the client that it is given, on that client's connection."""
 
-from ..._core.api import Client
+from ..._core.api import Client as Client
 from ..._core.identity import has_user
 from ..._core.workspaces import companion
 from ..._store import Store
@@ -23,7 +23,7 @@ def kept_from_the_llm(store: Store) -> Store:
     return clone
 
 
-def out_of_sight(store: Store) -> Store:
+def checkpoint_store(store: Store) -> Store:
     """Return a copy for threads that no list of conversations shows. Erasure and backups do."""
     clone = store.using()
     clone._ownership, clone._extract_memories = "workspace", False

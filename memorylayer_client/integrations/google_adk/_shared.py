@@ -11,7 +11,7 @@ from google.adk.sessions import State
 from ..._messages.message import ChatMessage
 from ..._store import Store
 from .._conversation import Conversation, digest, one_per_loop
-from .._conversation.clients import MAX_VALUE_BYTES, named_memory, out_of_sight
+from .._conversation.clients import MAX_VALUE_BYTES, checkpoint_store, named_memory
 from ._events import CODEC, lasting
 from ._log import Tail, Values, extend
 from ._names import user_state_thread
@@ -57,7 +57,7 @@ class SharedState:
     """
 
     def __init__(self, store: Store) -> None:
-        self._users = out_of_sight(store)
+        self._users = checkpoint_store(store)
         self._apps = named_memory(store, "google-adk")
 
     async def of_app(self, app_name: str) -> Values:

@@ -1,21 +1,18 @@
 """A checkpointer for LangGraph. Needs the `[langgraph]` extra."""
 
-import copy
-import functools
 import itertools
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from anyio import to_thread
 
-from ..._core.api import Unset
 from ..._core.retry import Retry
 from ..._store import Store
 from ..._transport.protocol import Authority, Transport
 from .._blocking import block_on
-from .._conversation import digest, needs_extra
-from .._conversation.clients import out_of_sight
+from .._conversation import Recent, digest, needs_extra
+from .._conversation.clients import Client, checkpoint_store
 
 with needs_extra("langgraph"):
     from langchain_core.runnables import RunnableConfig
@@ -32,9 +29,9 @@ with needs_extra("langgraph"):
     from langgraph.checkpoint.serde.base import CipherProtocol, SerializerProtocol
     from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
-    from ._backlog import Backlogs, run_of
     from ._chunks import Chunks, split
     from ._log import FIRST_READ, CheckpointLog, LogState
+    from ._outbox import Outboxes, run_of
     from ._reader import CheckpointReader, config_for, is_built_on_its_parent
     from ._rows import Entries, SavedRecord
     from ._window import LogWindow
@@ -48,11 +45,20 @@ _REMEMBERED_THREADS = 512
 _DEFAULT_RETRY = Retry()
 
 
-class MemoryLayerSaver(BaseCheckpointSaver[Any]):
-    """Keeps a graph's checkpoints in the workspace `<workspace>.checkpoints`, apart by user.
+class MemoryLayerSaver(BaseCheckpointSaver[Any], Client):
+    """A checkpointer that keeps each user's checkpoints in the workspace `<workspace>.checkpoints`.
 
-    `serde` is LangGraph's serialiser, and `verify` is as for a `Store`. Every method has an async
-    and a synchronous form. Share one saver, and its `using` copies, among tasks and threads.
+    Checkpoints are in no thread list, transcript or recall. A grant's scope must include that
+    workspace, and `Store.delete_workspace` erases it too. Checkpoints share their unchanged bytes,
+    also with `serde=EncryptedSerializer(...)`, which encrypts all that is stored. `verify` is as
+    for a `Store`. Share one saver, and its `using` copies, among tasks and threads.
+
+    A run's checkpoints are all stored before it returns. A process that is killed loses the steps
+    of its last few round trips, or none with `durability="sync"`. If a thread is deleted during a
+    run, or the database is restored from an older copy, the run stores its state afresh. It raises
+    `StaleHistoryError` instead if its `DeltaChannel` was built on the checkpoints that are gone.
+
+    LangGraph's beta `TranscriptChannel` is not supported, and LangGraph says so when it saves.
     """
 
     def __init__(
@@ -65,27 +71,12 @@ class MemoryLayerSaver(BaseCheckpointSaver[Any]):
         verify: bool = True,
         serde: SerializerProtocol | None = None,
     ) -> None:
-        super().__init__(serde=serde)
-        self._store = out_of_sight(
-            Store(transport, workspace=workspace, authority=authority, retry=retry, verify=verify)
-        )
-        self._workspace, self._authority = workspace, authority
-        self._state_of = functools.lru_cache(_REMEMBERED_THREADS)(lambda *_place: LogState())
-        self._backlogs = Backlogs()
-
-    def using(
-        self, *, workspace: str | None = None, authority: Authority | Unset | None = Unset.UNSET
-    ) -> Self:
-        """Return a cheap copy for another workspace or user. `authority=None` drops the user."""
-        clone = copy.copy(self)
-        clone._workspace = self._workspace if workspace is None else workspace
-        clone._authority = self._authority if isinstance(authority, Unset) else authority
-        store = self._store.using(workspace=clone._workspace, authority=clone._authority)
-        clone._store = out_of_sight(store)
-        return clone
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}(workspace={self._workspace!r})"
+        BaseCheckpointSaver.__init__(self, serde=serde)
+        Client.__init__(self, transport, workspace=workspace, authority=authority, retry=retry)
+        # Copies from `using` share these three.
+        self._any_store = Store(transport, workspace=workspace, retry=retry, verify=verify)
+        self._log_states = Recent[LogState](_REMEMBERED_THREADS)
+        self._outboxes = Outboxes()
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         """Return the checkpoint that `config` names, or else the latest of its thread."""
@@ -132,15 +123,11 @@ class MemoryLayerSaver(BaseCheckpointSaver[Any]):
         ]
         place, parent_id = config["configurable"], get_checkpoint_id(config)
         namespace = place.get("checkpoint_ns", "")
-
-        def make() -> Entries:
-            entries = self._entries(config, checkpoint["id"], values, parent_id=parent_id)
-            # Outside a run, as when a history is copied, the parent may be yet to come.
-            if parent_id and run_of(config) and is_built_on_its_parent(metadata):
-                entries.parents.add((namespace, parent_id))
-            return entries
-
-        await self._backlogs.put(config, checkpoint["id"], make, self._log(config).append)
+        entries = self._entries(config, checkpoint["id"], values, parent_id=parent_id)
+        # Outside a run, as when a history is copied, the parent may be yet to come.
+        if parent_id and run_of(config) and is_built_on_its_parent(metadata):
+            entries.parents.add((namespace, parent_id))
+        await self._outboxes.send(config, entries, self._log(config).append)
         return config_for(str(place["thread_id"]), namespace, checkpoint["id"])
 
     async def aput_writes(
@@ -152,10 +139,8 @@ class MemoryLayerSaver(BaseCheckpointSaver[Any]):
     ) -> None:
         """Store what a task wrote after the checkpoint that `config` names."""
         checkpoint_id = config["configurable"]["checkpoint_id"]
-        with self._backlogs.writing(config):
-            await self._log(config).append(
-                self._entries(config, checkpoint_id, writes, task_id=task_id, task_path=task_path)
-            )
+        entries = self._entries(config, checkpoint_id, writes, task_id=task_id, task_path=task_path)
+        await self._outboxes.send(config, entries, self._log(config).append)
 
     async def adelete_thread(self, thread_id: str) -> None:
         """Erase a thread's checkpoints and writes. A transcript of the same id stays."""
@@ -303,11 +288,16 @@ class MemoryLayerSaver(BaseCheckpointSaver[Any]):
         return self._named_log(_PREFIX + digest(str(thread_id)))
 
     def _named_log(self, name: str) -> CheckpointLog:
-        state = self._state_of(self._workspace, self._authority, name)
-        return CheckpointLog(self._store, name, self._serde_and_cipher()[1], state)
+        key = self._api.workspace, self._api.authority, name
+        self._log_states.keep(key, state := self._log_states.get(key, LogState))
+        return CheckpointLog(self._store(), name, self._serde_and_cipher()[1], state)
+
+    def _store(self) -> Store:
+        workspace, authority = self._api.workspace, self._api.authority
+        return checkpoint_store(self._any_store.using(workspace=workspace, authority=authority))
 
     async def _logs(self) -> Iterable[CheckpointLog]:
-        threads = self._store.list_threads(include_archived=True, max_items=None)
+        threads = self._store().list_threads(include_archived=True, max_items=None)
         names = [thread.id async for thread in threads if thread.id.startswith(_PREFIX)]
         return map(self._named_log, names)
 

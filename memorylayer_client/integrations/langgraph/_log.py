@@ -12,13 +12,18 @@ checkpoints the earlier rows may be about, so it knows when to stop.
 in the thread's title, copy what stays into the new era, and then delete the rows of older ones.
 Nobody borrows across eras.
 
-*Checking.* A writer that has borrowed reads the thread's record afterwards. Any other age, era or
-count than it expects shows another writer, an erasure or a restored database. It then reads the
-log, and writes the record again, whole, unless all of it is there. So a record that lacks a chunk
-was never acknowledged, and readers pass over it.
+*Checking.* A writer that has borrowed reads the thread's record afterwards. A `LogVersion` other
+than the one that it expects shows another writer, an erasure or a restored database. The writer
+then reads the log, and writes the record again, whole, unless all of it is there. So a record that
+lacks a chunk was never acknowledged, and readers pass over it.
+
+*Takeovers.* After a restore, another writer could bring the count of rows back to just what the
+first one expects. So a writer that goes on from another's row first puts a random token in the
+thread's metadata, which is part of the version. Each row's id begins with its writer's.
 """
 
 import contextlib
+import secrets
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -26,14 +31,14 @@ import attrs
 from anyio import to_thread
 from langgraph.checkpoint.serde.base import CipherProtocol
 
-from ..._errors import StaleHistoryError
+from ..._errors import NotFoundError, StaleHistoryError
 from ..._messages.message import ChatMessage
 from ..._store import Store
 from .._conversation import logger, one_per_loop
-from ._gathering import Gathering
+from ._batching import Batcher
 from ._rows import Address, Entries, LogRow, SavedRecord, SegmentMark, decode, encode
-from ._segment import Segment, Stamp, last_segment
-from ._window import LogWindow, TooShortError
+from ._segment import LogVersion, Segment, last_segment
+from ._window import LogWindow, WindowTooShortError
 
 T = TypeVar("T")
 
@@ -43,6 +48,7 @@ _SPARE_ROWS = 4
 # In base64, this is within one of the Store's requests, which any proxy passes.
 _MAX_ROW_BYTES = 170_000
 _ERA = "era "
+_TAKEOVER = "langgraph_takeover"
 
 
 class LogState:
@@ -50,15 +56,20 @@ class LogState:
 
     def __init__(self) -> None:
         self.segment: Segment | None = None
+        self.writer_id = secrets.token_hex(8)
 
-    def gathering(self, purpose: str) -> Gathering[Any, Any]:
+    def batcher(self, purpose: str) -> Batcher[Any, Any]:
         # A synchronous call may be holding up another loop, so no two loops share one.
-        return one_per_loop((self, purpose), Gathering)
+        return one_per_loop((self, purpose), Batcher)
 
 
 @attrs.frozen
 class CheckpointLog:
-    """Reads that are waiting share one load, and writes one append. Decoding is left to threads."""
+    """The requests that read and write one log.
+
+    Concurrent reads share one load, and concurrent writes share one append. Decoding runs in
+    worker threads, so that a long log does not hold up the event loop.
+    """
 
     store: Store
     name: str
@@ -77,7 +88,7 @@ class CheckpointLog:
 
     async def append(self, entries: Entries) -> None:
         if entries.records:
-            await self.state.gathering("writes").join(entries, self._append_all)
+            await self.state.batcher("writes").join(entries, self._append_all)
 
     async def copy_to(self, target: "CheckpointLog", thread_id: str) -> None:
         copies = await self.read(lambda window: _copies(window, set()), size=None)
@@ -87,12 +98,12 @@ class CheckpointLog:
     async def erase(self, choose: Callable[[LogWindow], set[Address]]) -> None:
         """Erase the checkpoints that `choose` names, with their writes."""
         window, doomed = await self._read(choose, size=None)
-        stamp = await self._stamp()
+        version = await self._read_version()
         eras = {row.era for row in window.rows.values()}
         # Rows of an earlier era are left by an erasure that was cut short.
-        if stamp is None or (not doomed and eras <= {stamp.era}):
+        if version is None or (not doomed and eras <= {version.era}):
             return
-        era = max(eras | {stamp.era}) + 1
+        era = max(eras | {version.era}) + 1
         await self.store.rename_thread(self.name, f"{_ERA}{era}")
         window, kept = await self._read(lambda window: _copies(window, doomed), size=None)
         await self.append(kept)
@@ -103,18 +114,19 @@ class CheckpointLog:
         await self.store.delete_thread(self.name)
         self.state.segment = None
 
-    async def _stamp(self) -> Stamp | None:
+    async def _read_version(self) -> LogVersion | None:
         if (thread := await self.store.get_thread(self.name)) is None:
             return None
         _, _, era = (thread.title or "").partition(_ERA)
-        return Stamp(thread.created_at, int(era or 0), thread.message_count)
+        takeover = thread.metadata.get(_TAKEOVER)
+        return LogVersion(thread.created_at, int(era or 0), thread.message_count, takeover)
 
     async def _read(
         self, ask: Callable[[LogWindow], T], size: int | None = FIRST_READ
     ) -> tuple[LogWindow, T]:
         while True:
-            window: LogWindow = await self.state.gathering("reads").join(size, self._load)
-            with contextlib.suppress(TooShortError):
+            window: LogWindow = await self.state.batcher("reads").join(size, self._load)
+            with contextlib.suppress(WindowTooShortError):
                 return window, await to_thread.run_sync(ask, window)
             size = 2 * len(window.rows)
 
@@ -122,14 +134,14 @@ class CheckpointLog:
         """Return at least that many rows, and all of the last segment."""
         known = self.state.segment.rows if self.state.segment else 0
         size = None if None in sizes else max(known + _SPARE_ROWS, *filter(None, sizes))
-        stamp, rows, margin = await self._stamp(), dict[str, LogRow](), _SPARE_ROWS
+        version, rows, margin = await self._read_version(), dict[str, LogRow](), _SPARE_ROWS
         while True:
-            messages = await self.store.load_history(self.name, window=size) if stamp else []
+            messages = await self.store.load_history(self.name, window=size) if version else []
             rows = await to_thread.run_sync(self._decoded, messages, rows)
-            with contextlib.suppress(TooShortError):
+            with contextlib.suppress(WindowTooShortError):
                 is_whole = size is None or len(rows) < size
                 window = await to_thread.run_sync(LogWindow, rows, is_whole)
-                self.state.segment = await to_thread.run_sync(last_segment, window, stamp)
+                self.state.segment = await to_thread.run_sync(last_segment, window, version)
                 return window
             # The oldest row read says how far back its own segment starts.
             size = len(rows) + rows[messages[0].id].position + margin
@@ -159,13 +171,13 @@ class CheckpointLog:
             )
 
     async def _append(self, entries: Entries) -> list[str]:
-        """Return the ids of the rows if a parent is missing, since they must not stay."""
+        """Store the entries. If a parent is missing, return the new rows' ids for removal."""
         segment, mark = await self._open_segment(entries)
         new = [chunk for name, chunk in entries.chunks.items() if name not in segment.stored]
         ids = await self._write(segment, entries.records, new, mark)
         if len(new) == len(entries.chunks) and not entries.parents:
             return []
-        if entries.parents <= segment.checkpoints and await self._stamp() == segment.stamp:
+        if entries.parents <= segment.checkpoints and await self._read_version() == segment.version:
             return []
         window, has_parents = await self._read(lambda w: all(map(w.checkpoint, entries.parents)))
         if not has_parents:
@@ -189,7 +201,8 @@ class CheckpointLog:
         segment = self.state.segment or Segment(None)
         if has_room(segment) or not window.rows:
             return segment, None
-        self.state.segment = segment = Segment(segment.stamp, len(highest))
+        segment = Segment(segment.version, len(highest), last_row_id=segment.last_row_id)
+        self.state.segment = segment
         return segment, SegmentMark(next(reversed(window.rows)), highest)
 
     async def _write(
@@ -203,10 +216,20 @@ class CheckpointLog:
         for batch, record in _lay_out(chunks, records):
             rows.append(LogRow(segment.era, segment.rows + len(rows), batch, record, mark))
             mark = None
-        messages = [encode(row, self.cipher) for row in rows]
+        by_id = {f"{self.state.writer_id}-{secrets.token_hex(8)}": row for row in rows}
+        messages = [encode(name, row, self.cipher) for name, row in by_id.items()]
+        await self._take_over(segment)
         await self.store.append_messages(self.name, messages)
-        segment.add_written(rows)
-        return [message.id for message in messages]
+        segment.add_written(by_id)
+        return list(by_id)
+
+    async def _take_over(self, segment: Segment) -> None:
+        """Change the log's version, if another writer wrote its last row."""
+        last, token = segment.last_row_id, secrets.token_hex(8)
+        if segment.version and last and not last.startswith(self.state.writer_id):
+            with contextlib.suppress(NotFoundError):
+                await self.store.update_thread(self.name, metadata={_TAKEOVER: token})
+            segment.version = segment.version._replace(takeover=token)
 
 
 def _copies(window: LogWindow, without: set[Address]) -> Entries:

@@ -25,7 +25,10 @@ def config_for(thread_id: str, namespace: str, checkpoint_id: str) -> RunnableCo
 
 
 class CheckpointReader(BaseCheckpointSaver[int]):
-    """It is a saver itself, so that LangGraph's own walk through ancestors needs no requests."""
+    """Answers LangGraph's questions from rows that have been read.
+
+    It is a saver itself, so that LangGraph's own walk through ancestors needs no requests.
+    """
 
     def __init__(self, window: LogWindow, serde: SerializerProtocol) -> None:
         super().__init__(serde=serde)

@@ -70,7 +70,7 @@ class SegmentMark(NamedTuple):
 
 
 class LogRow(NamedTuple):
-    """`position` is how many rows its writer knew to precede it in the segment."""
+    """One row of a log. `position` counts the segment's earlier rows, as its writer knew them."""
 
     era: int
     position: int
@@ -79,13 +79,13 @@ class LogRow(NamedTuple):
     mark: SegmentMark | None
 
 
-def encode(row: LogRow, cipher: CipherProtocol | None) -> ChatMessage:
+def encode(message_id: str, row: LogRow, cipher: CipherProtocol | None) -> ChatMessage:
     data, cipher_name = zlib.compress(ormsgpack.packb(row, default=tuple)), None
     if cipher is not None:
         cipher_name, data = cipher.encrypt(data)
     stored = {"version": VERSION, "cipher": cipher_name, "data": base64.b64encode(data).decode()}
     # The server distils memories from every role but this one.
-    return ChatMessage.system(meta={_KEY: stored})
+    return ChatMessage.system(id=message_id, meta={_KEY: stored})
 
 
 def decode(message: ChatMessage, cipher: CipherProtocol | None) -> LogRow:

@@ -15,32 +15,38 @@ _SMALLEST_SEGMENT = 64_000
 _SEGMENT_TO_STATE = 3
 
 
-class Stamp(NamedTuple):
-    """Changes whenever rows may have come or gone. `appended` counts all that ever came."""
+class LogVersion(NamedTuple):
+    """What a thread's record says of its log. It changes whenever rows may have come or gone."""
 
     created_at: datetime
     era: int
-    appended: int
+    appended: int  # Removing a row does not lower it.
+    takeover: str | None
 
 
 @attrs.define
 class Segment:
-    """`stamp` is what the log has if no one else has touched it, or None if there was no log."""
+    """The last segment of a log, as one writer has read and extended it.
 
-    stamp: Stamp | None
+    `version` is what the log has if no one else has touched it, or None if there was no log.
+    `stored` names the chunks that a new row may borrow.
+    """
+
+    version: LogVersion | None
     namespaces: int = 0
     stored: set[bytes] = attrs.Factory(set)
     checkpoints: set[Address] = attrs.Factory(set)
     rows: int = 0
     cost: int = 0
     largest_record: int = 0
+    last_row_id: str | None = None
 
     @property
     def era(self) -> int:
-        return self.stamp.era if self.stamp else 0
+        return self.version.era if self.version else 0
 
     def is_full(self, new_bytes: int) -> bool:
-        """Whether a write should start the next, which copies what is not new anyway."""
+        """Whether the segment costs a reader several times what starting the next would copy."""
         copied = max(self.largest_record - new_bytes, 0) + self.namespaces * _NAMESPACE_COST
         return self.cost > _SMALLEST_SEGMENT + _SEGMENT_TO_STATE * copied
 
@@ -54,15 +60,17 @@ class Segment:
             if row.record.task_id is None:
                 self.checkpoints.add(row.record.address)
 
-    def add_written(self, rows: list[LogRow]) -> None:
-        for row in rows:
+    def add_written(self, rows: dict[str, LogRow]) -> None:
+        for row_id, row in rows.items():
             self.add(row)
-        if self.stamp:
-            self.stamp = self.stamp._replace(appended=self.stamp.appended + len(rows))
+            self.last_row_id = row_id
+        if self.version:
+            self.version = self.version._replace(appended=self.version.appended + len(rows))
 
 
-def last_segment(window: LogWindow, stamp: Stamp | None) -> Segment:
-    segment = Segment(stamp, len(window.mark.highest) if window.mark else 0)
+def last_segment(window: LogWindow, version: LogVersion | None) -> Segment:
+    segment = Segment(version, len(window.mark.highest) if window.mark else 0)
+    segment.last_row_id = next(reversed(window.rows), None)
     start = list(window.rows).index(window.mark.through) + 1 if window.mark else 0
     for row in list(window.rows.values())[start:]:
         segment.add(row)

@@ -6,7 +6,7 @@ from ._chunks import Chunks, join, name_of
 from ._rows import Address, LogRow, SavedRecord
 
 
-class TooShortError(Exception):
+class WindowTooShortError(Exception):
     """The answer may depend on rows before the window."""
 
 
@@ -20,7 +20,7 @@ class LogWindow:
         self._chunks = {name_of(chunk): chunk for row in rows.values() for chunk in row.chunks}
         marks = [row.mark for row in rows.values() if row.mark and row.mark.through in rows]
         if not (whole or marks):
-            raise TooShortError
+            raise WindowTooShortError
         self.mark = marks[-1] if marks else None
         self._highest_unread = {} if whole else marks[0].highest
         records: dict[bytes, SavedRecord] = {}
@@ -72,7 +72,7 @@ class LogWindow:
             self.chunks_of([record])
         except KeyError:
             if not self._whole:
-                raise TooShortError from None
+                raise WindowTooShortError from None
             self.damaged.add(record.address)
             return False
         return True
@@ -82,7 +82,7 @@ class LogWindow:
         unread = self._highest_unread
         for name in unread if namespace is None else unread.keys() & {namespace}:
             if checkpoint_id <= unread[name]:
-                raise TooShortError
+                raise WindowTooShortError
 
 
 def _is_original(record: SavedRecord) -> bool:

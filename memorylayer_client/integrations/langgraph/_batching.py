@@ -17,8 +17,8 @@ class _Waiter(Generic[Item, Result]):
     error: Exception | None = None
 
 
-class Gathering(Generic[Item, Result]):
-    """For one event loop. It has no task of its own: the first caller in line does the work."""
+class Batcher(Generic[Item, Result]):
+    """Serves the calls of one event loop in batches. The first caller in line does the work."""
 
     def __init__(self) -> None:
         self._turn = asyncio.Lock()
