@@ -1,7 +1,9 @@
-"""What the server's LLM may have distilled from one thread.
+"""Deciding whether the server's LLM may have distilled a memory from one user's thread.
 
 A distilled memory has no user. It names a thread id, which other users can have too, and a range of
-indexes. So it counts as a thread's unless the thread's record or rows rule that out.
+row indexes. So a memory counts as the thread's unless the thread's record or rows rule that out. If
+two users' threads of one id were distilled in the same period, erasing one user can therefore take
+memories of the other's thread as well. A *run* is one pass of the LLM over a thread's new rows.
 """
 
 import contextlib
@@ -16,7 +18,7 @@ from .._core.quirks import is_failed_page
 from .._core.retry import is_transient
 from .._core.revisions import Json
 from .._errors import NotFoundError, ReplyTooLargeError, ServerError
-from .writings import LONGEST_RUN, supplied_change, time_of
+from .attribution import LONGEST_RUN, explains_change, time_of
 
 _ROUTE = "/v1/threads/{thread_id}"
 _PAGE = 200
@@ -25,26 +27,26 @@ _NEW_ROWS, _PAUSE = 10, timedelta(minutes=5)
 POLL_INTERVAL = 0.5
 
 
-class _Row(NamedTuple):
+class _RowText(NamedTuple):
     position: int
     time: datetime
-    text: str  # What the distiller reads of it.
+    text: str  # Only the text that the distiller reads.
 
 
-def _row(raw: Json) -> _Row:
+def _row(raw: Json) -> _RowText:
     content = raw["content"]
     blocks = [{"text": content}] if isinstance(content, str) else content
     text = "" if raw["role"] == "system" else " ".join(block.get("text") or "" for block in blocks)
-    return _Row(raw["message_index"], time_of(raw["created_at"]), text.strip())
+    return _RowText(raw["message_index"], time_of(raw["created_at"]), text.strip())
 
 
 @attrs.define
-class Origin:
-    """One thread, as a source of memories."""
+class SourceThread:
+    """One of the user's threads, as a possible source of distilled memories."""
 
     api: Api
     record: Json
-    _rows: list[_Row] | None = None
+    _rows: list[_RowText] | None = None
 
     @property
     def was_distilled(self) -> bool:
@@ -55,8 +57,8 @@ class Origin:
         ended = self.record["last_decomposed_at"]
         return time_of(ended) if ended else None
 
-    async def may_have_given(self, first: int, last: int, written_at: datetime) -> bool:
-        """Whether a memory of these indexes, stored at this time, can have come from here."""
+    async def may_be_source_of(self, first: int, last: int, written_at: datetime) -> bool:
+        """Return whether this thread can have given a memory of these indexes at this time."""
         done = self.record["last_decomposed_index"]
         if written_at < time_of(self.record["created_at"]):
             return False
@@ -70,8 +72,8 @@ class Origin:
         earlier = [row for row in rows if row.time <= written_at]
         return any(row.position == last for row in earlier) and any(r.text for r in earlier)
 
-    async def may_have_changed(self, old: str, new: str, written_at: datetime) -> bool:
-        """Whether a merge that names no thread came in a run of this one, and brought its words."""
+    async def may_have_merged(self, old: str, new: str, written_at: datetime) -> bool:
+        """Return whether a merge came during a run of this thread, and added its words."""
         last_run = self._last_run
         if last_run is None or not time_of(self.record["created_at"]) <= written_at <= last_run:
             return False
@@ -79,10 +81,14 @@ class Origin:
         # A run follows an append, unless it is the one that archiving starts.
         if all(abs(written_at - t) > LONGEST_RUN for t in [last_run, *(r.time for r in earlier)]):
             return False
-        return supplied_change((row.text for row in earlier), old, new)
+        return explains_change((row.text for row in earlier), old, new)
 
-    async def settle(self, deadline: float) -> bool:
-        """Wait for a run that is under way, since it outlives the thread. Say if it has ended."""
+    async def wait_for_distiller(self, deadline: float) -> bool:
+        """Wait for a run that is under way, and return whether it has ended by the deadline.
+
+        Deleting the thread would not stop the run, which would then store memories that nothing
+        leads to.
+        """
         request = self.api.request("GET", _ROUTE, self.record["id"])
         while await self._is_being_distilled():
             if anyio.current_time() >= deadline:
@@ -109,8 +115,8 @@ class Origin:
         has_paused = last_run is None or max(row.time for row in new) - last_run >= _PAUSE
         return has_paused and record["message_count"] - done >= _NEW_ROWS
 
-    async def _read_rows(self) -> list[_Row]:
-        """Return the rows that can be read. Any that are missed rule nothing out."""
+    async def _read_rows(self) -> list[_RowText]:
+        """Return the rows that can be read. A row that is missed only makes the match wider."""
         if self._rows is None:
             self._rows = []
             with contextlib.suppress(NotFoundError, ServerError, ReplyTooLargeError):
@@ -118,7 +124,7 @@ class Origin:
                     self._rows += page
         return self._rows
 
-    async def _page(self, offset: int) -> list[_Row]:
+    async def _page(self, offset: int) -> list[_RowText]:
         query = {"offset": offset, "limit": _PAGE}
         return await self.api.call(
             self.api.request("GET", _ROUTE + "/messages", self.record["id"], query=query),
