@@ -1,4 +1,6 @@
 import asyncio
+import dataclasses
+import itertools
 import json
 
 import attrs
@@ -526,7 +528,7 @@ async def test_a_processors_summary_goes_with_a_message_that_it_covers(fresh, st
 
 @pytest.mark.parametrize(
     ("how", "saver"),
-    [("remove", "same"), ("redact", "same"), ("redact", "another"), (None, "same")],
+    list(itertools.product(["remove", "redact", None], ["same", "another"])),
 )
 async def test_no_summary_is_stored_of_a_frontends_message_erased_in_mid_run(
     fresh, store, how, saver
@@ -542,6 +544,34 @@ async def test_no_summary_is_stored_of_a_frontends_message_erased_in_mid_run(
     said = prompts(await fresh().load("c"))
     assert said[-1] == "Two"
     assert any(text.startswith("Summary") for text in said) == (how is None)
+
+
+async def test_no_summary_is_stored_of_the_newest_message_removed_between_two_tasks(fresh, store):
+    conversations, agent = fresh(), summarising([])
+    await say(conversations, agent, "One")
+    await store.append_messages("c", [ChatMessage.assistant("Secret")])
+    loaded = await asyncio.create_task(conversations.load("c"))
+    result = await agent.run("Two", conversation=loaded)
+    await erase(store, "remove", "Secret")
+    await asyncio.create_task(conversations.save(result))
+    assert "Secret" not in repr(await store.load_history("c"))
+    assert prompts(await fresh().load("c")) == ["One", "Two"]
+
+
+@pytest.mark.parametrize("how", ["remove", "redact"])
+async def test_a_save_that_compares_histories_does_not_bring_back_erased_text(fresh, store, how):
+    agent = agent_that(lambda messages: None, *["Yes."] * 3)
+    for prompt in ("One", "Secret"):
+        await say(fresh(), agent, prompt)
+    result = await agent.run("Three", conversation=await fresh().load("c"))
+    await erase(store, how, "Secret")
+    with pytest.raises(ConversationConflict, match="removed or changed"):
+        await fresh().save(dataclasses.replace(result.conversation, new_message_index=None))
+    assert "Secret" not in repr(await store.load_history("c"))
+    rewritten = await fresh().load("c")
+    rewritten.messages[0] = pai.ModelRequest.user_text_prompt("Secret")
+    await fresh().save(rewritten)
+    assert prompts(await fresh().load("c"))[0] == "Secret"
 
 
 @pytest.mark.parametrize("how", ["remove", "redact"])

@@ -28,10 +28,12 @@ edits the parts, the message counts as another writer's, so that the old text re
 """
 
 from ..._core.cache import Recent
+from ..._core.exports import export_as
 from ..._core.ids import digest
 from ..._core.per_loop import one_per_loop
 from ..._core.retry import logger, summary
 from ..._extras import needs_extra
+from ..._transcript.rows.revisions import was_loaded
 from ..._transcript.rows.roles import SUMMARY_KEY
 from .codec import NOTHING_TO_SHOW, Codec, StoredItem
 from .conversation import Conversation, History
@@ -48,9 +50,11 @@ __all__ = [
     "Recent",
     "StoredItem",
     "digest",
+    "export_as",
     "logger",
     "needs_extra",
     "one_per_loop",
     "showable",
     "summary",
+    "was_loaded",
 ]

@@ -3,7 +3,7 @@
 from ..._core.api import Client as Client
 from ..._core.identity import has_user
 from ..._core.workspaces import companion
-from ..._store import Store
+from ..._store import Store, home_of, with_options
 from ...keyvalue import RemoteMemory
 from ...keyvalue._base import MAX_VALUE_BYTES as MAX_VALUE_BYTES
 
@@ -13,26 +13,27 @@ async def acts_for_a_user(client: Client) -> bool:
     return await has_user(client._api)
 
 
-def kept_from_the_llm(store: Store) -> Store:
+def undistilled(store: Store) -> Store:
     """Return a copy whose text is not distilled, unless the Store was told that it may be.
 
     A framework with users of its own keeps them all in threads that have no owner.
     """
-    clone = store.using()
-    clone._extract_memories = bool(store._extract_memories)
-    return clone
+    return with_options(store, extract_memories=bool(home_of(store).extract_memories))
 
 
 def checkpoint_store(store: Store) -> Store:
-    """Return a copy for threads that no list of conversations shows. Erasure and backups do."""
-    clone = store.using()
-    clone._ownership, clone._extract_memories = "workspace", False
-    return clone.using(workspace=companion(store._api.workspace, "checkpoints"))
+    """Return a copy for `<workspace>.checkpoints`, whose threads are in no list of conversations.
+
+    Erasure and backups include that workspace.
+    """
+    workspace = companion(home_of(store).caller.workspace, "checkpoints")
+    hidden = with_options(store, ownership="workspace", extract_memories=False)
+    return hidden.using(workspace=workspace)
 
 
 def named_memory(store: Store, name: str) -> RemoteMemory:
     """Return values that all of the workspace's users share."""
-    api = store._api
+    api = home_of(store).caller
     return RemoteMemory(
         api.transport, workspace=api.workspace, name=name, authority=api.authority, retry=api.retry
     )

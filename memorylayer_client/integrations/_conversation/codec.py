@@ -40,6 +40,10 @@ class Codec(abc.ABC, Generic[Item]):
     def show(self, item: Item) -> tuple[str, Sequence[Part]]:
         """Return the role and the parts that people see, or `NOTHING_TO_SHOW`."""
 
+    def show_dumped(self, item: Item, value: Any) -> tuple[str, Sequence[Part]]:
+        """Like `show`, for a codec that works from the item's JSON, which `value` already is."""
+        return self.show(item)
+
     def to_json(self, item: Item) -> Any:
         """Return the item as any JSON value but null."""
         return item
@@ -70,8 +74,9 @@ class Codec(abc.ABC, Generic[Item]):
         is_shown: bool = True,
     ) -> ChatMessage:
         """Return the message for an item, with a new id unless it is given one."""
-        role, parts = self.show(item) if is_shown else NOTHING_TO_SHOW
-        message = native.wrap(self.name, self.to_json(item), role, parts, id)
+        value = self.to_json(item)
+        role, parts = self.show_dumped(item, value) if is_shown else NOTHING_TO_SHOW
+        message = native.wrap(self.name, value, role, parts, id)
         return attrs.evolve(message, meta={**(meta or {}), **message.meta})
 
     def decode(self, message: ChatMessage) -> Item | None:

@@ -11,6 +11,7 @@ from ..._errors import PermissionDeniedError, StaleHistoryError
 from ..._messages.message import ChatMessage
 from ..._store import Store
 from ..._threads.records import check_thread_id
+from ..._transcript.rows.revisions import was_loaded
 from ..._transcript.rows.roles import keeps_its_place
 from .codec import Codec, Item, StoredItem
 from .hiding import Hiding, digest_of, outdated, visible
@@ -125,8 +126,11 @@ class Conversation(Generic[Item]):
         await self.store.delete_history(self.thread_id)
 
     async def _as_loaded(self, message: ChatMessage) -> ChatMessage:
-        """Without a revision, a save could take it for a greeting that opens the thread again."""
-        if message.revision:
+        """Return the message as read from the thread.
+
+        A save could take one that the caller made for a greeting, and open a cleared thread again.
+        """
+        if was_loaded(message):
             return message
         async for stored in self.store.messages(
             self.thread_id, newest_first=True, page_size=_SLACK

@@ -22,11 +22,12 @@ with needs_extra("pydantic-ai"):
         ConversationStore,
     )
     from pydantic_ai.exceptions import UserError
+    from pydantic_ai.messages import ModelMessage
     from pydantic_ai.run import AgentRunResult
 
     from ._codec import to_messages
     from ._deferred import deferred_calls, with_validated_args
-    from ._log import Links, Log, Said, is_commit
+    from ._log import CommitLog, Links, is_commit
     from ._scope import keep_scope, record_when_cleared
 
 __all__ = ["MemoryLayerConversationStore"]
@@ -35,16 +36,30 @@ __all__ = ["MemoryLayerConversationStore"]
 _CLOCK_SKEW = timedelta(minutes=5)
 # Entries are asked for by id alone, just after their record. Frontends' ids repeat across
 # threads, so the answer must come from what this very task read.
-_last_read: ContextVar[tuple[object, Log] | None] = ContextVar("last_read", default=None)
-# What the conversation that this task last loaded said then. A frontend may edit it during the run.
-_last_load: ContextVar[tuple[object, str, Said] | None] = ContextVar("last_load", default=None)
+_last_read: ContextVar[tuple[object, CommitLog] | None] = ContextVar("last_read", default=None)
+# The messages of the conversation that is being saved. `write_record` is given only the new ones.
+_being_saved: ContextVar[Sequence[ModelMessage]] = ContextVar("being_saved", default=())
 
 
 class MemoryLayerConversationStore(ConversationStore):
-    """Keeps each conversation in the thread of the same id. Of two racing saves, one conflicts.
+    """Keeps each conversation in the thread of the same id, which must be a valid thread id.
 
-    A fork gets its own copy of the messages, and a delete removes the thread with all of them. A
-    thread that something else began is in no scope until `claim` gives it one. A clear keeps it.
+    Of racing saves one wins. The others raise `ConversationConflict` and take their messages back,
+    as does a save that crosses a clear or a delete. The messages of a save that failed in another
+    way stay visible until the same turn is saved.
+
+    Frontends see the current branch. Other branches, system prompts, retry prompts and a history
+    processor's summaries are stored, but have no text to show. A string that is sent with deferred
+    results shows as the user's, so a tool that needs approval should give its `ToolReturn.content`
+    as a list.
+
+    A load includes what frontends have written, changed and removed, and deletes any summary of a
+    message that was changed or removed. It does not use the summaries of `Store.compact`, so
+    shorten a long history with `limit=` or a history processor.
+
+    A fork gets its own copy of the messages, and a delete removes the thread. A thread that
+    something else began is in no scope until `claim` gives it one. A clear keeps the scope, by
+    the key `pydantic_ai_scope` in the thread's metadata, which each save puts back if it is gone.
     """
 
     def __init__(self, store: Store) -> None:
@@ -68,19 +83,12 @@ class MemoryLayerConversationStore(ConversationStore):
                 return await self._amend(conversation_id, changes, record.revision, unclaimed)
         raise UserError(f"Conversation {conversation_id!r} is not in the store.")
 
-    async def load(
-        self, conversation_id: str, *, limit: int | None = None, scope: str | None = None
-    ) -> Conversation | None:
-        """Return the conversation, with what frontends have written, changed and removed."""
-        conversation = await super().load(conversation_id, limit=limit, scope=scope)
-        if last := _last_read.get():
-            _last_load.set((self, conversation_id, last[1].said()))
-        return conversation
-
     async def save(
         self, conversation: Conversation | AgentRunResult[Any], *, scope: str | None = None
     ) -> list[ConversationEntry]:
         """Store what is new, as any `ConversationStore` does. A conflict says if `claim` helps."""
+        held = conversation if isinstance(conversation, Conversation) else conversation.conversation
+        token = _being_saved.set(list(held.messages))
         try:
             return await super().save(conversation, scope=scope)
         except ConversationConflict as conflict:
@@ -94,6 +102,8 @@ class MemoryLayerConversationStore(ConversationStore):
                 f"in this one, call claim({name!r}, scope=...), and then load it again."
             )
             raise ConversationConflict(name, message=message) from None
+        finally:
+            _being_saved.reset(token)
 
     async def read_record(self, conversation_id: str) -> ConversationRecord | None:
         """Return the record, whose head takes in what frontends have written since."""
@@ -102,15 +112,18 @@ class MemoryLayerConversationStore(ConversationStore):
     async def read_records(
         self, *, scope: str | None = None, limit: int | None = None
     ) -> Sequence[ConversationRecord]:
-        """Return the newest records. Most threads are read only back to their last commit."""
+        """Return the newest records, reading the end of each thread.
+
+        A thread is read whole if it waits on a deferred call, or has never been saved to.
+        """
         chosen: list[ConversationRecord] = []
-        async for thread in self._store.list_threads(include_archived=True):
+        async for thread in self._store.list_threads(include_archived=True, max_items=None):
             if len(chosen) == limit and (
                 not chosen or thread.updated_at + _CLOCK_SKEW < chosen[-1].updated_at
             ):
                 break
             end = await self._read_end(thread.id)
-            record = Log(thread.id, end, record_when_cleared(thread)).record()
+            record = CommitLog(thread.id, end, record_when_cleared(thread)).record()
             if record and scope in (None, record.scope) and deferred_calls(record):
                 record = await self.read_record(thread.id)  # Their arguments are further back.
             if record and scope in (None, record.scope):
@@ -158,9 +171,14 @@ class MemoryLayerConversationStore(ConversationStore):
         messages = [source.messages[one] for one in links if origin and one in source.messages]
         system_prompt, relinked = source.system_prompt_to_add(base)
         new = to_messages(new_entries, source.messages.get(base or ""))
-        load = _last_load.get()
-        loaded = load[2] if load and load[:2] == (self, name) else None
-        to_store, said = source.with_digests(base, new, loaded)
+        if log.repeats_an_erased_entry(new):
+            problem = (
+                f"A message of conversation {name!r} was removed or changed since it was loaded. "
+                "Load it again before saving."
+            )
+            raise ConversationConflict(name, message=problem)
+        given = _being_saved.get()[: -len(new_entries)]
+        to_store = source.with_summaries_checked(base, new, given)
         messages += [*system_prompt, *(with_validated_args(one, record) for one in to_store)]
         links |= relinked
         for message in new:
@@ -173,7 +191,7 @@ class MemoryLayerConversationStore(ConversationStore):
                 if stored := _current(name, log, expected_revision):
                     kept = {key: getattr(stored, key) for key in ("title", "metadata", "scope")}
                     record = dataclasses.replace(record, **kept)
-                won, log = await self._commit(name, log, record, links, said, messages)
+                won, log = await self._commit(name, log, record, links, messages)
         except ConversationConflict:
             await self._take_back(name, log, messages)
             raise
@@ -221,14 +239,13 @@ class MemoryLayerConversationStore(ConversationStore):
     async def _commit(
         self,
         name: str,
-        log: Log,
+        log: CommitLog,
         record: ConversationRecord | None,
         links: Links,
-        said: str | None = None,
         new: Sequence[ChatMessage] = (),
-    ) -> tuple[bool, Log]:
+    ) -> tuple[bool, CommitLog]:
         """Try to write the commit that follows `log`. Return whether it won, and the new log."""
-        commit, nonce = log.next_commit(record, links, said, new)
+        commit, nonce = log.next_commit(record, links, new)
         await self._append(name, log, [commit])
         after = await self._read_log(name)
         if nonce in after.nonces and log.last and log.last["nonce"] not in after.nonces:
@@ -239,7 +256,7 @@ class MemoryLayerConversationStore(ConversationStore):
             await keep_scope(self._store, name, record.scope)
         return nonce in after.nonces, after
 
-    async def _append(self, name: str, log: Log, messages: list[ChatMessage]) -> None:
+    async def _append(self, name: str, log: CommitLog, messages: list[ChatMessage]) -> None:
         """Save behind the last commit, so that a thread that was cleared or deleted stays so."""
         try:
             if messages and log.last_commit:
@@ -251,14 +268,14 @@ class MemoryLayerConversationStore(ConversationStore):
         except StaleHistoryError:
             raise ConversationConflict(name) from None
 
-    async def _take_back(self, name: str, log: Log, messages: list[ChatMessage]) -> None:
+    async def _take_back(self, name: str, log: CommitLog, messages: list[ChatMessage]) -> None:
         strays = [message.id for message in messages if message.id not in log.committed]
         await self._store.remove_messages(name, strays)
 
-    async def _read_log(self, name: str) -> Log:
+    async def _read_log(self, name: str) -> CommitLog:
         messages = await self._store.load_history(name, window=None)
         thread = None if any(map(is_commit, messages)) else await self._store.get_thread(name)
-        log = Log(name, messages, record_when_cleared(thread))
+        log = CommitLog(name, messages, record_when_cleared(thread))
         if outdated := log.drop_outdated():
             with contextlib.suppress(PermissionDeniedError):
                 await self._store.remove_messages(name, outdated)
@@ -277,16 +294,16 @@ class MemoryLayerConversationStore(ConversationStore):
                     break
         return end[::-1]
 
-    async def _log_with(self, entry_id: str) -> Log:
+    async def _log_with(self, entry_id: str) -> CommitLog:
         if (last := _last_read.get()) and last[0] is self and last[1].source(entry_id):
             return last[1]
-        async for thread in self._store.list_threads(include_archived=True):
+        async for thread in self._store.list_threads(include_archived=True, max_items=None):
             if (log := await self._read_log(thread.id)).source(entry_id):
                 return log
         raise KeyError(entry_id)
 
 
-def _current(name: str, log: Log, expected_revision: str | None) -> ConversationRecord | None:
+def _current(name: str, log: CommitLog, expected_revision: str | None) -> ConversationRecord | None:
     stored = log.record()
     if (stored.revision if stored else None) != expected_revision:
         raise ConversationConflict(name)

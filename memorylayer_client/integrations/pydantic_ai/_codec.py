@@ -41,7 +41,10 @@ class PydanticCodec(Codec[pai.ModelMessage]):
         return pai.ModelMessagesTypeAdapter.validate_json(json.dumps(value))[0]
 
     def show(self, item: pai.ModelMessage) -> tuple[str, Sequence[Part]]:
-        pairs = zip(self.to_json(item)[0]["parts"], item.parts, strict=True)
+        return self.show_dumped(item, self.to_json(item))
+
+    def show_dumped(self, item: pai.ModelMessage, value: Any) -> tuple[str, Sequence[Part]]:
+        pairs = zip(value[0]["parts"], item.parts, strict=True)
         parts = [one for part, original in pairs for one in _show(part, original)]
         if not parts:
             return NOTHING_TO_SHOW
@@ -198,7 +201,7 @@ def _as_request(piece: ChatMessage) -> pai.ModelRequest:
 
 
 def time_of(message: ChatMessage) -> datetime:
-    """The store compares messages, so the same row must always give the same time."""
+    """Return a message's time. Pydantic AI compares messages, so it must never vary."""
     try:
         time = datetime.fromisoformat(message.created_at or "")
     except ValueError:

@@ -1,4 +1,4 @@
-"""A Pydantic AI conversation as it lies in a thread. A stored format.
+"""A Pydantic AI conversation as it lies in a thread. This is a stored format.
 
 Entries are ordinary messages. Each write ends with a commit: a message with no text, which holds
 the record and the parent of each new entry. Commits are numbered, and the server's unique row ids
@@ -6,36 +6,41 @@ let only one writer have each number. An entry counts once a commit names it. A 
 deferred results and a new prompt is two linked messages, `<entry id>.results` and `<entry id>`.
 A system prompt is likewise `<entry id>.system`, so that it outlasts the user's first message.
 
-What a history processor made up has a digest of the history before it, and goes once that differs.
-A commit has the digest of its own history as `said`, which shows an edit during the next run.
-
 An entry on a branch that the conversation has left is shelved: its message is replaced, in its
 place, by one with no text that holds it. So frontends see only the current branch.
+
+Frontends can remove and edit messages at any time, and two things could bring the old text back:
+
+- A history processor's summary. It is stored only if the thread still has all that the run was
+  given. It carries a digest of the history before it, and is dropped once that digest differs.
+- A save that compares histories, as Pydantic AI does for a conversation that was serialised. It
+  takes the old message for a new branch. So a commit has a fingerprint of each of its entries, and
+  a save that repeats an erased one is refused.
 """
 
 import dataclasses
 import json
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
 from pydantic import TypeAdapter
 from pydantic_ai.conversation_store import ConversationEntry, ConversationRecord
+from pydantic_ai.messages import ModelMessage
 
 from ..._errors import DecodeError
 from ..._messages.message import ChatMessage
-from ..._messages.parts import DynamicPart, ToolResultPart
+from ..._messages.parts import DynamicPart, Part, ToolResultPart
 from .._conversation import SUMMARY_KEY, digest
 from ._codec import CODEC, COVERS, RESULTS, SYSTEM, is_made_up_entry, system_prompt_of, time_of
 from ._deferred import restore_args, without_args
 
 _COMMIT, _SHELVED = "pydantic_ai.commit", "pydantic_ai.shelved"
 _FORMAT = 1
-# An entry's id, and a digest of what the messages up to it say.
-Said = tuple[str | None, str]
 _RECORD = TypeAdapter(ConversationRecord)
 
+# The parent of each entry, by id.
 Links = dict[str, str | None]
 
 
@@ -59,14 +64,27 @@ def _is_another_writers_turn(message: ChatMessage) -> bool:
     return has_result or bool(CODEC.read([message]))
 
 
-def _said_with(said: str, message: ChatMessage | None) -> str:
+def _is_shown_entry(message: ChatMessage) -> bool:
+    return bool(message.content) and CODEC.name in message.meta
+
+
+def _fingerprint(entry: ChatMessage) -> str:
+    """Return a digest of an entry. It includes the timestamps, so repeated words differ."""
+    return digest(entry.meta[CODEC.name])[:16]
+
+
+def _shown_parts(messages: Iterable[ModelMessage]) -> Iterator[Part]:
+    return (part for message in messages for part in CODEC.show(message)[1])
+
+
+def _digest_with(earlier: str, message: ChatMessage | None) -> str:
     """Return the digest of a history that has gone on by this message."""
     if message is None or not message.content:
-        return said
-    return digest(said, message.role, message.to_dict()["content"])
+        return earlier
+    return digest(earlier, message.role, message.to_dict()["content"])
 
 
-class Log:
+class CommitLog:
     """One reading of a thread. Its end, from the last commit on, is enough for `record`.
 
     `cleared` is the record of a thread that has a scope, for when it holds no commit.
@@ -79,7 +97,7 @@ class Log:
         cleared: ConversationRecord | None = None,
     ) -> None:
         self._id, self._cleared = conversation_id, cleared
-        self._said: dict[str | None, str] = {None: ""}
+        self._digests: dict[str | None, str] = {None: ""}
         self.messages = {message.id: message for message in messages}
         self._shelved = {m.id: held for m in messages if (held := _payload(_SHELVED, m))}
         for name, held in self._shelved.items():
@@ -92,6 +110,7 @@ class Log:
         self.last_commit = self.messages.get(f"{_COMMIT}.{number}")
         self.committed: Links = {k: v for commit in commits for k, v in commit["links"].items()}
         self.parents = dict(self.committed)
+        self._fingerprints = {k: v for one in commits for k, v in one.get("prints", {}).items()}
         # What frontends wrote since the last commit follows its head.
         self._head = json.loads(self.last["record"] or "{}").get("head_id") if self.last else None
         for message in messages:
@@ -156,16 +175,16 @@ class Log:
             entries.append(ConversationEntry(id=name, parent_id=parent_id, message=message))
         return entries
 
-    def _said_through(self, entry_id: str | None) -> str:
+    def _digest_through(self, entry_id: str | None) -> str:
         """Return a digest of what the stored messages up to this one say."""
         line: dict[str, None] = {}
-        while entry_id is not None and entry_id not in self._said and entry_id not in line:
+        while entry_id is not None and entry_id not in self._digests and entry_id not in line:
             line[entry_id] = None
             entry_id = self.parents.get(entry_id)
-        said = self._said.get(entry_id, "")
+        found = self._digests.get(entry_id, "")
         for name in reversed(line):
-            said = self._said[name] = _said_with(said, self.messages.get(name))
-        return said
+            found = self._digests[name] = _digest_with(found, self.messages.get(name))
+        return found
 
     def drop_outdated(self) -> list[str]:
         """Leave out what was made up from messages since changed or removed. Return their ids."""
@@ -177,37 +196,42 @@ class Log:
 
     def _still_holds(self, made_up: ChatMessage) -> bool:
         if COVERS in made_up.meta:
-            return bool(made_up.meta[COVERS] == self._said_through(made_up.id))
+            return bool(made_up.meta[COVERS] == self._digest_through(made_up.id))
         # Release 0.2 kept no digest, so any gap or edit before it counts.
         line = map(self.messages.get, self.ancestry(made_up.id))
         return all(m and (CODEC.name not in m.meta or CODEC.json_in(m)) for m in line)
 
-    def said(self) -> Said:
-        """Return what the conversation says now, for a later `with_digests`."""
-        return self._head, self._said_through(self._head)
+    def with_summaries_checked(
+        self, base: str | None, new: list[ChatMessage], given: Sequence[ModelMessage]
+    ) -> list[ChatMessage]:
+        """Return the messages to store after `base`, each summary with its digest.
 
-    def with_digests(
-        self, base: str | None, messages: list[ChatMessage], loaded: Said | None
-    ) -> tuple[list[ChatMessage], str]:
-        """Return those to store of the messages that follow `base`, and the digest of all.
-
-        If the history was edited since it was `loaded` or last saved, the run may have had the old
-        text. What it made up is then not stored, and the next run makes it again.
+        `given` is the history that the run had. If the thread has since lost or changed any of it,
+        the run's summaries are left out, and the next run makes them again.
         """
-        saved = (self.last or {}).get("said") or (None, "")
-        is_known = loaded is not None or self.parents.keys() == self.committed.keys()
-        is_unedited = is_known and all(
-            self._said_through(through) == was_said
-            for through, was_said in (saved, loaded or saved)
+        ordinary = [message for message in new if COVERS not in message.meta]
+        if len(ordinary) == len(new):
+            return new
+        stored = _shown_parts(entry.message for entry in self.history(base))
+        # Each search goes on where the last one ended, so this checks for a subsequence.
+        if not all(part in stored for part in _shown_parts(given)):
+            return ordinary
+        covered, checked = self._digest_through(base), []
+        for message in new:
+            covered = _digest_with(covered, message)
+            if COVERS in message.meta:
+                message = attrs.evolve(message, meta=message.meta | {COVERS: covered})
+            checked.append(message)
+        return checked
+
+    def repeats_an_erased_entry(self, new: Sequence[ChatMessage]) -> bool:
+        """Whether any of these is a copy of an entry that someone has removed or edited."""
+        wanted = {_fingerprint(message) for message in new if _is_shown_entry(message)}
+        return any(
+            name not in self.messages or CODEC.json_in(self.messages[name]) is None
+            for name, fingerprint in self._fingerprints.items()
+            if fingerprint in wanted
         )
-        said, found = self._said_through(base), []
-        for message in messages:
-            said = _said_with(said, message)
-            if COVERS not in message.meta:
-                found.append(message)
-            elif is_unedited:
-                found.append(attrs.evolve(message, meta=message.meta | {COVERS: said}))
-        return found, said
 
     def system_prompt_to_add(self, head_id: str | None) -> tuple[list[ChatMessage], Links]:
         """Return a message for a system prompt that 0.2 stored within the user's first."""
@@ -244,14 +268,13 @@ class Log:
         self,
         record: ConversationRecord | None,
         links: Links,
-        said: str | None,
         new: Sequence[ChatMessage],
     ) -> tuple[ChatMessage, str]:
-        """Return the message that would follow this log, and its nonce. None marks a delete.
+        """Return the message that would follow this log, and its nonce.
 
-        A save gives the digest of the record's history as `said`, and its messages as `new`.
+        A `record` of None marks a delete. `new` has the messages that a save has just stored.
         """
-        earlier, args_in = (self.last or {}).get("said"), list[str | None]()
+        args_in = list[str | None]()
         if record:
             record, args_in = without_args(record, [*self.messages.values(), *new])
         number, nonce = self.last["number"] + 1 if self.last else 1, uuid.uuid4().hex
@@ -262,7 +285,7 @@ class Log:
             "record": None if record is None else _RECORD.dump_json(record).decode(),
             "links": links,
             "args_in": args_in,
-            "said": [record.head_id, said] if record and said is not None else earlier,
+            "prints": {one.id: _fingerprint(one) for one in new if _is_shown_entry(one)},
         }
         part = DynamicPart(kind=_COMMIT, payload=payload)
         return ChatMessage.system(part, id=f"{_COMMIT}.{number}"), nonce
