@@ -340,6 +340,45 @@ async def test_an_append_that_failed_at_any_write_can_be_repeated(failing, new_s
     assert (texts(session), session.state) == (["x"], event.actions.state_delta)
 
 
+async def append_and_die(new_service, transport, state):
+    """Store an event, as a process does that is killed before it has written the shared state."""
+
+    async def send(request):
+        if request.method != "GET" and "." in request.workspace:
+            raise TransportError("killed", permanent=True)
+        return await transport.send(request)
+
+    dying = new_service(Via(send), retry=ONCE)
+    with pytest.raises(TransportError, match="killed"):
+        await dying.append_event(await dying.get_session(**KEY), said("x", state))
+
+
+@pytest.mark.parametrize("scope", ["user", "app"])
+async def test_shared_state_is_not_lost_with_a_process_that_dies_after_its_event(
+    scope, new_service, transport
+):
+    ours, theirs = f"{scope}:ours", f"{scope}:theirs"
+    other = await new_service().create_session(**USER, session_id="other", state={ours: 0})
+    await new_service().create_session(**KEY)
+    await append_and_die(new_service, transport, {ours: 1, theirs: 1})
+    await new_service().append_event(other, said("Later", {theirs: 2}))
+
+    service, expected = new_service(), {ours: 1, theirs: 2}
+    session = await service.get_session(**KEY)
+    assert session.state == expected
+    await service.append_event(session, said("Go on"))
+    assert (await service.get_session(**USER, session_id="other")).state == expected
+
+
+async def test_shared_state_that_was_written_is_not_written_again(new_service):
+    await new_service().create_session(**KEY, state={"user:on": True, "app:on": True})
+    off = {"user:on": False, "app:on": False}
+    await new_service().create_session(**USER, session_id="other", state=off)
+    session = await new_service().get_session(**KEY)
+    await new_service().append_event(session, said("Go on"))
+    assert session.state == (await new_service().get_session(**KEY)).state == off
+
+
 async def test_a_cancelled_append_still_stores_the_shared_state(new_service, overtaken):
     async def cancel():
         appending.cancel()

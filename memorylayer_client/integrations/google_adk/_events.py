@@ -36,7 +36,7 @@ class EventCodec(Codec[Event]):
 
     def to_message(self, event: Event) -> ChatMessage:
         """Return the message that has the event's id and author, and no `temp:` state."""
-        delta = lasting(event.actions.state_delta)
+        delta = without_temp_keys(event.actions.state_delta)
         actions = event.actions.model_copy(update={"state_delta": delta})
         header = event.model_dump(include=_HEADER_FIELDS, exclude_none=True)
         stored = event.model_copy(update={"actions": actions})
@@ -77,7 +77,7 @@ class EventCodec(Codec[Event]):
         return [Event(id=piece.id, content=content, **fields)] if parts else []
 
 
-def lasting(state: dict[str, Any]) -> dict[str, Any]:
+def without_temp_keys(state: dict[str, Any]) -> dict[str, Any]:
     """Return the state without its `temp:` keys, which are never stored."""
     return {key: state[key] for key in state if not key.startswith(State.TEMP_PREFIX)}
 

@@ -1,4 +1,4 @@
-"""State, kept as a log in a thread. A stored format.
+"""State, kept as a log in a thread. This is a stored format.
 
 A record is a system message with no parts, whose `meta["google_adk_state"]` has either the changes
 or the whole state. It is stored in one request with the event that made the change. As in ADK's own
@@ -17,7 +17,7 @@ from google.adk.events import Event
 
 from ..._errors import DecodeError, StaleHistoryError
 from ..._messages.message import ChatMessage
-from .._conversation import Conversation, History
+from .._conversation import Conversation, History, was_loaded
 from ._events import HEADER
 
 _RECORD = "google_adk_state"
@@ -30,7 +30,7 @@ Values = dict[str, Any]
 
 
 @attrs.frozen
-class Tail:
+class StateLog:
     """A thread's last messages, oldest first, from the latest record of the whole state on."""
 
     messages: Sequence[ChatMessage]
@@ -77,13 +77,24 @@ class Tail:
             state |= json.loads(record["json"])
         return state
 
-    def records(self, record_id: str, changes: Values, time: float) -> list[ChatMessage]:
+    @property
+    def shared_changes(self) -> Values:
+        """What the latest record notes for the user's and the app's state: see `_shared.py`."""
+        records = filter(None, map(_record_in, reversed(self.messages)))
+        noted: Values = json.loads(next(records, {}).get("shared", "{}"))
+        return noted
+
+    def records(
+        self, record_id: str, changes: Values, time: float, shared: Values | None = None
+    ) -> list[ChatMessage]:
         """Return the record to append for these changes, or none if none is needed."""
         is_whole = self._is_whole_state_due()
-        if not (changes or is_whole):
+        if not (changes or shared or is_whole):
             return []
         text = json.dumps(self.state | changes if is_whole else changes)
         record = {"format": _FORMAT, "is_whole": is_whole, "json": text, "timestamp": time}
+        if shared:
+            record["shared"] = json.dumps(shared)
         return [ChatMessage.system(id=record_id, meta={_RECORD: record})]
 
     def _is_whole_state_due(self) -> bool:
@@ -97,18 +108,18 @@ class Tail:
 
 async def extend(
     conversation: Conversation[Event],
-    plan: Callable[[Tail], list[ChatMessage]],
-    known: Tail | None = None,
-) -> Tail:
+    plan: Callable[[StateLog], list[ChatMessage]],
+    known: StateLog | None = None,
+) -> StateLog:
     """Append what `plan` makes of the thread's end, asking again if another writer comes first.
 
     `known` is what an earlier read or call gave, and saves a read.
     """
     # Only a message that was read shows for certain that its thread has been deleted since.
-    is_usable = known is not None and any(message.revision for message in known.messages)
-    tail = known if known and is_usable else await Tail.read(conversation)
+    is_usable = known is not None and any(map(was_loaded, known.messages))
+    tail = known if known and is_usable else await StateLog.read(conversation)
     while new := plan(tail):
-        read = [message for message in tail.messages if message.revision]
+        read = [message for message in tail.messages if was_loaded(message)]
         unread = tail.messages[len(read) :]
         after = History([], read).last
         try:
@@ -116,8 +127,8 @@ async def extend(
         except StaleHistoryError:
             appended = []
         if new[-1].id in appended:
-            return Tail.of([*tail.messages, *new])
-        earlier, tail = tail, await Tail.read(conversation)
+            return StateLog.of([*tail.messages, *new])
+        earlier, tail = tail, await StateLog.read(conversation)
         if tail == earlier:
             raise ValueError(f"an event with the id {new[-1].id!r:.80} has been stored before")
     return tail

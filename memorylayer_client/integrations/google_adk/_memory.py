@@ -36,6 +36,9 @@ class MemoryLayerMemoryService(BaseMemoryService):
     """Keeps the text of each event as a memory, for one app and user.
 
     If the Recaller has a user, the memories are that user's. If not, ADK's user owns them.
+
+    Deleting a message or a session leaves its memories, so call `delete_memory` with the message's
+    id. Unlike `Recaller.forget`, that keeps the event out when its session is added again.
     """
 
     def __init__(self, recaller: Recaller) -> None:
