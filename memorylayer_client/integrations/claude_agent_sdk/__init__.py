@@ -11,13 +11,13 @@ from ..._errors import MemoryLayerError, PermissionDeniedError
 from ..._messages.message import ChatMessage
 from ..._store import Store
 from ..._threads.records import Thread
-from .._conversation import Conversation, logger, needs_extra, one_per_loop, summary
-from ._batches import Batch, Sent, quoting
+from .._conversation import Conversation, Recent, logger, needs_extra, one_per_loop, summary
+from ._batches import Batch, LastAppend, quoting
 from ._codec import LINES
 from ._entries import Entry
 from ._loading import entries_of
 from ._quotes import Prompts
-from ._tail import Tail
+from ._tail import TranscriptTail
 from ._threads import create_sub_thread, session_thread_id, session_threads, sub_threads
 
 with needs_extra("claude-agent-sdk"):
@@ -38,44 +38,66 @@ _TRANSCRIPTS_REMEMBERED = 256
 _SESSIONS_READ_AT_ONCE = 8
 
 
+@attrs.define
+class _Writer:
+    """What this process knows of its own writes to one transcript."""
+
+    last: LastAppend | None = None
+
+
 class MemoryLayerSessionStore(SessionStore):
     """Keeps each session in a thread, and each of its subagents in a sub-thread.
 
-    An entry is one message, whose id is the entry's uuid. What the program writes for itself is a
-    system message with no parts. The sessions belong to the user of `store`.
+    An entry is one message, whose id is the entry's uuid. Most entries are the Claude program's
+    own bookkeeping. Those are system messages with no parts, which count in a Store's `window`.
+
+    The sessions belong to the user of `store`, so make a session store for each user. The SDK files
+    a session under its working directory, which must be the same path on every machine.
+
+    A session that is resumed gets what others wrote or edited in its thread, and not what they
+    removed. A removed prompt also leaves the session's listing, and takes any compaction summary
+    of it along. It stays in titles, in subagents' threads, in the request log of an imported
+    session, and in the memory of a program that is still running.
+
+    After a session's thread is cleared, its next load deletes its subagents. `Store.delete_thread`
+    deletes them at once. After a `MirrorErrorMessage`, the SDK's `import_session_to_store` adds
+    what was lost. The model gets that in order, and the thread shows it at the end.
     """
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._sent: dict[str, Sent] = {}
+        self._writers = Recent[_Writer](_TRANSCRIPTS_REMEMBERED)
 
     def thread_id(self, project_key: str, session_id: str) -> str:
         """Return the id of a session's thread, to load or follow it with a `Store`."""
         return session_thread_id(project_key, session_id)
 
     async def append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
-        """Store the entries in order. A batch that is sent again stores nothing twice."""
+        """Store the entries in order. A batch that is sent again stores nothing twice.
+
+        A new process recognises a batch in which no entry has a uuid only if it is the thread's
+        last batch, or follows another repeated one.
+        """
         if not all(isinstance(entry, dict) for entry in entries):
             raise ValueError("entries must be a list of dicts")
         if not entries:
             return
         async with self._lock(key):
             thread_id = await self._thread_to_write(key)
-            tail = Tail(self._store, thread_id)
+            tail = TranscriptTail(self._store, thread_id)
             count = await self._append(thread_id, cast(list[Entry], entries), tail)
             if key.get("subpath") is None and is_fold_due(tail, count):
                 await self._store_fold(thread_id, key)
 
     async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
         """Return the entries, with what others have written in the thread, or None for none."""
-        subpath, subagents = _subpath(key), await self._subagents(key)
-        threads = [_main_thread_id(key)] if subpath is None else subagents.get(subpath, [])
-        messages = {
-            message.id: message
-            for thread_id in threads
-            for message in await self._store.load_history(thread_id, window=None)
-        }
-        return cast(list[SessionStoreEntry], entries_of(list(messages.values()))) or None
+        if (subpath := _subpath(key)) is None:
+            subagents = await sub_threads(self._store, _main_thread_id(key))
+            messages = await self._messages_in([_main_thread_id(key)])
+            await self._unless_cleared(subagents, messages)
+        else:
+            messages = await self._messages_in((await self._subagents(key)).get(subpath, []))
+        return cast(list[SessionStoreEntry], entries_of(messages)) or None
 
     async def list_sessions(self, project_key: str) -> list[SessionStoreListEntry]:
         """Return each session of the project, with the time of its thread's last change."""
@@ -113,7 +135,7 @@ class MemoryLayerSessionStore(SessionStore):
         """Delete a session's thread with its subagents', or with a `subpath` only that one."""
         async with self._lock(key):
             for thread_id in await self._threads_of(key):
-                self._sent.pop(thread_id, None)
+                self._writers.get(thread_id, _Writer).last = None
                 await self._store.delete_thread(thread_id)
 
     async def list_subkeys(self, key: SessionListSubkeysKey) -> list[str]:
@@ -121,7 +143,7 @@ class MemoryLayerSessionStore(SessionStore):
         return list(await self._subagents(key))
 
     def _lock(self, key: SessionKey) -> anyio.Lock:
-        """Calls take effect in the order in which they were made."""
+        """Return a transcript's lock, so that calls take effect in the order they were made."""
         return one_per_loop((id(self), _main_thread_id(key), key.get("subpath")), anyio.Lock)
 
     async def _threads_of(self, key: SessionKey) -> list[str]:
@@ -129,14 +151,25 @@ class MemoryLayerSessionStore(SessionStore):
             return [_main_thread_id(key)]
         return (await sub_threads(self._store, _main_thread_id(key))).get(subpath, [])
 
+    async def _messages_in(self, thread_ids: list[str]) -> list[ChatMessage]:
+        loaded = [await self._store.load_history(one, window=None) for one in thread_ids]
+        return list({message.id: message for message in itertools.chain(*loaded)}.values())
+
     async def _subagents(self, key: SessionKey | SessionListSubkeysKey) -> dict[str, list[str]]:
-        """Return their threads by subpath, or delete all if the session has been cleared since."""
-        parent_id = _main_thread_id(key)
-        # The anchor is stored before any sub-thread, so it must be looked for after them.
-        if not (found := await sub_threads(self._store, parent_id)):
+        """Return the ids of the session's sub-threads, by subpath."""
+        if not (found := await sub_threads(self._store, _main_thread_id(key))):
             return {}
-        messages, anchor = await self._store.load_history(parent_id, window=None), _anchor().id
-        if any(message.id == anchor for message in messages):
+        return await self._unless_cleared(found, await self._messages_in([_main_thread_id(key)]))
+
+    async def _unless_cleared(
+        self, found: dict[str, list[str]], session: list[ChatMessage]
+    ) -> dict[str, list[str]]:
+        """Return the sub-threads, or delete them all if their session has been cleared since.
+
+        The anchor is stored before any sub-thread, so `session` must have been read after them.
+        """
+        anchor = _anchor().id
+        if any(message.id == anchor for message in session):
             return found
         with contextlib.suppress(PermissionDeniedError):
             for thread_id in itertools.chain(*found.values()):
@@ -152,13 +185,14 @@ class MemoryLayerSessionStore(SessionStore):
             await self._store.append_messages(parent_id, [_anchor()])
         return await create_sub_thread(self._store, parent_id, key["subpath"])
 
-    async def _append(self, thread_id: str, entries: list[Entry], tail: Tail) -> int:
+    async def _append(self, thread_id: str, entries: list[Entry], tail: TranscriptTail) -> int:
         """Return how many of the entries were new."""
         conversation = Conversation(self._store, thread_id, LINES)
-        batch = Batch(entries, self._sent.get(thread_id))
+        self._writers.keep(thread_id, writer := self._writers.get(thread_id, _Writer))
+        batch = Batch(entries, writer.last)
         await tail.read_until(batch.is_far_enough)
         lines, sent = batch.place(tail)
-        self._remember(thread_id, sent)
+        writer.last = sent
         # Those that are stored are listed too, so that the Store can mend a batch that was torn.
         messages = [
             tail.messages.get(name) or LINES.to_message(lines[name], name) for name in lines
@@ -172,17 +206,11 @@ class MemoryLayerSessionStore(SessionStore):
         for name, line in tail.lines.items():
             if quoted := quoting(line, prompts):
                 await conversation.update(tail.messages[name], quoted)
-        self._remember(thread_id, attrs.evolve(sent, is_stored=True))
+        writer.last = attrs.evolve(sent, is_stored=True)
         return len(appended)
 
-    def _remember(self, thread_id: str, sent: Sent) -> None:
-        self._sent.pop(thread_id, None)
-        self._sent[thread_id] = sent
-        for oldest in list(self._sent)[:-_TRANSCRIPTS_REMEMBERED]:
-            self._sent.pop(oldest, None)
-
     async def _store_fold(self, thread_id: str, key: SessionKey) -> None:
-        tail = Tail(self._store, thread_id)
+        tail = TranscriptTail(self._store, thread_id)
         try:
             fold = await read_fold(key, tail)
             if fold.through:
@@ -194,6 +222,7 @@ class MemoryLayerSessionStore(SessionStore):
 
 
 def _anchor() -> ChatMessage:
+    """Return the message that a session's thread has for as long as its subagents count."""
     return FOLDS.to_message(Fold())
 
 

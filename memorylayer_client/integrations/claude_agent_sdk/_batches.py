@@ -15,13 +15,13 @@ from .._conversation import digest
 from ._codec import Line, id_for, own_id
 from ._entries import Entry, is_prompt, text_field
 from ._quotes import Prompts, Quote, copy_in, with_copy
-from ._tail import Tail
+from ._tail import TranscriptTail
 
 _START = ""  # What the first batch follows.
 
 
 @attrs.frozen
-class Sent:
+class LastAppend:
     """What a process remembers of its last append to a transcript, which no thread can tell it."""
 
     entries: object
@@ -40,7 +40,7 @@ class Sent:
 class Batch:
     """The entries of one append, and this process's append to the same transcript before it."""
 
-    def __init__(self, entries: Sequence[Entry], previous: Sent | None) -> None:
+    def __init__(self, entries: Sequence[Entry], previous: LastAppend | None) -> None:
         self._entries, self._previous = entries, previous
         self._digest = digest(entries)
         self._own_ids = [name for entry in entries if (name := own_id(entry))]
@@ -49,13 +49,13 @@ class Batch:
             _names_last_prompt(entry) and not prompts.quote_for(entry) for entry in entries
         )
 
-    def is_far_enough(self, tail: Tail) -> bool:
+    def is_far_enough(self, tail: TranscriptTail) -> bool:
         """Whether the tail has any earlier sending of this, and the prompts that it copies."""
         if self._copies_an_earlier_prompt and not any(map(is_prompt, tail.entries.values())):
             return False
         return self._has_earlier_sending(tail)
 
-    def _has_earlier_sending(self, tail: Tail) -> bool:
+    def _has_earlier_sending(self, tail: TranscriptTail) -> bool:
         if not self._own_ids:
             follows = self._remembered_place()
             is_long_enough = len(tail.lines) > len(self._entries)
@@ -71,7 +71,7 @@ class Batch:
     def _place_of(self, name: str) -> int:
         return next(n for n, entry in enumerate(self._entries) if own_id(entry) == name)
 
-    def place(self, tail: Tail) -> tuple[dict[str, Line], Sent]:
+    def place(self, tail: TranscriptTail) -> tuple[dict[str, Line], LastAppend]:
         """Return the lines by their messages' ids, and what to remember for the next batch."""
         follows = self._remembered_place()
         if follows is None and not self._own_ids:
@@ -89,7 +89,7 @@ class Batch:
             leaf = text_field(entry, "uuid") if "parentUuid" in entry else leaf
         last_id = next(reversed(entries))
         was_replay = last_id in tail.lines and last_id != next(reversed(tail.lines))
-        return lines, Sent(self._entries, self._digest, follows, last_id, was_replay, leaf)
+        return lines, LastAppend(self._entries, self._digest, follows, last_id, was_replay, leaf)
 
     def _id(self, follows: str | None, number: int) -> str:
         return f"entry_{digest(self._digest, None if self._own_ids else follows, number)}"
@@ -103,7 +103,7 @@ class Batch:
             return previous.follows
         return previous.last_id if previous.was_replay else None
 
-    def _place_at_the_end(self, tail: Tail) -> str:
+    def _place_at_the_end(self, tail: TranscriptTail) -> str:
         """Return the last message's id, or if the thread ends with this batch, the one before."""
         names = [_START, *tail.lines]
         if self._previous and self._previous.last_id == names[-1]:
@@ -113,7 +113,7 @@ class Batch:
                 return names[-count - 1]
         return names[-1]
 
-    def _ids(self, tail: Tail, follows: str | None) -> list[str]:
+    def _ids(self, tail: TranscriptTail, follows: str | None) -> list[str]:
         """An import cuts a transcript into other batches, so stored entries go by content too."""
         known = {name for name in self._own_ids if name in tail.lines}
         stored: dict[tuple[str | None, str], deque[str]] = defaultdict(deque)
@@ -133,7 +133,7 @@ class Batch:
                 ids.append(same.popleft() if same else self._id(follows, number))
         return ids
 
-    def _overlap(self, tail: Tail, follows: str | None) -> list[str]:
+    def _overlap(self, tail: TranscriptTail, follows: str | None) -> list[str]:
         """Return the ids of the messages from where an earlier sending of the batch would begin."""
         names = list(tail.lines)
         if first := next((name for name in self._own_ids if name in tail.lines), None):
@@ -148,7 +148,7 @@ def quoting(line: Line, prompts: Prompts) -> Line | None:
     return attrs.evolve(line, entry=with_copy(line.entry, ""), quote=quote) if quote else None
 
 
-def _without_removed_prompt(line: Line, tail: Tail) -> Line:
+def _without_removed_prompt(line: Line, tail: TranscriptTail) -> Line:
     """A program that is still running repeats its last prompt, also one that was removed."""
     if _names_last_prompt(line.entry):
         for earlier in reversed(tail.lines.values()):

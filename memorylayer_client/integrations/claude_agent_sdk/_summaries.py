@@ -17,7 +17,7 @@ from .._conversation import NOTHING_TO_SHOW, Codec, digest
 from ._entries import Entry, is_prompt
 from ._loading import entries_of
 from ._quotes import Quote, quoted_text, with_copy
-from ._tail import Tail
+from ._tail import TranscriptTail
 
 _ENTRIES_BETWEEN_FOLDS = 50
 _OPENING_PAGE = 16
@@ -54,11 +54,11 @@ class FoldCodec(Codec[Fold]):
 FOLDS = FoldCodec()
 
 
-def is_fold_due(tail: Tail, appended: int) -> bool:
+def is_fold_due(tail: TranscriptTail, appended: int) -> bool:
     return len(_unfolded(tail)[1]) + appended >= _ENTRIES_BETWEEN_FOLDS
 
 
-async def read_fold(key: SessionKey, tail: Tail) -> Fold:
+async def read_fold(key: SessionKey, tail: TranscriptTail) -> Fold:
     """Return the fold of the whole thread. What racing writers added lies after any `through`."""
     await tail.read_until(lambda read: _unfolded(read)[0].through is not None)
     fold, names = _unfolded(tail)
@@ -72,7 +72,7 @@ async def read_fold(key: SessionKey, tail: Tail) -> Fold:
 
 async def read_summary(store: Store, thread_id: str, key: SessionKey) -> dict[str, Any] | None:
     """Return the `data` of the session's summary, or None if the thread has no entries."""
-    tail = Tail(store, thread_id)
+    tail = TranscriptTail(store, thread_id)
     fold = await read_fold(key, tail)
     if quote := fold.last_prompt:
         await tail.read_until(lambda read: _has_prompt_or_never_will(read, quote))
@@ -86,7 +86,7 @@ async def read_summary(store: Store, thread_id: str, key: SessionKey) -> dict[st
     return _fold(key, fold.data, prompts)
 
 
-def _unfolded(tail: Tail) -> tuple[Fold, list[str]]:
+def _unfolded(tail: TranscriptTail) -> tuple[Fold, list[str]]:
     """Return the newest fold whose place is in the tail, and the ids of the lines after that."""
     folds = filter(None, map(FOLDS.decode, reversed(tail.messages.values())))
     fold = next((one for one in folds if one.through in tail.lines), Fold())
@@ -94,7 +94,7 @@ def _unfolded(tail: Tail) -> tuple[Fold, list[str]]:
     return fold, names[names.index(fold.through) + 1 :] if fold.through else names
 
 
-def _has_prompt_or_never_will(tail: Tail, quote: Quote) -> bool:
+def _has_prompt_or_never_will(tail: TranscriptTail, quote: Quote) -> bool:
     # One turn may be under way, and the program names its prompt only as it ends.
     return quote.message_id in tail.messages or sum(map(is_prompt, tail.entries.values())) > 1
 

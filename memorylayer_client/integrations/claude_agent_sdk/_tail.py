@@ -12,7 +12,7 @@ _FIRST_PAGE = 64
 _LARGEST_PAGE = 1000
 
 
-class Tail:
+class TranscriptTail:
     """The messages that were read, and the lines of those that nobody has edited, oldest first."""
 
     def __init__(self, store: Store, thread_id: str) -> None:
@@ -22,7 +22,7 @@ class Tail:
         self._store, self._thread_id = store, thread_id
         self._token: str | None = None
 
-    async def read_until(self, is_enough: Callable[["Tail"], bool]) -> None:
+    async def read_until(self, is_enough: Callable[["TranscriptTail"], bool]) -> None:
         while not (self.is_whole or (self._token and is_enough(self))):
             size = min(max(len(self.messages), _FIRST_PAGE), _LARGEST_PAGE)
             pager = self._store.messages(self._thread_id, newest_first=True, page_size=size)

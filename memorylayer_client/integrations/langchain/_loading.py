@@ -21,7 +21,7 @@ class _Loaded:
     fingerprint: str
 
 
-class Context:
+class ThreadContext:
     """Stored messages, shaped for a model and converted."""
 
     def __init__(self, rows: list[ChatMessage], codec: LangChainCodec) -> None:

@@ -10,11 +10,11 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from ..._errors import MemoryLayerError, StaleHistoryError
 from ..._messages.message import ChatMessage
 from ..._store import Store
-from .._conversation import Conversation, logger, summary
+from .._conversation import Conversation, logger, summary, was_loaded
 from ._codec import LangChainCodec, unanswered_calls
 from ._ledger import LINEAGE, SHELVED, Ledger, State, fingerprint, own_names
-from ._loading import Context, carried_over
-from ._saving import Changes, Tail, Writes
+from ._loading import ThreadContext, carried_over
+from ._saving import NewestRows, StateDiff, Writes
 
 Messages = Sequence[BaseMessage]
 
@@ -43,7 +43,7 @@ class Mirror:
         self.has_loaded = bool(ledger and ledger["thread_id"] == thread_id)
         if ledger and self.has_loaded:
             self._ledger = ledger
-        self._tail: Tail | None = None  # As this run has read and written it.
+        self._tail: NewestRows | None = None  # As this run has read and written it.
         self._is_behind = True  # Whether the state may hold what the thread no longer does.
         self._saved: Messages = []
         self._turns = anyio.Lock()  # For tools that run at once.
@@ -129,7 +129,7 @@ class Mirror:
             # The caller is about to get the run's own error, which this one must not replace.
             logger.warning("the last step of a failed run was not stored: %s", summary(error))
 
-    async def _begin(self, state: State) -> Context:
+    async def _begin(self, state: State) -> ThreadContext:
         context = await self._context(state, None)
         self._ledger = context.first_ledger(self._thread_id, state, is_fork=self.is_fork)
         return context
@@ -138,7 +138,7 @@ class Mirror:
         self, state: State, waiting: Collection[str] = (), *, is_opening: bool = False
     ) -> bool:
         """Return False, having stored nothing, if the thread has been erased."""
-        changes = Changes(state, self._ledger, self._codec, waiting)
+        changes = StateDiff(state, self._ledger, self._codec, waiting)
         if self._is_behind and not is_opening:
             await self._check_summary(changes)
         tail, is_fresh = self._tail, False
@@ -166,14 +166,14 @@ class Mirror:
         self._ledger, self._tail = changes.after, tail
         return True
 
-    async def _check_summary(self, changes: Changes) -> None:
+    async def _check_summary(self, changes: StateDiff) -> None:
         """Keep out a summary that was made from text which the thread no longer has."""
         if covered := changes.summarised():
             context = await self._context(self._ledger["seen"], self._ledger["lineage"])
             if not context.still_has(covered):
                 changes.withhold_summary()
 
-    async def _write(self, writes: Writes, tail: Tail) -> Tail:
+    async def _write(self, writes: Writes, tail: NewestRows) -> NewestRows:
         """Return the tail as it then is. Revisions refuse what another's change has overtaken."""
         for row in writes.updated:
             await self._store.save_history(self._thread_id, [row], update=True)
@@ -186,14 +186,14 @@ class Mirror:
         said = [name for name, row in tail.items() if SHELVED not in row.meta]
         if list(new) != said[: len(new)]:
             earlier = [tail[name] for name in said if name not in new]
-            after = next((row for row in earlier if row.revision), earlier[0] if earlier else None)
+            after = next((row for row in earlier if was_loaded(row)), next(iter(earlier), None))
             stored = await self._conversation.append(writes.appended, after=after)
         # The others were stored by the run that this one replays, and may have changed since.
         self._is_behind |= len(stored) < len(new)
         return _ending_with(writes.appended, tail)
 
-    async def _read_tail(self, edited: list[str]) -> Tail:
-        rows, is_met = Tail(), False
+    async def _read_tail(self, edited: list[str]) -> NewestRows:
+        rows, is_met = NewestRows(), False
         # A shelf may lie before other writers' messages, but not before the graph's own.
         known = own_names(self._ledger) or self._ledger["seen"]
         async for row in self._store.messages(self._thread_id, newest_first=True, page_size=_PAGE):
@@ -203,7 +203,7 @@ class Mirror:
                 break
         return rows
 
-    async def _context(self, state: Collection[str], lineage: str | None) -> Context:
+    async def _context(self, state: Collection[str], lineage: str | None) -> ThreadContext:
         """Return the Store's window of the thread, widened by what the graph has already had."""
 
         def count(row: ChatMessage) -> int:
@@ -214,9 +214,9 @@ class Mirror:
         rows = await store.load_context(
             self._thread_id, max_tokens=store.window, count_tokens=count
         )
-        return Context(rows, self._codec)
+        return ThreadContext(rows, self._codec)
 
-    def _is_erased(self, tail: Tail, also: Collection[str]) -> bool:
+    def _is_erased(self, tail: NewestRows, also: Collection[str]) -> bool:
         """Whether the thread has lost all that the graph had seen in it, even from its shelves."""
         ledger = self._ledger
         seen = [*ledger["seen"], *also]
@@ -225,7 +225,9 @@ class Mirror:
         return bool(seen) and known.isdisjoint([*tail, *shelved])
 
 
-def _ending_with(rows: list[ChatMessage], tail: Tail, without: Sequence[str] = ()) -> Tail:
+def _ending_with(
+    rows: list[ChatMessage], tail: NewestRows, without: Sequence[str] = ()
+) -> NewestRows:
     new = {row.id: row for row in reversed(rows)}
     gone = {*new, *without}
     return new | {name: row for name, row in tail.items() if name not in gone}

@@ -13,7 +13,7 @@ from ._codec import LangChainCodec, source_of, unanswered_calls
 from ._ledger import FIRST_KEPT, LINEAGE, SHELVED, THROUGH, Ledger, State, fingerprint, own_names
 
 # The end of a thread by id, newest first.
-Tail = dict[str, ChatMessage]
+NewestRows = dict[str, ChatMessage]
 
 _DROPPED_KEPT = 200
 
@@ -27,7 +27,7 @@ class Writes:
     instead: list[ChatMessage]
 
 
-class Changes:
+class StateDiff:
     """What became of the messages since a ledger. `after` is the ledger once that is stored.
 
     `waiting` has the ids of messages that are on this branch, but are not to be stored yet.
@@ -62,7 +62,7 @@ class Changes:
         summaries = self._new_summaries()
         self._own, self._dropped = [name for name in self._own if name not in summaries], {}
 
-    def writes(self, tail: Tail) -> Writes:
+    def writes(self, tail: NewestRows) -> Writes:
         """`tail` must reach a message of the ledger or its floor, and each edited message."""
         absent = set(self._own) - tail.keys()
         shelves = [row for row in tail.values() if absent.intersection(row.meta.get(SHELVED, ()))]
@@ -83,7 +83,7 @@ class Changes:
         replaced = [*abandoned, *(shelf.id for shelf in shelves)]
         return Writes(list(updated.values()), appended, replaced, instead)
 
-    def _differs(self, name: str, tail: Tail) -> bool:
+    def _differs(self, name: str, tail: NewestRows) -> bool:
         """What someone has made of a message through the Store, such as a redaction, stays."""
         stored = self._codec.json_in(tail[name]) if name in tail else None
         return stored is not None and fingerprint(stored) != self.after["seen"][name]
@@ -98,7 +98,7 @@ class Changes:
             if covered and name not in seen and source_of(message) == "summarization"
         }
 
-    def _abandoned(self, tail: Tail, *, is_return: bool) -> list[str]:
+    def _abandoned(self, tail: NewestRows, *, is_return: bool) -> list[str]:
         # A failed step's results are in the thread alone, and stay until the graph has others.
         open_calls = set(unanswered_calls(list(self._state.values())))
         # Other writers' messages are on every branch, so they do not show where two parted.
@@ -131,7 +131,7 @@ class Changes:
             new.insert(len(results), new.pop(0))
         return new
 
-    def _row(self, name: str, tail: Tail) -> ChatMessage:
+    def _row(self, name: str, tail: NewestRows) -> ChatMessage:
         old = tail.get(name)
         meta = {LINEAGE: self._before["lineage"]} | (old.meta if old else {})
         if name in self.after["ends"]:
