@@ -1,7 +1,7 @@
 """What every adapter is built on: a framework's items, kept as the messages of one thread.
 
 An adapter subclasses `Codec` to say how its framework's items look, and does its I/O through a
-`Conversation`. Beside this package it may use only the library's public names.
+`Conversation`. Apart from this package, it may use only the library's public names.
 
     class Notes(Codec[dict[str, Any]]):
         name = "notes"

@@ -1,4 +1,4 @@
-"""What an adapter may need beside the client that it is given, on that client's connection."""
+"""Further clients that an adapter needs, on the connection of the one that it was given."""
 
 from ..._core.api import Client as Client
 from ..._core.identity import has_user

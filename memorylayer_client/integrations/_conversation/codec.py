@@ -127,6 +127,7 @@ def _is_own(tagged: ChatMessage) -> bool:
 
 
 def _other_halves(pieces: list[ChatMessage]) -> list[list[ChatMessage]]:
+    """Return, for each piece, the calls that its results answer or the results of its calls."""
     halves: list[list[ChatMessage]] = [[] for _ in pieces]
     calls: dict[str, tuple[int, ToolCallPart]] = {}
     for number, piece in enumerate(pieces):

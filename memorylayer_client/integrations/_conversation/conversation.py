@@ -28,7 +28,7 @@ class History(Generic[Item]):
     stored: list[StoredItem[Item]]
     """The items, each with its message."""
     messages: list[ChatMessage]
-    """All that was read, also drafts, hidden messages and those that give no item."""
+    """Every message that was read, including drafts, hidden ones and those that give no item."""
 
     @property
     def items(self) -> list[Item]:
@@ -167,6 +167,7 @@ class Conversation(Generic[Item]):
         return History(self._items(context, own_only), messages)
 
     def _stands_for_others(self, message: ChatMessage, own_only: bool) -> bool:
+        """Whether it is a compaction or a summary, which takes the whole thread to check."""
         hiding = Hiding.of(message, self.codec.name)
         return bool(hiding and hiding.instead) or not (own_only or keeps_its_place(message))
 

@@ -1,7 +1,7 @@
 """Keeping messages from a framework's model while people still see them. A stored format.
 
 A later message names them in `meta["memorylayer_hides"]`. It may hold items that the model gets
-in their stead, as a compaction does. Being one message, that is stored whole or not at all.
+in their place, as a compaction does. Being one message, that is stored whole or not at all.
 """
 
 import json
@@ -21,11 +21,13 @@ _FORMAT = 1
 
 @attrs.frozen
 class Hiding:
+    """Which messages are kept from one framework's model, and what it gets in their place."""
+
     framework: str
     ids: Sequence[str]
     instead: Sequence[Any] = ()
     """The JSON of the items that stand for the hidden messages."""
-    said: str | None = None
+    covered: str | None = None
     """A digest of what those messages said when the items were made."""
 
     @classmethod
@@ -49,13 +51,13 @@ class Hiding:
             raise DecodeError(problem) from None
 
     def on(self, message: ChatMessage) -> ChatMessage:
-        """Return the message, carrying this."""
+        """Return a copy of the message with this in its `meta`."""
         stored = {
             "format": _FORMAT,
             "framework": self.framework,
             "hides": list(self.ids),
             "items": to_json(self.instead),
-            "said": self.said,
+            "said": self.covered,
         }
         older = f"{self.framework}_compaction", f"{self.framework}_hidden"
         meta = {key: value for key, value in message.meta.items() if key not in older}
@@ -67,7 +69,7 @@ def digest_of(messages: Iterable[ChatMessage]) -> str:
 
 
 def outdated(thread: Iterable[ChatMessage], framework: str) -> list[str]:
-    """Return the ids of those whose items would bring back text that was removed or changed."""
+    """Return the ids of the compactions that stand for text which was removed or changed."""
     current: dict[str, ChatMessage] = {}
     found = []
     for message in thread:
@@ -82,7 +84,7 @@ def outdated(thread: Iterable[ChatMessage], framework: str) -> list[str]:
 def _still_holds(hiding: Hiding, thread: dict[str, ChatMessage]) -> bool:
     if not all(name in thread for name in hiding.ids):
         return False
-    return hiding.said in (None, digest_of(thread[name] for name in hiding.ids))
+    return hiding.covered in (None, digest_of(thread[name] for name in hiding.ids))
 
 
 def visible(messages: Iterable[ChatMessage], framework: str) -> list[ChatMessage]:

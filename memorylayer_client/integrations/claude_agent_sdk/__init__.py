@@ -1,4 +1,8 @@
-"""A `SessionStore` for the Claude Agent SDK. Needs the `[claude-agent-sdk]` extra."""
+"""A `SessionStore` for the Claude Agent SDK. Needs the `[claude-agent-sdk]` extra.
+
+The SDK runs Claude Code, called "the program" here, and hands over the entries of its transcript
+in batches. Each entry becomes one message.
+"""
 
 import contextlib
 import itertools

@@ -50,12 +50,13 @@ class Batch:
         )
 
     def is_far_enough(self, tail: TranscriptTail) -> bool:
-        """Whether the tail has any earlier sending of this, and the prompts that it copies."""
+        """Whether the tail covers any earlier copy of the batch, and the prompts that it quotes."""
         if self._copies_an_earlier_prompt and not any(map(is_prompt, tail.entries.values())):
             return False
         return self._has_earlier_sending(tail)
 
     def _has_earlier_sending(self, tail: TranscriptTail) -> bool:
+        """Whether the tail goes back far enough to hold the batch, if it was stored before."""
         if not self._own_ids:
             follows = self._remembered_place()
             is_long_enough = len(tail.lines) > len(self._entries)
@@ -114,7 +115,10 @@ class Batch:
         return names[-1]
 
     def _ids(self, tail: TranscriptTail, follows: str | None) -> list[str]:
-        """An import cuts a transcript into other batches, so stored entries go by content too."""
+        """Return each entry's message id.
+
+        An import cuts a transcript into other batches, so stored entries are matched by content.
+        """
         known = {name for name in self._own_ids if name in tail.lines}
         stored: dict[tuple[str | None, str], deque[str]] = defaultdict(deque)
         after = None
@@ -149,7 +153,7 @@ def quoting(line: Line, prompts: Prompts) -> Line | None:
 
 
 def _without_removed_prompt(line: Line, tail: TranscriptTail) -> Line:
-    """A program that is still running repeats its last prompt, also one that was removed."""
+    """Empty the line's copy of a removed prompt, which a running program goes on repeating."""
     if _names_last_prompt(line.entry):
         for earlier in reversed(tail.lines.values()):
             was_queued = earlier.entry.get("type") == "queue-operation"

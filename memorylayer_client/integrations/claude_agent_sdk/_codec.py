@@ -10,7 +10,7 @@ from ..._messages.message import ChatMessage
 from ..._messages.parts import Part
 from ...formats import from_anthropic, to_anthropic
 from .._conversation import NOTHING_TO_SHOW, SUMMARY_KEY, Codec, digest, showable
-from ._entries import Entry, said, text_field
+from ._entries import Entry, api_message, text_field
 from ._quotes import Quote
 
 _LONGEST_ID = 200
@@ -31,7 +31,7 @@ class LineCodec(Codec[Line]):
     name = "claude_agent_sdk"
 
     def show(self, item: Line) -> tuple[str, Sequence[Part]]:
-        if (message := said(item.entry)) is None:
+        if (message := api_message(item.entry)) is None:
             return NOTHING_TO_SHOW
         try:
             pieces = from_anthropic([showable(message)])
@@ -79,7 +79,7 @@ def own_id(entry: Entry) -> str | None:
 
 
 def _as_uuid(message_id: str) -> str:
-    """An edited entry keeps its uuid, which others name as their parent."""
+    """Return a uuid for a message. An edited entry keeps its own, which its children name."""
     try:
         if str(uuid.UUID(message_id)) == message_id:
             return message_id

@@ -21,7 +21,7 @@ def text_field(entry: Entry, name: str) -> str | None:
     return value if isinstance(value, str) and value else None
 
 
-def said(entry: Entry) -> dict[str, Any] | None:
+def api_message(entry: Entry) -> dict[str, Any] | None:
     """Return what the user, the model or a tool said, as a message of Anthropic's API."""
     role, message, attachment = entry.get("type"), entry.get("message"), entry.get("attachment")
     if isinstance(attachment, dict) and attachment.get("type") == "queued_command":
@@ -44,7 +44,7 @@ def said(entry: Entry) -> dict[str, Any] | None:
 
 def prompt_texts(entry: Entry) -> list[str]:
     """Return the texts that the user typed, if the entry is a prompt or a command."""
-    message = said(entry)
+    message = api_message(entry)
     if message is None or message["role"] != "user" or entry.get("isCompactSummary"):
         return []
     return _texts(message["content"])

@@ -38,6 +38,6 @@ class TranscriptTail:
 
     @property
     def anchor(self) -> ChatMessage | None:
-        """The `after` of an append, which spares the Store a search of the older messages."""
+        """A message to give as an append's `after`, which spares the Store a longer search."""
         own = (self.messages[name] for name in self.lines)
         return next((message for message in own if SUMMARY_KEY not in message.meta), None)

@@ -54,4 +54,4 @@ def _coverage(compaction: Event, timeline: _Timeline, before: int) -> str | None
         return None
     start = bisect.bisect_left(timeline, period.start_timestamp, key=itemgetter(0))
     end = bisect.bisect_right(timeline, period.end_timestamp, key=itemgetter(0))
-    return digest([said for _, place, said in timeline[start:end] if place < before])
+    return digest([parts for _, place, parts in timeline[start:end] if place < before])

@@ -152,7 +152,7 @@ class _Note:
         return cls(text=hit.content, **stored)
 
     def to_metadata(self) -> dict[str, str]:
-        """As text, which PostgreSQL cannot alter."""
+        """Return all but the text as one JSON string, which PostgreSQL cannot alter."""
         fields = attrs.asdict(self, filter=lambda field, _: field.name != "text")
         return {_KEY: json.dumps(fields)}
 
@@ -178,7 +178,7 @@ class _UsersMemories:
     async def add_events(
         self, session_id: str | None, events: Sequence[Event], period: tuple[float, float] | None
     ) -> None:
-        """`period` is the time for which these are all of the session's events."""
+        """Remember the new events, and forget the session's others that fall within `period`."""
         notes = map(_Note.of_event, get_active_events(list(events)))
         wanted = {note.id: note for note in notes if note.text}
         present, outdated = set(), []
@@ -217,7 +217,7 @@ class _UsersMemories:
         return await pager.collect()
 
     async def delete(self, entry_id: str) -> None:
-        """The id stays, in a memory that no search of ADK's finds."""
+        """Erase an entry's memories, and keep its id in a tombstone that no ADK search finds."""
         if held := await self.tagged("entry", entry_id):
             await self.recaller.remember(
                 _DELETED,

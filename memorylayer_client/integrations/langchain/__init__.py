@@ -36,9 +36,40 @@ _ToolResult = ToolMessage | Command[Any]
 class MemoryLayerMiddleware(AgentMiddleware[Any, Any]):
     """Gives an agent a thread's history, and stores each step of its run in the thread.
 
-    The thread is `thread_id`, or else the `thread_id` in the run's `configurable`. `serde` stores
-    whatever in a message is not JSON. The default builds only the types that LangGraph lists as
-    safe, since anyone who can write to the thread decides what it is given.
+    The thread is `thread_id`, or else the `thread_id` in the run's `configurable`. It must be a
+    valid thread id. Agents that are nodes of one graph share the thread, and an agent that a tool
+    calls stores nothing unless its middleware has a `thread_id` of its own.
+
+    `serde` stores whatever in a message is not JSON. The default builds only the types that
+    LangGraph lists as safe, since anyone who can write to the thread decides what it is given. For
+    a class of your own, pass `JsonPlusSerializer(allowed_msgpack_modules=[YourClass])`.
+
+    **What the model gets.** A run starts from the latest summary and at most the Store's `window`
+    of messages. Summarising, trimming and `RemoveMessage` hide messages from the model, and erase
+    nothing. A tool call that has no result is closed as interrupted, for the model only.
+
+    **What is stored.** Each step is stored once the guardrails have seen it, and the answer as the
+    run returns. Input that never reached the model is not stored, nor is the answer of a run that
+    failed or was cancelled. Tool results before a failure are stored, as are calls that wait for an
+    approval. If the thread is cleared or deleted during a run, the run logs a warning and goes on
+    without storing any more.
+
+    **With a checkpointer.** New input first brings the state up to date with the thread, and an
+    edit made with `update_state` reaches the thread. Runs on one thread must not overlap.
+
+    - What a failed or paused run did not store is stored when you resume that run. If you send new
+      input instead, it leaves the state.
+    - A run that resumes or replays gives its model the thread as it is now. Its state, which tools
+      and other middleware read, catches up at the next new input. If all its messages have been
+      erased, it raises `StaleHistoryError` before it calls a model or a tool.
+    - After time travel the thread shows the branch that ran last, and the other branch is stored
+      again if you return to it. What was removed, cleared or edited through the Store never comes
+      back, so an edited message is lost with the branch that it is on.
+    - List this middleware before any `after_agent` guardrail whose trace policy omits its input.
+      Otherwise a run that resumes in that guardrail cannot store its answer.
+
+    The middleware adds the keys `memorylayer_ledger` and `memorylayer_hooks` to the state.
+    Importing its module registers two LangChain callback handlers, which hear how its runs end.
     """
 
     def __init__(
@@ -76,7 +107,7 @@ class MemoryLayerMiddleware(AgentMiddleware[Any, Any]):
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[_ToolResult]]
     ) -> _ToolResult:
         """Store the call before the tool runs."""
-        return _noted(await self._save(request.state), request, await handler(request))
+        return _keep_result(await self._save(request.state), request, await handler(request))
 
     async def aafter_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
         """Note the reply. It is stored as the run returns, when every guardrail has seen it."""
@@ -104,7 +135,7 @@ class MemoryLayerMiddleware(AgentMiddleware[Any, Any]):
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], _ToolResult]
     ) -> _ToolResult:
         """The synchronous `awrap_tool_call`."""
-        return _noted(block_on(self._save(request.state)), request, handler(request))
+        return _keep_result(block_on(self._save(request.state)), request, handler(request))
 
     def after_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
         """The synchronous `aafter_agent`."""
@@ -116,7 +147,7 @@ class MemoryLayerMiddleware(AgentMiddleware[Any, Any]):
         return mirror
 
     def _new_mirror(self, state: Any, place: Mapping[str, Any]) -> Mirror | None:
-        """`place` is the metadata of a node's run."""
+        """Return a mirror for a run, or None if it stores nothing. `place` is a node's metadata."""
         callers = place.get("langgraph_checkpoint_ns", "").split("|")[:-1]
         if not self._thread_id and any(caller.startswith("tools:") for caller in callers):
             # An agent that a tool calls inherits the thread id, but it is not talking to the user.
@@ -141,7 +172,10 @@ def _ledger_update(mirror: Mirror | None, state: Any, *replies: Any) -> dict[str
     return {LEDGER: mirror.ledger_for([*state["messages"], *replies])}
 
 
-def _noted(mirror: Mirror | None, request: ToolCallRequest, result: _ToolResult) -> _ToolResult:
+def _keep_result(
+    mirror: Mirror | None, request: ToolCallRequest, result: _ToolResult
+) -> _ToolResult:
+    """Give the mirror a tool's result, to be stored even if the run fails before its next step."""
     is_the_answer = request.tool and request.tool.return_direct  # Guardrails have yet to see it.
     if mirror and isinstance(result, ToolMessage) and not is_the_answer:
         mirror.results[result.tool_call_id] = result

@@ -29,7 +29,7 @@ class LangChainCodec(Codec[lc.BaseMessage]):
         self._serde = serde
 
     def to_json(self, item: lc.BaseMessage) -> dict[str, Any]:
-        """A stored format: `message_to_dict`, where that loses nothing.
+        """Return `message_to_dict` of the message, where that loses nothing. A stored format.
 
         Otherwise a checkpointer's serialiser has the message, less any content that is JSON, which
         stays outside for the parts to share.

@@ -1,8 +1,9 @@
-"""Following a graph's run to its end, which no middleware hook does. It is why versions are capped.
+"""Following a graph's run to its end, which no middleware hook does.
 
 Another middleware's `after_agent` may run after ours, and no hook runs on a failure or a pause.
 Callbacks hear all three, but a node cannot add one to its own graph. So two handlers are registered
 for the whole process. They act only on the runs of agents that have the middleware.
+This relies on how LangGraph names its nodes and runs, which is why its version is capped.
 """
 
 import asyncio

@@ -41,14 +41,18 @@ State = dict[str, BaseMessage]
 
 
 class Ledger(TypedDict):
+    """The graph's messages as they were when the state and the thread last agreed."""
+
     thread_id: str
+    # A random id that the graph puts on every row that it stores, to know them on any branch.
     lineage: str
     # The thread's last message before the lineage began.
     floor: str | None
     # A fingerprint of each message, by id, in the state's order.
     seen: dict[str, str]
+    # Likewise for the messages that the guardrails have yet to pass.
     waiting: NotRequired[dict[str, str]]
-    # The latest to have left the state. They are on this branch, even if all after them has gone.
+    # The messages that left the state most recently. They still belong to this branch.
     dropped: NotRequired[list[str]]
     # The messages made from other writers' rows, which are never saved back.
     borrowed: list[str]

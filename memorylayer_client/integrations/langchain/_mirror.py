@@ -23,7 +23,11 @@ _NOTHING_LEFT = "the messages that this run would go on from have been erased; s
 
 
 class Mirror:
-    """A run's view of a thread. It may start from a named checkpoint, or be a node of a graph."""
+    """Keeps one run's messages and its thread in step, by the rules in `_ledger.py`.
+
+    `is_fork` says that the run starts from a named checkpoint, as in time travel. `is_nested` says
+    that the agent is a node of another graph.
+    """
 
     _ledger: Ledger  # Set by the first request, if the state has none.
 
@@ -43,7 +47,7 @@ class Mirror:
         self.has_loaded = bool(ledger and ledger["thread_id"] == thread_id)
         if ledger and self.has_loaded:
             self._ledger = ledger
-        self._tail: NewestRows | None = None  # As this run has read and written it.
+        self._tail: NewestRows | None = None  # The thread's end, as this run knows it.
         self._is_behind = True  # Whether the state may hold what the thread no longer does.
         self._saved: Messages = []
         self._turns = anyio.Lock()  # For tools that run at once.
@@ -137,7 +141,7 @@ class Mirror:
     async def _save(
         self, state: State, waiting: Collection[str] = (), *, is_opening: bool = False
     ) -> bool:
-        """Return False, having stored nothing, if the thread has been erased."""
+        """Store the state's changes. If the thread was erased, store nothing and return False."""
         changes = StateDiff(state, self._ledger, self._codec, waiting)
         if self._is_behind and not is_opening:
             await self._check_summary(changes)
@@ -152,8 +156,8 @@ class Mirror:
                 if not is_opening:
                     return False
                 # The input opens the thread again, but not the results that a failed run left.
-                said = itertools.dropwhile(lambda row: row.role == "tool", writes.appended)
-                writes = attrs.evolve(writes, updated=[], appended=list(said))
+                inputs = itertools.dropwhile(lambda row: row.role == "tool", writes.appended)
+                writes = attrs.evolve(writes, updated=[], appended=list(inputs))
             try:
                 tail = await self._write(writes, tail)
                 break
@@ -174,7 +178,10 @@ class Mirror:
                 changes.withhold_summary()
 
     async def _write(self, writes: Writes, tail: NewestRows) -> NewestRows:
-        """Return the tail as it then is. Revisions refuse what another's change has overtaken."""
+        """Carry out the writes, and return the thread's new end.
+
+        It raises `StaleHistoryError` if another writer has changed one of the messages meanwhile.
+        """
         for row in writes.updated:
             await self._store.save_history(self._thread_id, [row], update=True)
         tail = tail | {row.id: row for row in writes.updated}
@@ -183,9 +190,9 @@ class Mirror:
             tail = _ending_with(writes.instead, tail, without=writes.replaced)
         # A replacement would bring back a message that someone has removed. An append does not.
         new, stored = {row.id: row for row in reversed(writes.appended)}, list[str]()
-        said = [name for name, row in tail.items() if SHELVED not in row.meta]
-        if list(new) != said[: len(new)]:
-            earlier = [tail[name] for name in said if name not in new]
+        shown = [name for name, row in tail.items() if SHELVED not in row.meta]
+        if list(new) != shown[: len(new)]:
+            earlier = [tail[name] for name in shown if name not in new]
             after = next((row for row in earlier if was_loaded(row)), next(iter(earlier), None))
             stored = await self._conversation.append(writes.appended, after=after)
         # The others were stored by the run that this one replays, and may have changed since.
@@ -193,6 +200,7 @@ class Mirror:
         return _ending_with(writes.appended, tail)
 
     async def _read_tail(self, edited: list[str]) -> NewestRows:
+        """Read back to a message that the ledger knows, and to each of the edited ones."""
         rows, is_met = NewestRows(), False
         # A shelf may lie before other writers' messages, but not before the graph's own.
         known = own_names(self._ledger) or self._ledger["seen"]

@@ -20,6 +20,8 @@ _DROPPED_KEPT = 200
 
 @attrs.frozen
 class Writes:
+    """The changes to make to a thread."""
+
     updated: list[ChatMessage]
     appended: list[ChatMessage]
     # A change of branch: the rows that go, and those that take their place.
@@ -58,12 +60,15 @@ class StateDiff:
         return self._dropped if self._new_summaries() else {}
 
     def withhold_summary(self) -> None:
-        """Count it as stored and then removed, so that the messages which it stood for return."""
+        """Treat the new summary as stored and then removed, so that what it covered returns."""
         summaries = self._new_summaries()
         self._own, self._dropped = [name for name in self._own if name not in summaries], {}
 
     def writes(self, tail: NewestRows) -> Writes:
-        """`tail` must reach a message of the ledger or its floor, and each edited message."""
+        """Return what the thread needs in order to show the state.
+
+        `tail` must reach a message of the ledger or its floor, and each edited message.
+        """
         absent = set(self._own) - tail.keys()
         shelves = [row for row in tail.values() if absent.intersection(row.meta.get(SHELVED, ()))]
         shelved = {name for shelf in shelves for name in shelf.meta[SHELVED]}
@@ -84,12 +89,12 @@ class StateDiff:
         return Writes(list(updated.values()), appended, replaced, instead)
 
     def _differs(self, name: str, tail: NewestRows) -> bool:
-        """What someone has made of a message through the Store, such as a redaction, stays."""
+        """Whether the stored message needs an update. One edited through the Store never does."""
         stored = self._codec.json_in(tail[name]) if name in tail else None
         return stored is not None and fingerprint(stored) != self.after["seen"][name]
 
     def _new_summaries(self) -> dict[str, str]:
-        """Return for each the last row before the first message that the state has kept."""
+        """Return the id of each new summary, with the id of the last row that it covers."""
         seen = self._before["seen"]
         covered = list(itertools.takewhile(lambda name: name not in self._state, seen))
         return {
@@ -99,6 +104,7 @@ class StateDiff:
         }
 
     def _abandoned(self, tail: NewestRows, *, is_return: bool) -> list[str]:
+        """Return the ids of this graph's rows that are on a branch which time travel has left."""
         # A failed step's results are in the thread alone, and stay until the graph has others.
         open_calls = set(unanswered_calls(list(self._state.values())))
         # Other writers' messages are on every branch, so they do not show where two parted.

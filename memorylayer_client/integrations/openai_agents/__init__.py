@@ -24,7 +24,18 @@ __all__ = ["MemoryLayerSession"]
 class MemoryLayerSession(_hooks.HookedSession):
     """Keeps a session's items in the thread `session_id`, one message to an item.
 
-    Compaction changes what the model is given, and leaves the messages in the thread.
+    It answers as `SQLiteSession` does, and ignores the Store's `window`. After `Store.compact`, it
+    gives what `Store.load_context` does. Workers that call `pop_item` at once each get a different
+    item.
+
+    A compaction changes what the model is given, and leaves the messages in the thread. If one of
+    those is removed or changed, the next read deletes the compaction and gives the rest again.
+    Give `OpenAIResponsesCompactionSession` this session itself, or a subclass, and put any wrapper
+    around both. That class remembers the history, so where others write to the thread, make one
+    for each run.
+
+    Under `EncryptedSession`, frontends have nothing to show, and their own messages do not reach
+    the model. Expired items stay in the thread until `clear_session`.
     """
 
     def __init__(
@@ -68,8 +79,9 @@ class MemoryLayerSession(_hooks.HookedSession):
         """Remove every message, and keep the thread.
 
         It raises `UserError` if a compaction asks for it through a wrapper, which would erase what
-        people see.
+        people see. Two reads of the whole session with the same `limit`, just before it and in the
+        same task, look like that too. In that case, call it again.
         """
         if not self._begin_refill():
-            _clearing.refuse_a_compactions(self.session_id)
+            _clearing.refuse_if_compacting(self.session_id)
             await await_session_mutation(self._conversation.clear())

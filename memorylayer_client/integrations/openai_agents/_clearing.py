@@ -18,7 +18,7 @@ class _Reads:
     """One task's reads since its last write. The tasks that it starts share them."""
 
     session_id: str
-    limits: set[int] = attrs.Factory(set)
+    limits: set[int] = attrs.Factory(set)  # The limits of the reads that returned every item.
     last_was_a_copy: bool = False
     was_refused: bool = False
 
@@ -27,6 +27,7 @@ _reads: ContextVar[_Reads | None] = ContextVar("reads", default=None)
 
 
 def note_read(session_id: str, limit: int | None, count: int) -> None:
+    """Record a read that was given `limit` and returned `count` items."""
     reads = _reads.get()
     if reads is None or reads.session_id != session_id or not reads.limits:
         _reads.set(reads := _Reads(session_id))
@@ -44,7 +45,8 @@ def note_write() -> None:
         reads.limits.clear()
 
 
-def refuse_a_compactions(session_id: str) -> None:
+def refuse_if_compacting(session_id: str) -> None:
+    """Raise if this task's last read was the SDK's copy. A second call goes through."""
     reads = _reads.get()
     is_ours = reads and reads.limits and reads.session_id == session_id
     if reads and is_ours and reads.last_was_a_copy and not reads.was_refused:

@@ -33,13 +33,15 @@ def declare(session: type[S]) -> type[S]:
 
 
 class HookedSession(SessionABC):
+    """The part of `MemoryLayerSession` that answers the SDK's private hooks."""
+
     _conversation: Conversation[Any]
     _validatable_pop: Any
     _plain_add_items: Any
     _preserves_history_on_append: bool
 
     def _report_limit(self, limit: int | None) -> None:
-        """A Runner that is told of the limit drops the outputs whose calls it cut off."""
+        """Tell the Runner the limit, so that it drops the outputs whose calls were cut off."""
         if window := self._take_history_window():
             window.limit = limit
 
@@ -95,6 +97,7 @@ class HookedSession(SessionABC):
         return bool(refills)
 
     def _refill(self) -> list[Any] | None:
+        """Return the list that stands in for the thread during `_atomic_replace_items`, or None."""
         return (_refills.get() or {}).get(self)
 
     async def _append(self, items: list[Any]) -> None:

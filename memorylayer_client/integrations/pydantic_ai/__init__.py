@@ -225,6 +225,7 @@ class MemoryLayerConversationStore(ConversationStore):
     async def _amend(
         self, name: str, changes: Mapping[str, Any], revision: str, expected: Mapping[str, Any]
     ) -> ConversationRecord:
+        """Commit changes to the record's fields, if it still has the `expected` values."""
         log = await self._read_log(name)
         while True:
             stored = _current(name, log, revision)
@@ -269,6 +270,7 @@ class MemoryLayerConversationStore(ConversationStore):
             raise ConversationConflict(name) from None
 
     async def _take_back(self, name: str, log: CommitLog, messages: list[ChatMessage]) -> None:
+        """Remove those of the messages that no commit names."""
         strays = [message.id for message in messages if message.id not in log.committed]
         await self._store.remove_messages(name, strays)
 
@@ -304,6 +306,7 @@ class MemoryLayerConversationStore(ConversationStore):
 
 
 def _current(name: str, log: CommitLog, expected_revision: str | None) -> ConversationRecord | None:
+    """Return the stored record, or raise if it is not the expected revision."""
     stored = log.record()
     if (stored.revision if stored else None) != expected_revision:
         raise ConversationConflict(name)

@@ -25,7 +25,8 @@ from .._conversation import NOTHING_TO_SHOW, Codec, showable
 
 # These end the ids of an entry's opening parts, where those are a message of their own.
 RESULTS, SYSTEM = ".results", ".system"
-# In the `meta` of what a history processor made up: a digest of the history before it.
+# In the `meta` of a summary, or whatever else a history processor inserted:
+# a digest of the history before it.
 COVERS = "pydantic_ai_covers"
 
 _LINKS: dict[str, Any] = {"image": pai.ImageUrl, "audio": pai.AudioUrl, "video": pai.VideoUrl}
@@ -63,15 +64,15 @@ CODEC = PydanticCodec()
 def to_messages(
     entries: Sequence[ConversationEntry], parent: ChatMessage | None
 ) -> list[ChatMessage]:
-    """Return one save's entries as messages. What a history processor made up shows nothing."""
+    """Return one save's entries as messages. A history processor's summary shows nothing."""
     before = CODEC.decode(parent) if parent else None
     runs = [before.run_id if before else None, *(entry.message.run_id for entry in entries)]
     messages = []
     later: pai.ModelRequest | None = None
     for entry, earlier_run in reversed(list(zip(entries, runs, strict=False))):
         name, message = entry.id, entry.message
-        is_made_up = later is not None and _was_put_before(message, later)
-        if not is_made_up and isinstance(message, pai.ModelRequest):
+        is_inserted = later is not None and _was_put_before(message, later)
+        if not is_inserted and isinstance(message, pai.ModelRequest):
             later = message if message.run_id else later
             if message.run_id != earlier_run and _has_results_and_prompt(message):
                 prompt = dataclasses.replace(message, parts=message.parts[-1:])
@@ -82,8 +83,8 @@ def to_messages(
                 rest = dataclasses.replace(message, parts=message.parts[_system_parts(message) :])
                 messages += [CODEC.encode(rest, id=name), system_prompt]
                 continue
-        meta = {COVERS: None} if is_made_up else None
-        messages.append(CODEC.encode(message, id=name, meta=meta, is_shown=not is_made_up))
+        meta = {COVERS: None} if is_inserted else None
+        messages.append(CODEC.encode(message, id=name, meta=meta, is_shown=not is_inserted))
     return messages[::-1]
 
 
@@ -105,7 +106,7 @@ def _system_parts(request: pai.ModelRequest) -> int:
     return next(others, len(request.parts))
 
 
-def is_made_up_entry(message: ChatMessage) -> bool:
+def is_summary(message: ChatMessage) -> bool:
     """Whether a history processor made it. In 0.2 that shows only by its parts being withheld."""
     if COVERS in message.meta:
         return True
@@ -114,7 +115,10 @@ def is_made_up_entry(message: ChatMessage) -> bool:
 
 
 def _has_results_and_prompt(request: pai.ModelRequest) -> bool:
-    """A tool's `ToolReturn.content` is a prompt part too, but usually a list with attachments."""
+    """Whether a user's prompt follows the request's tool results.
+
+    A tool's `ToolReturn.content` is a prompt part too, but usually a list with attachments.
+    """
     if not any(getattr(part, "tool_name", None) for part in request.parts):
         return False
     last = request.parts[-1]
@@ -122,7 +126,7 @@ def _has_results_and_prompt(request: pai.ModelRequest) -> bool:
 
 
 def _was_put_before(message: pai.ModelMessage, request: pai.ModelRequest) -> bool:
-    """A summary is saved as if it were a turn, but it is newer than the request that follows it."""
+    """Whether a processor inserted the message, which then is newer than the request after it."""
     made, asked = _times(message), _times(request)
     return message.run_id != request.run_id and bool(made and asked) and min(made) > max(asked)
 

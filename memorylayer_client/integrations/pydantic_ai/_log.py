@@ -33,7 +33,7 @@ from ..._errors import DecodeError
 from ..._messages.message import ChatMessage
 from ..._messages.parts import DynamicPart, Part, ToolResultPart
 from .._conversation import SUMMARY_KEY, digest
-from ._codec import CODEC, COVERS, RESULTS, SYSTEM, is_made_up_entry, system_prompt_of, time_of
+from ._codec import CODEC, COVERS, RESULTS, SYSTEM, is_summary, system_prompt_of, time_of
 from ._deferred import restore_args, without_args
 
 _COMMIT, _SHELVED = "pydantic_ai.commit", "pydantic_ai.shelved"
@@ -64,10 +64,6 @@ def _is_another_writers_turn(message: ChatMessage) -> bool:
     return has_result or bool(CODEC.read([message]))
 
 
-def _is_shown_entry(message: ChatMessage) -> bool:
-    return bool(message.content) and CODEC.name in message.meta
-
-
 def _fingerprint(entry: ChatMessage) -> str:
     """Return a digest of an entry. It includes the timestamps, so repeated words differ."""
     return digest(entry.meta[CODEC.name])[:16]
@@ -85,9 +81,10 @@ def _digest_with(earlier: str, message: ChatMessage | None) -> str:
 
 
 class CommitLog:
-    """One reading of a thread. Its end, from the last commit on, is enough for `record`.
+    """The entries and commits in one reading of a thread.
 
-    `cleared` is the record of a thread that has a scope, for when it holds no commit.
+    For `record`, the messages from the last commit on are enough. `cleared` is the record of a
+    thread that has a scope, for when it holds no commit.
     """
 
     def __init__(
@@ -187,18 +184,18 @@ class CommitLog:
         return found
 
     def drop_outdated(self) -> list[str]:
-        """Leave out what was made up from messages since changed or removed. Return their ids."""
-        made_up = (m for m in self.messages.values() if is_made_up_entry(m))
-        outdated = [m.id for m in made_up if m.id in self.committed and not self._still_holds(m)]
+        """Leave out the summaries of messages that were changed or removed. Return their ids."""
+        summaries = (m for m in self.messages.values() if is_summary(m))
+        outdated = [m.id for m in summaries if m.id in self.committed and not self._still_holds(m)]
         for name in outdated:
             del self.messages[name]
         return outdated
 
-    def _still_holds(self, made_up: ChatMessage) -> bool:
-        if COVERS in made_up.meta:
-            return bool(made_up.meta[COVERS] == self._digest_through(made_up.id))
+    def _still_holds(self, summary: ChatMessage) -> bool:
+        if COVERS in summary.meta:
+            return bool(summary.meta[COVERS] == self._digest_through(summary.id))
         # Release 0.2 kept no digest, so any gap or edit before it counts.
-        line = map(self.messages.get, self.ancestry(made_up.id))
+        line = map(self.messages.get, self.ancestry(summary.id))
         return all(m and (CODEC.name not in m.meta or CODEC.json_in(m)) for m in line)
 
     def with_summaries_checked(
@@ -226,7 +223,7 @@ class CommitLog:
 
     def repeats_an_erased_entry(self, new: Sequence[ChatMessage]) -> bool:
         """Whether any of these is a copy of an entry that someone has removed or edited."""
-        wanted = {_fingerprint(message) for message in new if _is_shown_entry(message)}
+        wanted = {_fingerprint(message) for message in new}
         return any(
             name not in self.messages or CODEC.json_in(self.messages[name]) is None
             for name, fingerprint in self._fingerprints.items()
@@ -285,7 +282,7 @@ class CommitLog:
             "record": None if record is None else _RECORD.dump_json(record).decode(),
             "links": links,
             "args_in": args_in,
-            "prints": {one.id: _fingerprint(one) for one in new if _is_shown_entry(one)},
+            "prints": {one.id: _fingerprint(one) for one in new if CODEC.name in one.meta},
         }
         part = DynamicPart(kind=_COMMIT, payload=payload)
         return ChatMessage.system(part, id=f"{_COMMIT}.{number}"), nonce
