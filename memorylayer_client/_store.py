@@ -31,7 +31,7 @@ from ._transcript.read.context import read_context
 from ._transcript.read.history import read_history
 from ._transcript.read.pages import message_pager
 from ._transcript.read.selection import estimate_tokens
-from ._transcript.write.changes import message_list
+from ._transcript.write.changes import distinct, message_list
 from ._transcript.write.compacting import compact
 from ._transcript.write.result import SaveResult
 from ._transport.protocol import Authority, Transport
@@ -245,16 +245,35 @@ class Store(Client):
         note = functools.partial(self._own.note_append, records.check_thread_id(thread_id))
         return ThreadAccess(self._own.api, functools.partial(self._own.changes, thread_id), note)
 
-    async def compact(self, thread_id: str, summary_text: str, *, through: str) -> ChatMessage:
-        """Store and return a summary of the thread up to and including the message `through`.
+    async def compact(
+        self,
+        thread_id: str,
+        summary_text: str,
+        *,
+        covering: Iterable[ChatMessage] | None = None,
+        through: str | None = None,
+    ) -> ChatMessage:
+        """Store and return a summary, from which `load_context` then starts.
 
-        `load_context` then starts from it. No message is removed, and the summary goes when one
-        that it covers is changed or removed.
+        `covering` is the messages that you made the summary from, in order. The summary stands for
+        the thread up to the last of them. If one has been removed or edited since you loaded it,
+        the call stores nothing and raises `StaleHistoryError`. A later change to one removes the
+        summary.
+
+        In place of `covering`, `through` can give the id of the last covered message. The summary
+        is then checked against this Store's latest load of the thread, if that had the message.
+
+        No message is removed. The summary is a system message whose `meta["summary_through"]` is
+        the id of the last message that it covers. A new summary takes over from the old one.
         """
         if not isinstance(summary_text, str) or not summary_text.strip():
             raise ValueError("summary_text must be text and not blank")
+        if covering is None and through is not None:
+            covered: list[ChatMessage] | str = _message_id("through", through)
+        elif through is not None or not (covered := distinct(message_list(covering or ()))):
+            raise ValueError("pass either covering, with at least one message, or through")
         async with self._own.writing(thread_id) as changes:
-            return await compact(changes, summary_text, _message_id("through", through))
+            return await compact(changes, summary_text, covered)
 
     async def remove_messages(self, thread_id: str, message_ids: Iterable[str]) -> list[str]:
         """Remove these messages for good, and return the ids of those that this call removed."""

@@ -211,6 +211,23 @@ async def test_a_clear_is_whole_for_every_reader_and_any_write_finishes_it(
 
 
 @both_editions
+async def test_a_clear_takes_all_that_was_sent_before_its_mark(
+    transport, new_store, store, raw, stored
+):
+    async def chat():
+        for message in numbered(3, "before"):
+            await store.append_messages("t", [message])
+        append_raw(raw, "t", foreign_row("go"))
+
+    async def go_on():
+        await new_store().append_messages("t", numbered(1, "after"))
+
+    await store.save_history("t", numbered(2))
+    await new_store(around(transport, is_append, chat, go_on)).delete_history("t")
+    assert await stored() == ["after1"]
+
+
+@both_editions
 async def test_a_clear_that_lands_again_takes_nothing_more(transport, new_store, store, raw, seen):
     await store.save_history("t", numbered(2))
     late = late_append(transport)

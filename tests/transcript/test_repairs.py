@@ -9,9 +9,9 @@ import pytest
 
 from memorylayer_client import (
     ChatMessage,
+    NotFoundError,
     Retry,
     SaveResult,
-    ServerError,
     ToolCallPart,
     TransportError,
 )
@@ -304,12 +304,14 @@ async def test_rows_that_another_writer_stranded_are_committed_before_they_count
     assert len(stored_rows(raw, "t")) == 2
 
 
-async def test_saving_to_an_expired_thread_says_so(new_store, meter, raw):
+@pytest.mark.both_editions
+@pytest.mark.parametrize("write", ["save_history", "append_messages"])
+async def test_saving_to_an_expired_thread_says_so(new_store, meter, raw, write):
     past = (datetime.now(UTC) - timedelta(hours=1)).isoformat()
     thread = raw.post("/v1/threads", json={"expires_at": past}).json()["thread"]["id"]
     store = new_store(meter)
-    with pytest.raises(ServerError, match=r"thread expired at .* delete it"):
-        await store.save_history(thread, numbered(1))
+    with pytest.raises(NotFoundError, match=r"thread expired at .* delete it"):
+        await getattr(store, write)(thread, numbered(1))
     assert sum(map(is_append, meter.requests)) == 2
     await store.delete_thread(thread)
     assert (await store.save_history(thread, numbered(1))).appended == ("m1",)

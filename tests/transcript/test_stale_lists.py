@@ -11,10 +11,12 @@ import pytest
 from memorylayer_client import (
     Authority,
     ChatMessage,
+    FeedbackPart,
     SaveResult,
     StaleHistoryError,
     ToolCallPart,
 )
+from memorylayer_client._transcript.read import cache
 from memorylayer_client.formats import from_ui_messages, to_ui_messages
 from tests.support import append_raw, foreign_row, ids, is_write, numbered, stored_rows, texts
 
@@ -31,7 +33,9 @@ def through_a_browser(messages):
     return from_ui_messages(json.loads(json.dumps(to_ui_messages(messages))))
 
 
-@pytest.fixture(params=["its own messages", "the same Store", "another Store", "JSON", "a browser"])
+@pytest.fixture(
+    params=["its own messages", "own JSON", "the same Store", "another Store", "JSON", "a browser"]
+)
 async def worker(request, new_store, meter, anyio_backend):
     """A Store, and its list of the thread m1 to m3."""
     store, history = new_store(meter), numbered(3)
@@ -39,6 +43,8 @@ async def worker(request, new_store, meter, anyio_backend):
         await store.save_history("t", history)
         return store, history
     await new_store().save_history("t", history)
+    if request.param == "own JSON":  # Its maker has saved it and never loaded it.
+        return store, through_json(history)
     history = await store.load_history("t")
     carry = {"JSON": through_json, "a browser": through_a_browser}.get(request.param, list)
     return store if request.param == "the same Store" else new_store(meter), carry(history)
@@ -160,7 +166,7 @@ async def test_every_reader_gives_the_same_revision(new_store, store):
 async def test_a_revision_is_no_part_of_the_message(store, raw):
     await store.save_history("t", sent := numbered(1))
     [loaded] = await store.load_history("t")
-    assert loaded == sent[0] and repr(loaded) == repr(sent[0]) and sent[0].revision is None
+    assert loaded == sent[0] and repr(loaded) == repr(sent[0])
     await store.save_history("copy", [loaded])
     assert loaded.revision not in json.dumps(stored_rows(raw, "copy"))
 
@@ -310,3 +316,44 @@ async def test_a_change_far_back_in_a_long_list_is_noticed(new_store, store, exc
     for saver in (store, new_store()):
         with pytest.raises(ValueError, match="'prompt'"):
             await saver.save_history("t", context + numbered(1, "n"), exclusive=exclusive)
+
+
+async def test_a_store_that_has_forgotten_a_thread_does_not_bring_it_back(monkeypatch, new_store):
+    monkeypatch.setattr(cache, "_LEAST_BYTES", cache.CACHE_BYTES)
+    store, history = new_store(), numbered(2)
+    await store.save_history("t", history)
+    await store.save_history("other", numbered(1))
+    await new_store().delete_thread("t")
+    with pytest.raises(StaleHistoryError):
+        await store.save_history("t", history)
+
+
+async def test_a_question_that_is_made_anew_is_new_after_a_clear(store, stored):
+    await store.save_history("t", [first := ChatMessage.user("Hello", id="job-1")])
+    await store.delete_history("t")
+    with pytest.raises(StaleHistoryError):
+        await store.save_history("t", [first])
+    await store.save_history("t", [ChatMessage.user("Hello", id="job-1")])
+    assert await stored() == ["job-1"]
+
+
+@both_editions
+async def test_a_browsers_list_has_the_turn_until_something_that_it_shows_changes(store, new_store):
+    call = ChatMessage.assistant("Wait", ToolCallPart(id="c", name="f"), id="call")
+    result = ChatMessage.tool("c", "Done", name="f", meta={"cost": 1})
+    await store.save_history("t", [*numbered(1), call, result, ChatMessage.assistant("So", id="a")])
+    answer = ChatMessage.assistant("So far", id="a", meta={"cost": 2})
+    await store.update_message("t", answer)
+    unseen = [ChatMessage.system("A note"), ChatMessage.user(FeedbackPart(sentiment=1))]
+    await store.append_messages("t", unseen)
+    posted = through_a_browser(await store.load_history("t"))
+    await store.update_message("t", attrs.evolve(answer, meta={"cost": 3}))
+    saved = await new_store().save_history("t", posted + numbered(1, "n"), exclusive=True)
+    assert saved.appended == ("n1",)
+
+    with pytest.raises(StaleHistoryError, match="'n1' has been added"):
+        await new_store().save_history("t", posted + numbered(1, "o"), exclusive=True)
+    posted = through_a_browser(await store.load_history("t"))
+    await store.update_message("t", attrs.evolve(answer, content="[redacted]"))
+    with pytest.raises(StaleHistoryError, match="'a' is stored with other content"):
+        await new_store().save_history("t", posted + numbered(1, "o"), exclusive=True)

@@ -20,6 +20,8 @@ CACHE_BYTES = 64 * 1024 * 1024
 
 _LEAST_BYTES = CACHE_BYTES // 1000  # So at most 1,000 threads.
 _BYTES_OF_A_ROWS_OBJECTS = 1000
+_BYTES_OF_A_REVISION = 200
+_MAX_REVISIONS = 50_000
 _SURPLUS_ROWS = 500
 _MAX_SPENT_IDS = 1000
 
@@ -44,6 +46,7 @@ class CachedThread:
         self.is_doubtful = False  # A write has ended without learning what it did.
         self.writes = 0  # Rises as each begins and ends.
         self.saved: Saved | None = None
+        self.last_load: dict[str, str | None] = {}  # Its messages' revisions, by id and in order.
         self.origins = Origins()  # It outlasts the thread's deletion.
         self.owner: Owner | None = None
         self.plain_ids_are_taken = False
@@ -92,16 +95,19 @@ class CachedThread:
     def forget(self) -> None:
         with shared_state:
             self.writes, self.start_is_as_new = self.writes + 1, False
-            self.end, self.start, self.saved = UNREAD, None, None
+            self.end, self.start, self.saved, self.last_load = UNREAD, None, None, {}
 
     def weigh(self) -> int:
         """Return about how many bytes it holds, after letting go of what could never fit."""
         with shared_state:
-            room = CACHE_BYTES - self.origins.size
+            if len(self.last_load) > _MAX_REVISIONS:
+                self.last_load = dict(list(self.last_load.items())[-_MAX_REVISIONS:])
+            remembered = self.origins.size + len(self.last_load) * _BYTES_OF_A_REVISION
+            room = CACHE_BYTES - remembered
             while (weight := self._weight()) > room:
                 size = len(self.end.rows) * room // weight * 9 // 10
                 self.end, self.start, self.saved = self.end.trimmed(size), None, None
-            return max(weight + self.origins.size, _LEAST_BYTES)
+            return max(weight + remembered, _LEAST_BYTES)
 
     def _weight(self) -> int:
         copies = [self.end, self.start] if self.start else [self.end]

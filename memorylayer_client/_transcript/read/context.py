@@ -122,4 +122,5 @@ async def read_context(
     if budget is not None and total > budget:
         text = "thread %r: the least context that is valid has %d tokens, and max_tokens is %d"
         logger.warning(text, source.thread_id, total, budget)
+    source.note_load(messages)
     return messages

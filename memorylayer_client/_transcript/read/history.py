@@ -10,4 +10,6 @@ async def read_history(
 ) -> list[ChatMessage]:
     copy = await source.read(need_for_window(window))
     rows = window_of(copy, window)
-    return await source.messages_of(copy, rows, skip_unreadable=skip_unreadable)
+    messages = await source.messages_of(copy, rows, skip_unreadable=skip_unreadable)
+    source.note_load(messages)
+    return messages

@@ -25,7 +25,8 @@ def scope_of(api: Api, thread_id: str) -> str:
 
 def revision_of(row: Row, scope: str) -> str | None:
     if row.revision is None and row.message:
-        row.revision = write_revision(Revision.of(row.message, row.place), scope, row.message_id)
+        revision = Revision.of(row.message, row.place, row.mark)
+        row.revision = write_revision(revision, scope, row.message_id)
     return row.revision
 
 
@@ -82,6 +83,11 @@ class Source:
             skipped = len(rows) - len(messages)
             logger.warning("thread %r: skipped %d unreadable rows", self.thread_id, skipped)
         return messages
+
+    def note_load(self, messages: list[ChatMessage]) -> None:
+        """Remember the revisions that a load has given out, for a summary that may follow."""
+        self.cached.last_load = {message.id: message.revision for message in messages}
+        self.keep()
 
     async def unreadable(self, copy: Copy, bad: Row) -> UnreadableMessageError:
         """Return the error for a row of the copy. Its position takes counting all before it."""

@@ -75,6 +75,7 @@ class Mark(NamedTuple):
     cleared: Seen | None = None
     is_tombstone: bool = False
     removed: frozenset[str] = frozenset()
+    unedited: int = 0
 
     @property
     def changes_nothing(self) -> bool:
@@ -108,6 +109,8 @@ def encode_mark(mark: Mark, row_id: str) -> dict[str, Any]:
         data["place"] = [mark.place.time.isoformat(), mark.place.position, mark.place.tie]
     if mark.over is not None:
         data["over"] = mark.over
+    if mark.unedited:
+        data["unedited"] = mark.unedited
     if mark.retires:
         data["retires"] = dict(mark.retires)
     if mark.removed:
@@ -145,4 +148,5 @@ def decode_mark(data: Any, row_id: str) -> Mark:
         cleared and Seen(parse_time(cleared[0]), int(cleared[1])),
         "tombstone" in data,
         frozenset(data["removed"]) if "removed" in data else UNMARKED.removed,
+        int(data.get("unedited", 0)),
     )

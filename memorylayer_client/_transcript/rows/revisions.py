@@ -1,4 +1,9 @@
-"""What a message was in its thread, so that a save can tell the caller's changes from others'."""
+"""What a message was in its thread, so that a save can tell the caller's changes from others'.
+
+A message gets a revision when it is loaded, or when a save has stored the caller's own object. The
+revision travels with the message as short text, so any process can check it. It holds a check of
+the thread and the message's id, and so means nothing on another message or in another thread.
+"""
 
 import base64
 import hashlib
@@ -9,23 +14,38 @@ from typing import Any, NamedTuple
 
 from ..._messages.message import REVISION_PREFIX, ChatMessage
 from ..._messages.parts import NO_KEYS, TextPart
-from .marks import EPOCH, Place
+from .marks import EPOCH, Mark, Place
+from .row import Row
 
-# A check of the thread and the message's id, then the fields of `Revision`.
-_LAYOUT = struct.Struct(">8s8sHqi")
+# The check, then the fields of `Revision`, with its last two as the bits of one byte.
+_LAYOUT = struct.Struct(">8s8sHqiHB")
+_MADE_BY_CALLER, _FROM_A_BROWSER = 1, 2
 _MICROSECOND = timedelta(microseconds=1)
 
 
 class Revision(NamedTuple):
-    """`content` is a hash of all that a message says, and `parts` the length of its content."""
+    """One state of a stored message."""
 
-    content: bytes
-    parts: int
+    content: bytes  # The `content_hash` of the message.
+    parts: int  # How many parts it has.
     place: Place
+    edits: int  # It changes whenever the stored role or parts do, and not when only `meta` does.
+    is_made_by_caller: bool = False  # The caller saved this message, and has not loaded it.
+    is_from_a_browser: bool = False  # `content` covers only what the browser was shown.
 
     @classmethod
-    def of(cls, message: ChatMessage, place: Place) -> "Revision":
-        return cls(content_hash(message), min(len(message.content), 0xFFFF), place)
+    def of(cls, message: ChatMessage, place: Place, mark: Mark) -> "Revision":
+        return cls(content_hash(message), min(len(message.content), 0xFFFF), place, _edits(mark))
+
+    def is_unedited_in(self, row: Row) -> bool:
+        """Whether the row's message still has the role and parts that it had at this revision."""
+        if (self.place[:2], self.edits) == (row.place[:2], _edits(row.mark)):
+            return True
+        return row.message is not None and content_hash(row.message) == self.content
+
+
+def _edits(mark: Mark) -> int:
+    return ((mark.life << 12) + mark.version - mark.unedited) & 0xFFFF
 
 
 def _set_fields(model: object) -> dict[str, Any]:
@@ -55,38 +75,51 @@ def _hash(text: str) -> bytes:
 
 def write_revision(revision: Revision, scope: str, message_id: str) -> str:
     """`scope` stands for the workspace, the user and the thread."""
-    content, parts, place = revision
-    time = (place.time - EPOCH) // _MICROSECOND
-    packed = _LAYOUT.pack(_hash(scope + message_id), content, parts, time, place.position)
-    return REVISION_PREFIX + base64.urlsafe_b64encode(packed).decode()
+    return _pack(_hash(scope + message_id), revision)
+
+
+def read_any_revision(message: ChatMessage, scope: str) -> Revision | None:
+    """Return None unless the message has a revision that was written for it and this thread."""
+    found = _unpack(message.revision)
+    return found[1] if found and found[0] == _hash(scope + message.id) else None
 
 
 def read_revision(message: ChatMessage, scope: str) -> Revision | None:
-    """Return None unless the message has a revision that was written for it and this thread."""
-    if not isinstance(message.revision, str):
-        return None
-    try:
-        packed = base64.urlsafe_b64decode(message.revision.removeprefix(REVISION_PREFIX))
-        check, content, parts, time, position = _LAYOUT.unpack(packed)
-        place = Place(EPOCH + time * _MICROSECOND, position)
-    except (ValueError, OverflowError, struct.error):
-        return None
-    return Revision(content, parts, place) if check == _hash(scope + message.id) else None
-
-
-def revision_for(message: ChatMessage, revision: str | None) -> str | None:
-    """Return the revision as it would be if this message were what had been loaded with it."""
-    if revision is None:
-        return None
-    try:
-        packed = base64.urlsafe_b64decode(revision.removeprefix(REVISION_PREFIX))
-        check, _, *rest = _LAYOUT.unpack(packed)
-    except (ValueError, struct.error):
-        return revision  # It means nothing in any thread.
-    packed = _LAYOUT.pack(check, content_hash(message), *rest)
-    return REVISION_PREFIX + base64.urlsafe_b64encode(packed).decode()
+    """Like `read_any_revision`, but only for a message that was loaded from this thread."""
+    revision = read_any_revision(message, scope)
+    return None if revision and revision.is_made_by_caller else revision
 
 
 def was_loaded(message: ChatMessage) -> bool:
     """Whether the message was read from some thread, and not made by the caller."""
-    return bool(message.revision)
+    found = _unpack(message.revision)
+    return found is not None and not found[1].is_made_by_caller
+
+
+def revision_for(message: ChatMessage, revision: str | None) -> str | None:
+    """Return a stored message's revision for `message`, which is what a browser has of it."""
+    if (found := _unpack(revision)) is None:
+        return revision  # It means nothing in any thread.
+    check, stored = found
+    return _pack(check, stored._replace(content=content_hash(message), is_from_a_browser=True))
+
+
+def _pack(check: bytes, revision: Revision) -> str:
+    content, parts, place, edits, is_made_by_caller, is_from_a_browser = revision
+    time = (place.time - EPOCH) // _MICROSECOND
+    flags = is_made_by_caller * _MADE_BY_CALLER | is_from_a_browser * _FROM_A_BROWSER
+    packed = _LAYOUT.pack(check, content, parts, time, place.position, edits, flags)
+    return REVISION_PREFIX + base64.urlsafe_b64encode(packed).decode()
+
+
+def _unpack(text: object) -> tuple[bytes, Revision] | None:
+    if not isinstance(text, str):
+        return None
+    try:
+        packed = base64.urlsafe_b64decode(text.removeprefix(REVISION_PREFIX))
+        check, content, parts, time, position, edits, flags = _LAYOUT.unpack(packed)
+        place = Place(EPOCH + time * _MICROSECOND, position)
+    except (ValueError, OverflowError, struct.error):
+        return None
+    is_made, is_shown = bool(flags & _MADE_BY_CALLER), bool(flags & _FROM_A_BROWSER)
+    return check, Revision(content, parts, place, edits, is_made, is_shown)

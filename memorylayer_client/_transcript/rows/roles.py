@@ -1,6 +1,7 @@
 """The messages that a model's context does not show where they stand."""
 
 from ..._messages.message import ChatMessage
+from ..._messages.parts import FeedbackPart
 
 SUMMARY_KEY = "summary_through"
 
@@ -16,6 +17,15 @@ def covered_id(message: ChatMessage) -> str | None:
 
 def edited_id(message: ChatMessage | None) -> str | None:
     return message.ref.edits_id if message and message.ref else None
+
+
+def is_kept_from_browsers(message: ChatMessage | None) -> bool:
+    """Whether the UI format leaves the message out, so that no browser's list can have it."""
+    if message is None:
+        return False
+    if message.role not in ("user", "assistant", "tool") or SUMMARY_KEY in message.meta:
+        return True
+    return {type(part) for part in message.content} == {FeedbackPart}
 
 
 def keeps_its_place(message: ChatMessage) -> bool:

@@ -12,10 +12,16 @@ from ..._messages.message import ChatMessage
 from ..._messages.unfinished import is_draft
 from ..read.cache import CachedThread, Saved
 from ..read.copy import OVERLAP_ROWS, Copy
-from ..read.origins import Origins
 from ..read.source import Source, revision_of
 from ..rows.codec import as_stored
-from ..rows.revisions import Revision, read_revision
+from ..rows.marks import Mark
+from ..rows.revisions import (
+    Revision,
+    read_any_revision,
+    read_revision,
+    revision_for,
+    write_revision,
+)
 from ..rows.roles import keeps_its_place
 from ..rows.row import Row
 from .batches import Batcher
@@ -24,7 +30,7 @@ from .loop import Loop
 from .requests import Receipt
 from .result import SaveResult
 from .situation import is_still_saved
-from .standing import Standing, all_that_it_says, basis_of, is_same
+from .standing import Standing, all_that_it_says, basis_of, is_same, loaded_basis_of
 from .steps import CatchUp, Done, Progress, Wanted
 
 
@@ -122,9 +128,9 @@ class Changes:
             return SaveResult()
         old = list(dict.fromkeys(old_ids))
         edited = self._as_edited(distinct(new), overwrites=True)
-        wanted = Wanted(self._home, edited, update=True, replaces=old)
-        # Only a revision counts here: a message that the caller has made is meant as it is.
-        wanted = wanted._replace(basis_of=functools.partial(basis_of, self.source.scope, Origins()))
+        # A message that the caller has made is meant as it is, so only a loaded one can conflict.
+        basis = functools.partial(loaded_basis_of, self.source.scope)
+        wanted = Wanted(self._home, edited, basis_of=basis, update=True, replaces=old)
         return (await self._change(wanted))[0].result
 
     async def put_behind(self, old_ids: list[str], message: ChatMessage) -> None:
@@ -202,7 +208,8 @@ class Changes:
             if call.standings[row] is Standing.SAME:
                 self._note_stored(message, row)
             elif message.id in call.appended:  # Another has changed it since.
-                cached.origins.note(message, Revision.of(as_stored(message), row.place))
+                first = Mark(row.mark.life)
+                self._note_made(message, Revision.of(as_stored(message), row.place, first))
         await deletion.finish(loop.copy.next_index)
         self._warn(done.result)
         return done, call
@@ -210,12 +217,28 @@ class Changes:
     def _note_stored(self, message: ChatMessage, row: Row) -> None:
         """Make what the row holds the basis of the caller's next change to the message."""
         scope = self.source.scope
-        if read_revision(message, scope):
-            # It is no part of the message's value. The old one would make this save a conflict.
-            given = self._given.get(message.id, message)
-            object.__setattr__(given, "revision", revision_of(row, scope))
+        if old := read_revision(message, scope):
+            # With its old revision, the caller's next change would conflict with this one.
+            new = revision_of(row, scope)
+            if old.is_from_a_browser and row.message:
+                new = revision_for(row.message, new)
+            self._set_revision(message, new)
         elif row.message:
-            self._cached.origins.note(message, Revision.of(row.message, row.place))
+            self._note_made(message, Revision.of(row.message, row.place, row.mark))
+
+    def _note_made(self, message: ChatMessage, revision: Revision) -> None:
+        """Record that a message which the caller made is stored, in the Store and on the message.
+
+        A message that has another thread's revision keeps it, so only the Store knows of this one.
+        """
+        scope, revision = self.source.scope, revision._replace(is_made_by_caller=True)
+        self._cached.origins.note(message, revision)
+        if message.revision is None or read_any_revision(message, scope):
+            self._set_revision(message, write_revision(revision, scope, message.id))
+
+    def _set_revision(self, message: ChatMessage, revision: str | None) -> None:
+        # Messages are frozen, but a revision is no part of a message's value.
+        object.__setattr__(self._given.get(message.id, message), "revision", revision)
 
     def _warn(self, result: SaveResult) -> None:
         for names, text in (
@@ -268,10 +291,16 @@ def _saved(messages: list[ChatMessage], said: list[object], copy: Copy) -> Saved
     if not (first and last and keeps_its_place(messages[0]) and keeps_its_place(messages[-1])):
         return None
     rows = thread.rows[thread.rows.index(first) : thread.rows.index(last) + 1]
-    # A row's message is out of the caller's reach already.
     live, new = thread.live, messages[len(said) :]
-    own = [(m.revision and m.id in live and live[m.id].message) or detached(m) for m in new]
+    own = [_out_of_reach(message, live.get(message.id)) for message in new]
     return Saved(said + list(map(all_that_it_says, own)), rows) if rows else None
+
+
+def _out_of_reach(message: ChatMessage, row: Row | None) -> ChatMessage:
+    """Return an equal message that the caller cannot change: the row's own, if it came from it."""
+    if row and row.message and message.revision and message.revision == row.revision:
+        return row.message
+    return detached(message)
 
 
 def _rows_since(messages: list[ChatMessage], copy: Copy) -> int:

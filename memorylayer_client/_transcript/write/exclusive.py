@@ -3,7 +3,7 @@
 from ..._messages.message import ChatMessage
 from ..._messages.unfinished import WRITER_KEY, is_abandoned, is_draft
 from ..read.copy import OVERLAP_ROWS
-from ..rows.roles import covered_id, edited_id, is_summary, keeps_its_place
+from ..rows.roles import covered_id, edited_id, is_kept_from_browsers, is_summary, keeps_its_place
 from ..rows.row import Row
 from .situation import Situation
 from .standing import Standing, is_same
@@ -41,6 +41,17 @@ def _has_only_gained_its_end(message: ChatMessage, stored: ChatMessage) -> bool:
     return WRITER_KEY in message.meta and stored.text.startswith(message.text)
 
 
+def _is_a_browsers_part_of(now: Situation, message: ChatMessage, row: Row) -> bool:
+    """A browser may have only part of a message, so its revision must tell if that was edited."""
+    basis = now.wanted.basis_of(message)
+    return bool(basis and basis.revision.is_from_a_browser and basis.revision.is_unedited_in(row))
+
+
+def _is_a_browsers_list(now: Situation) -> bool:
+    bases = filter(None, map(now.wanted.basis_of, now.wanted.messages))
+    return {basis.revision.is_from_a_browser for basis in bases if basis.is_loaded} == {True}
+
+
 def _what_has_changed(now: Situation) -> str:
     for message, row, how in now.differing:
         is_ours = how is Standing.CHANGED
@@ -50,6 +61,8 @@ def _what_has_changed(now: Situation) -> str:
             is_ours = bool(seen.message and row.message and is_same(seen.message, row.message))
         is_ours = is_ours or (message.id in now.call.appended and row.mark.version > 0)
         if is_ours or row.message is None or is_same(message, row.message):
+            continue
+        if how is Standing.OUTDATED and _is_a_browsers_part_of(now, message, row):
             continue
         if is_draft(message) or not _has_only_gained_its_end(message, row.message):
             return f"message {message.id!r} is stored with other content"
@@ -106,6 +119,8 @@ def _what_has_come(now: Situation) -> str:
         is_a_turn = not (is_summary(message) or (message and is_abandoned(message)))
         if row.message_id not in given and edited_id(message) in shown and is_a_turn:
             intruders.append(number)
+    if intruders and _is_a_browsers_list(now):
+        intruders = [n for n in intruders if not is_kept_from_browsers(later[n].message)]
     first_own = next((n for n, row in enumerate(later) if row.message_id in ours), len(later))
     own_index = min((row.position for row in ours.values()), default=-1)
     # Once others have written after our rows they may have built on them, and so those stay. A

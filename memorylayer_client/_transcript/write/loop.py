@@ -7,13 +7,13 @@ from operator import attrgetter
 import anyio
 import attrs
 
-from ..._core.quirks import APPEND_REFUSAL, is_missing_thread, is_refused_append
+from ..._core.quirks import is_missing_thread, is_refused_append
 from ..._core.retry import is_transient, never_ran, retrying
 from ..._distilled.deletion import Deletion
 from ..._errors import (
     MemoryLayerError,
+    NotFoundError,
     PayloadTooLargeError,
-    ServerError,
     TransportError,
 )
 from ..._threads.records import get_even_if_expired, get_thread
@@ -210,9 +210,11 @@ class Loop:
         ):
             self.source.cached.owner, expiry = (record.tenant_id, record.user_id), record.expires_at
             if expiry and expiry <= datetime.now(UTC):
-                detail = f"{APPEND_REFUSAL}: the thread expired at {expiry:%Y-%m-%d %H:%M} UTC; "
+                detail = f"the thread expired at {expiry:%Y-%m-%d %H:%M} UTC; "
                 detail += "delete it to use its id again"
-                self._final = ServerError(None, detail, "POST", f"/v1/threads/{thread_id}")
+                self._final = NotFoundError(
+                    None, detail, "POST", f"/v1/threads/{thread_id}/messages"
+                )
                 raise self._final
         self.call.described |= describe
         self.call.seen_before_commit.update(row.key for row in self.copy.rows)

@@ -142,11 +142,27 @@ class Situation:
     @functools.cached_property
     def victims(self) -> list[Row]:
         """The live rows that the call names and has yet to take out, in the thread's order."""
+        if self.wanted.clears:
+            return self._missed_by_the_clear()
         names = {*self.wanted.removes, *(self.wanted.replaces or ())}
         names = (
             (names & self.thread.live.keys()) - {m.id for m in self.messages} if names else names
         )
         return [self.thread.live[name] for name in sorted(names, key=self._number)]
+
+    def _missed_by_the_clear(self) -> list[Row]:
+        """Return the messages that came between the clear's read and its tombstone.
+
+        The tombstone kills only rows whose writers had seen no more than that read. Of several
+        messages in a row that is just the first, so the others are removed by name.
+        """
+        cleared = self.thread.cleared
+        rows = [*self.call.acknowledged.values(), *self.thread.tombstones]
+        own = next((r for r in rows if r.mark.is_a_clear and r.mark.cleared == cleared), None)
+        if own is None or cleared != self.call.cleared:
+            return []
+        earlier = (row for row in self.thread.rows if row.index < own.index and row.time < own.time)
+        return [row for row in earlier if row.id and row.mark.cleared != cleared]
 
     def _number(self, name: str) -> int:
         return self.thread.order[name]

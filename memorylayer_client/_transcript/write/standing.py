@@ -9,7 +9,7 @@ from ..._messages.message import ChatMessage
 from ..._messages.parts import ApprovalRequestPart, Part, ToolCallPart
 from ..read.origins import Origins
 from ..rows.codec import as_stored
-from ..rows.revisions import Revision, content_hash, read_revision
+from ..rows.revisions import Revision, content_hash, read_any_revision, read_revision
 
 _role_and_content = attrgetter("role", "content")
 all_that_it_says = attrgetter("id", "role", "content", "meta", "ref")
@@ -37,12 +37,20 @@ class Basis(NamedTuple):
 
 def basis_of(scope: str, origins: Origins, message: ChatMessage) -> Basis | None:
     """Return None for a message that is not known ever to have been in this thread."""
-    if revision := read_revision(message, scope):
+    revision = read_any_revision(message, scope)
+    if revision and not revision.is_made_by_caller:
         return Basis(revision, is_loaded=True)
+    # The Store's memory comes first, since it also knows what was saved from copies of the object.
     if not (versions := origins.of(message)):
-        return None
+        return revision and Basis(revision, is_loaded=False)
     saved_as = [one.revision.content for one in versions if one.message() is message]
     return Basis(versions[-1].revision, False, saved_as)
+
+
+def loaded_basis_of(scope: str, message: ChatMessage) -> Basis | None:
+    """Like `basis_of`, but None for every message that the caller has made."""
+    revision = read_revision(message, scope)
+    return revision and Basis(revision, is_loaded=True)
 
 
 def is_same(a: ChatMessage, b: ChatMessage, *, exactly: bool = False) -> bool:

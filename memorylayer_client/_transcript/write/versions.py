@@ -24,6 +24,9 @@ def next_version(
 ) -> NewRow:
     retires = {name: said for name, said in row.mark.retires.items() if name in now.thread.retired}
     mark = Mark(row.mark.life, row.mark.version + 1, place or row.place, row.index, retires)
+    old = row.message
+    is_unedited = old is not None and (old.role, old.content) == (message.role, message.content)
+    mark = mark._replace(unedited=row.mark.unedited + is_unedited)
     return NewRow(message, name_over(row), mark, row, is_copy=is_copy)
 
 
