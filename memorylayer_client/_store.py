@@ -15,14 +15,10 @@ from ._core.retry import DEFAULT_RETRY, Retry
 from ._core.workspaces import ensure_workspace
 from ._erasure.workspace import delete_workspace
 from ._errors import NotFoundError, PermissionDeniedError
+from ._follow import follow_thread, follow_thread_list
 from ._follow.events import FollowReset, MessageAdded, MessageRemoved, ThreadRemoved, ThreadUpdated
-from ._follow.follower import Follower
-from ._follow.polling import Circle, Pace
-from ._follow.thread_list import ThreadFollower
 from ._messages.message import ChatMessage
-from ._reply.access import ThreadAccess
-from ._reply.block import Reply, replying
-from ._reply.stopping import stop
+from ._reply import Reply, ReplyBlock, ThreadHandle, stop
 from ._threads import listing, records
 from ._threads.records import Thread
 from ._transcript import lifecycle
@@ -52,12 +48,18 @@ def _metadata(metadata: Mapping[str, Any]) -> Mapping[str, Any]:
 class Store(Client):
     """Threads and their messages, each message stored once and in order.
 
+    Share one Store among tasks, loops and threads. It and its `using` copies remember what they
+    have read, so that a turn reads only what is new.
+
     `window` is how many messages a load returns. `ownership="user"` keeps threads in the calling
-    user's own home, the same from every workspace. Each write is read back; `verify=False` saves
-    that request on the PostgreSQL edition, which undoes none. The server's LLM distils memories
-    from threads that have no owner, and not from a user's; `extract_memories` overrides either.
-    Share one Store among tasks, loops and threads: it and its `using` copies remember what threads
-    hold.
+    user's own home, which is the same from every workspace.
+
+    Each write is read back, because the SQLite edition can undo one that it has acknowledged.
+    `verify=False` saves that request on the PostgreSQL edition, which undoes none. The Store then
+    notices a removal that overlapped its own append only at its next read.
+
+    The server's LLM distils memories from threads that have no owner, and not from a user's.
+    `extract_memories` turns that on or off for all that this Store writes.
     """
 
     def __init__(
@@ -142,9 +144,17 @@ class Store(Client):
     ) -> list[ChatMessage]:
         """Return the opening system messages, the latest summary and what follows, for a model.
 
-        To fit `max_tokens` the oldest are left out, but never the latest user message, the last
-        exchange or half of a tool exchange. `count_tokens` measures one message. The default is an
-        estimate: a token for three bytes, four more for the message, and 1,500 for an attachment.
+        The Store's `window` does not apply. Unfinished replies are left out, and a message whose
+        `ref.edits_id` names another stands in that one's place.
+
+        To fit `max_tokens`, the oldest messages after the summary are left out. A tool call and its
+        result stay or go together. The opening, the latest user message and the last exchange stay
+        even if they do not fit, which logs a warning. The summary goes only if nothing else can.
+        Messages go several turns at a time, so that a provider's prompt cache keeps working. A
+        trimmed context therefore usually fills three quarters of `max_tokens` or more.
+
+        `count_tokens` measures one message. The default is an estimate: a token for three bytes,
+        four more for the message, and 1,500 for an image or a file.
         """
         if max_tokens is not None:
             check_count("max_tokens", max_tokens)
@@ -161,7 +171,10 @@ class Store(Client):
         skip_unreadable: bool = False,
         newest_first: bool = False,
     ) -> Pager[ChatMessage]:
-        """Return a pager over the whole thread, from its start or back from its end."""
+        """Return a pager over the whole thread, from its start or back from its end.
+
+        It gives each message once, also while others write. A page token works in any process.
+        """
         return message_pager(
             self._own.source(thread_id),
             newest_first=newest_first,
@@ -181,13 +194,22 @@ class Store(Client):
     ) -> SaveResult:
         """Append those of `messages` that are new, creating the thread if need be.
 
-        What others have changed or removed stays so. If you have changed a stored message, it
-        raises `ValueError`, unless `update` is True to store that or False to leave it.
-        `StaleHistoryError` says that the thread was cleared or deleted, that another has changed
-        the same message, or with `exclusive` that the thread no longer ends as `messages` did.
-        All input is checked before the first write. After an error or a cancellation, call it
-        again with the same messages. `strict=False` also takes roles and statuses that the spec
-        does not list, to copy what another client stored.
+        All input is checked before the first write. After an error or a cancellation, call it again
+        with the same messages. A save sets `revision` on the objects that you pass.
+
+        What others have changed or removed stays so. If you have changed a stored message, the save
+        raises `ValueError`, unless `update` is True to store the change or False to leave it.
+
+        `StaleHistoryError` says that the thread was cleared or deleted, or that someone else has
+        changed a message that you changed too. Messages that you made and that come before the
+        first user message, such as a prompt and a greeting, may open a cleared thread again.
+
+        With `exclusive`, it also raises that error if someone has added a message since your list,
+        or has edited or removed one in it. A new summary or new `meta` does not count. Of racing
+        saves one wins, and repeating the winner succeeds.
+
+        `strict=False` also takes roles and statuses that the messaging spec does not list, to copy
+        what another client stored. A save to an expired thread raises `NotFoundError`.
         """
         await records.check_new_thread_id(self._own.api, thread_id)
         async with self._own.writing(thread_id) as changes:
@@ -196,7 +218,11 @@ class Store(Client):
             )
 
     async def append_messages(self, thread_id: str, messages: Iterable[ChatMessage]) -> SaveResult:
-        """Append the messages that the thread lacks, even removed ones. It is safe to repeat."""
+        """Append the messages that the thread lacks. It is safe to repeat.
+
+        Unlike a save, it stores a message anew that was removed or cleared. A message that was
+        replaced stays out.
+        """
         await records.check_new_thread_id(self._own.api, thread_id)
         async with self._own.writing(thread_id) as changes:
             return await changes.append(message_list(messages))
@@ -204,8 +230,12 @@ class Store(Client):
     async def update_message(self, thread_id: str, message: ChatMessage) -> SaveResult:
         """Give the stored message with this id new content or `meta`, in its old place.
 
-        It overwrites whatever is stored. The old text leaves the server, with any summary of it.
-        `StaleHistoryError` says that the thread lacks the message.
+        It overwrites whatever is stored, and raises `StaleHistoryError` if the thread lacks the
+        message. The old text leaves the server, with any summary of it.
+
+        An update also drops the copies that no longer match the parts: a framework's own JSON in
+        `meta`, and the model's spelling of a call's arguments in `extra`. All else is stored as you
+        give it, such as your own `meta`, a result's `output_text` and a provider's citations.
         """
         async with self._own.writing(thread_id) as changes:
             return await changes.update(message)
@@ -215,9 +245,9 @@ class Store(Client):
     ) -> SaveResult:
         """Put `new_messages` where the old ones stand, to regenerate or to edit and resend.
 
-        Of racing calls one wins, and it may be repeated. If an old message has gone otherwise, it
-        raises `StaleHistoryError` and stores nothing. A new message whose id the thread holds is
-        updated in its place.
+        Of racing calls one wins, and it may be repeated. If someone else has taken an old message
+        out, the call raises `StaleHistoryError` and stores nothing. A new message whose id the
+        thread holds is updated in its place. Only this method brings a replaced message back.
         """
         old = [name for name in text_list("old_ids", old_ids) if name]
         await records.check_new_thread_id(self._own.api, thread_id)
@@ -227,23 +257,30 @@ class Store(Client):
     def reply(
         self, thread_id: str, context: Iterable[ChatMessage], *, replacing: Iterable[str] = ()
     ) -> contextlib.AbstractAsyncContextManager[Reply]:
-        """Take the thread's turn, for a block in which a reply grows for every follower.
+        """Return a block that stores an answer while it is written, for every follower to see.
 
-        `context` is what the model is given, and new messages at its end are saved. It raises
-        `StaleHistoryError` if the thread has moved on from that, or another reply is being
-        written. It takes over the draft of a worker that has died. `replacing` has the ids of
-        messages to regenerate, which stay until the reply has some text.
+        `context` is what the model is given. Entering saves the new messages at its end, other than
+        system messages, and an empty draft. It raises `StaleHistoryError` and stores nothing if the
+        thread has moved on from `context`, or if another reply is being written, which can take a
+        few seconds to tell. The draft of a worker that has died is taken over and begun afresh.
+
+        `replacing` has the ids of the messages to regenerate, which stay until the reply has some
+        text. To edit a question, end `context` with the new one, and name the old one and all that
+        follows it. Those go at once.
         """
         old = [name for name in text_list("replacing", replacing) if name]
-        return replying(self._access(thread_id), message_list(context), old)
+        return ReplyBlock(self._handle(thread_id), message_list(context), old)
 
     async def stop_reply(self, thread_id: str) -> bool:
-        """End the reply that any process is writing, and keep its text. Say if there was one."""
-        return await stop(self._access(thread_id))
+        """Stop the reply that any process is writing, and return whether there was one.
 
-    def _access(self, thread_id: str) -> ThreadAccess:
+        The thread keeps the text so far, with "stopped" in `meta["reply_status"]`.
+        """
+        return await stop(self._handle(thread_id))
+
+    def _handle(self, thread_id: str) -> ThreadHandle:
         note = functools.partial(self._own.note_append, records.check_thread_id(thread_id))
-        return ThreadAccess(self._own.api, functools.partial(self._own.changes, thread_id), note)
+        return ThreadHandle(self._own.api, functools.partial(self._own.changes, thread_id), note)
 
     async def compact(
         self,
@@ -282,7 +319,12 @@ class Store(Client):
             return await changes.remove(wanted)
 
     async def delete_history(self, thread_id: str) -> None:
-        """Remove every message at one instant, and keep the thread and what is sent meanwhile."""
+        """Remove every message, and keep the thread.
+
+        The thread is empty for every reader at once, and what is sent after that stays. The call
+        then deletes the old rows, with one request each. If it is killed, the next write to the
+        thread deletes the rest.
+        """
         async with self._own.writing(thread_id) as changes:
             await changes.clear()
 
@@ -317,17 +359,25 @@ class Store(Client):
         max_interval: float = 0.75,
         skip_unreadable: bool = False,
     ) -> AsyncGenerator[MessageAdded | MessageRemoved | FollowReset, None]:
-        """Yield the current window, then every change, until the loop ends or access is refused.
+        """Yield the thread's current window, and then every change, until you leave the loop.
 
-        `cursor`, from an earlier event, gives what has changed since that event instead, or else
-        `FollowReset` and the window. The time between polls grows from `interval` to
-        `max_interval` while nothing happens. A Store's followers share their polls.
+        A thread that does not exist yet is waited for. A clear or a delete removes each message.
+        Outages are waited out with a logged warning, and any other error ends the loop. Cancelling
+        a wait loses no event, and the iterator needs no closing.
+
+        `cursor`, from an earlier event, gives only what has changed since that event. If it cannot
+        tell, as after a clear or for another thread's cursor, `FollowReset` and the window come.
+
+        The time between polls grows from `interval` to `max_interval` while nothing happens. The
+        followers of one Store share their polls if they have the same workspace and authority.
         """
-        return Follower(
-            Circle(self._own.cache, self._own.api),
+        return follow_thread(
+            self._own.cache,
+            self._own.api,
             records.check_thread_id(thread_id),
             lambda api: self._own.source(thread_id, api),
-            Pace(interval, max_interval),
+            interval=interval,
+            max_interval=max_interval,
             window=self._window,
             cursor=cursor,
             skip_unreadable=skip_unreadable,
@@ -336,12 +386,15 @@ class Store(Client):
     def follow_threads(
         self, *, interval: float = 0.1, max_interval: float = 0.75
     ) -> AsyncGenerator[ThreadUpdated | ThreadRemoved, None]:
-        """Yield each thread that `threads` would list, newest first, then every change to those.
+        """Yield each thread that `threads` would list, newest first, and then every change.
 
-        It keeps `threads` current for as long as it is iterated.
+        It keeps `threads` current for as long as it is iterated. In a list of 20 threads or more,
+        another process's delete or archive of an older thread can take six polls to show.
         """
-        circle = Circle(self._own.cache, self._own.api)
-        return ThreadFollower(circle, self._own.snapshot, Pace(interval, max_interval))
+        home = self._own
+        return follow_thread_list(
+            home.cache, home.api, home.snapshot, interval=interval, max_interval=max_interval
+        )
 
     async def create_thread(
         self,
@@ -353,8 +406,11 @@ class Store(Client):
     ) -> Thread:
         """Return a new thread, or a sub-thread of `parent_id`. The server chooses its id.
 
-        At `expires_at`, which cannot be changed, the server hides the thread. Later it deletes it.
-        A sub-thread expires no later than its parent.
+        After `expires_at` the thread cannot be read, and the server deletes it within an hour. An
+        expiry cannot be set or changed later, and a sub-thread expires no later than its parent.
+
+        The PostgreSQL edition cannot store NUL in a title or in metadata, and the call then raises
+        `ValueError`.
         """
         return await lifecycle.create_thread(self._own, title, parent_id, metadata, expires_at)
 
@@ -378,9 +434,13 @@ class Store(Client):
     ) -> Pager[Thread]:
         """Return a pager of the top-level threads, or one thread's sub-threads, newest first.
 
-        It lists the caller's own, which with no user are those that have no owner. With
-        `all_users`, a caller with no user lists everyone's, but can read or delete no user's.
-        A thread that is updated during the walk comes once, in its old place or at the end.
+        It lists the caller's own threads. For a caller with no user, those are the ones that have
+        no owner. With `all_users`, such a caller lists everyone's, but cannot read or delete a
+        user's. A thread that is updated during the walk comes once, in its old place or at the end.
+
+        The PostgreSQL edition lists threads by creation, so there each walk and each `page()` reads
+        the whole list and sorts it. That read raises `PageLimitError` past 100,000 threads, unless
+        `max_items` is larger or None.
         """
         return listing.list_threads(
             self._own.api,
@@ -393,7 +453,7 @@ class Store(Client):
         )
 
     async def rename_thread(self, thread_id: str, title: str) -> Thread:
-        """Set the title, and return the thread."""
+        """Set the title and return the thread. A missing thread raises `NotFoundError`."""
         if not isinstance(title, str):
             raise ValueError(f"title must be text, not {type(title).__name__}")
         return self._own.note(await records.rename_thread(self._own.api, thread_id, title))
@@ -406,7 +466,10 @@ class Store(Client):
         )
 
     async def touch_thread(self, thread_id: str, first_user_text: str = "") -> Thread:
-        """Move the thread to the top, and title it from the text if it has no title yet."""
+        """Move the thread to the top of the list, and return it.
+
+        A thread that has no title yet, or Go's "New chat", gets up to 60 characters of the text.
+        """
         return self._own.note(await records.touch_thread(self._own.api, thread_id, first_user_text))
 
     async def archive_thread(self, thread_id: str) -> Thread:
@@ -432,7 +495,9 @@ class Store(Client):
     def threads(self) -> tuple[Thread, ...]:
         """The top-level threads that are not archived, newest first, with no I/O.
 
-        `refresh` fills it, and this Store's own changes keep it current.
+        `refresh` fills it, and this Store's own changes keep it current. Each workspace and user
+        has its own, which lasts while you hold its Store or is among the 256 used last. Between
+        refreshes it grows by at most 1,000 threads, and then the least recently changed drop out.
         """
         return self._own.snapshot.visible()
 
@@ -449,7 +514,12 @@ class Store(Client):
     async def delete_workspace(self) -> None:
         """Erase the workspace for every user, with its named memory and checkpoints.
 
-        If the server keeps anything, the rest is erased and a `MemoryLayerError` names it.
+        Threads that are kept with `ownership="user"` are in no workspace, and stay.
+
+        The PostgreSQL edition cannot delete a workspace. There the call deletes item by item, and
+        raises a `MemoryLayerError` that names what stays: revisions, refinement records, entities,
+        articles and other users' threads. Call `erase_user` for each of those users, and then
+        repeat this call with no user.
         """
         try:
             await delete_workspace(self._api)

@@ -75,6 +75,15 @@ class ChatMessage(OpenModel):
     """One message. Its `id` is its identity within a thread.
 
     Treat the dicts inside it as frozen too, and make changes with `attrs.evolve`.
+
+    A load returns JSON values exactly as they were saved, with NUL and the order of keys, on both
+    editions of the server. A date, time, UUID or decimal comes back as its string, a tuple as a
+    list, an enum member as its value, an integer key as a string, and a lone surrogate as U+FFFD.
+    Any other value, such as bytes, a set or NaN, makes the save raise `ValueError`.
+
+    The spec reserves two keys of `meta`. A load leaves out `app_workspace` if it only repeats
+    `addr.workspace_id`, and `scitrera` if it is empty. A row that was not written through the spec,
+    such as the official SDK's, loads with the row's id and time as its own.
     """
 
     id: str
@@ -94,9 +103,11 @@ class ChatMessage(OpenModel):
     schema_version: str = "1.0"
     """The version of the spec that it was written in."""
     revision: str | None = attrs.field(default=None, eq=False, repr=False)
-    """Opaque text on a loaded message, from which a save tells what has changed since.
+    """Opaque text from which a save tells what has changed since the message was loaded or saved.
 
-    Keep it with the message. It is not stored, and means nothing in another thread.
+    A load sets it, and a save sets it on the objects that you pass. It survives `attrs.evolve`,
+    `to_dict` and the UI format. It is not stored, takes no part in equality, and means nothing in
+    another thread.
     """
 
     @classmethod

@@ -28,7 +28,10 @@ class OpenModel:
     """An object of the spec, which is open to keys that it does not list."""
 
     extra: dict[str, Any] = attrs.field(default=NO_KEYS, kw_only=True)
-    """The keys that this version does not know, which are written back as they came."""
+    """The keys that this version does not know, which are written back as they came.
+
+    An empty one is read-only, so add a key with `attrs.evolve`.
+    """
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A pickle from an earlier release can lack fields, which then take their defaults.

@@ -1,0 +1,1 @@
+"""Thread records and their lists. A thread's messages are the job of `_transcript/`."""

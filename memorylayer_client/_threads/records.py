@@ -51,9 +51,16 @@ class Thread:
     parent_id: str | None
     """For a sub-thread, the thread that it belongs to."""
     message_count: int
-    """The server's next index: deletes do not lower it, and overlapping writers leave it short."""
+    """The index that the server will give the next row, which is not the number of messages.
+
+    Updates raise it, deletes do not lower it, and overlapping writers can leave it short.
+    """
     metadata: dict[str, Any]
-    """Whatever the application keeps with it."""
+    """Whatever the application keeps with it.
+
+    The PostgreSQL edition adds `title_source` when a title is set. That key is left out here,
+    unless it is your own or another kind of client set the title.
+    """
     archived: bool
     """Whether lists leave it out."""
     created_at: datetime

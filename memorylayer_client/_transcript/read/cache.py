@@ -11,10 +11,10 @@ from typing import NamedTuple
 import anyio
 
 from ..._core.cache import Recent, shared_state
-from ..._transport.pools import here
+from ..._core.per_loop import one_per_loop
 from ..rows.row import Owner, Row
 from .copy import UNREAD, Copy
-from .origins import Origins
+from .saved_versions import SavedVersions
 
 CACHE_BYTES = 64 * 1024 * 1024
 
@@ -23,16 +23,16 @@ _BYTES_OF_A_ROWS_OBJECTS = 1000
 _BYTES_OF_A_REVISION = 200
 _MAX_REVISIONS = 50_000
 _SURPLUS_ROWS = 500
-_MAX_SPENT_IDS = 1000
+_MAX_DOUBTFUL_DELETES = 1000
 
 
-class Saved(NamedTuple):
+class LastList(NamedTuple):
     """The list that was saved or loaded last, and the live rows from its first message to its last.
 
-    While those rows stay, a list that begins with the same messages needs no comparing.
+    While those rows stay, a save of a list that begins with the same messages can skip them.
     """
 
-    said: list[object]  # All that each message said then, out of the caller's reach.
+    said: list[object]  # Each message's `compared_fields`, in a copy that the caller cannot change.
     rows: list[Row]
 
 
@@ -41,49 +41,45 @@ class CachedThread:
 
     def __init__(self) -> None:
         self.end: Copy = UNREAD
-        self.start: Copy | None = None  # For a context's opening.
-        self.start_is_as_new = False  # Or else the end has been read since, and it has not.
-        self.is_doubtful = False  # A write has ended without learning what it did.
-        self.writes = 0  # Rises as each begins and ends.
-        self.saved: Saved | None = None
+        self.start: Copy | None = None  # The first rows, for a context's opening.
+        self.start_is_current = False  # `start` was checked when `end` was last read.
+        self.needs_full_read = False  # A write has ended without learning what it did.
+        self.writes = 0  # It rises as each write begins and ends, which shows a read an overlap.
+        self.last_list: LastList | None = None
         self.last_load: dict[str, str | None] = {}  # Its messages' revisions, by id and in order.
-        self.origins = Origins()  # It outlasts the thread's deletion.
-        self.owner: Owner | None = None
-        self.plain_ids_are_taken = False
-        self.spent: dict[str, None] = {}  # Row ids that a DELETE may still be on its way to.
+        self.saved_versions = SavedVersions()  # It outlasts the thread's deletion.
+        self.owner: Owner | None = None  # The tenant and user, once a write has had to ask.
+        self.plain_ids_are_taken = False  # Another user's thread of this name has our row ids.
+        self.doubtful_deletes: dict[str, None] = {}  # Row ids that a DELETE may still reach.
         self._rows_needed = self._writers = 0
-        self._turns: tuple[object, anyio.Lock] | None = None
 
-    def spend(self, row_id: str) -> None:
+    def note_doubtful_delete(self, row_id: str) -> None:
         with shared_state:
-            self.spent[row_id] = None
-            if len(self.spent) > _MAX_SPENT_IDS:
-                del self.spent[next(iter(self.spent))]
+            self.doubtful_deletes[row_id] = None
+            if len(self.doubtful_deletes) > _MAX_DOUBTFUL_DELETES:
+                del self.doubtful_deletes[next(iter(self.doubtful_deletes))]
 
     @contextlib.asynccontextmanager
     async def writing(self) -> AsyncIterator[None]:
         """Admit one writer at a time on this loop, in the order that they came."""
-        loop, turns = here(), self._turns
-        if turns is None or turns[0] != loop:
-            turns = self._turns = loop, anyio.Lock(fast_acquire=True)
-        async with turns[1]:
+        async with one_per_loop(self, lambda: anyio.Lock(fast_acquire=True)):
             with shared_state:
-                self.is_doubtful |= self._writers > 0
+                self.needs_full_read |= self._writers > 0
                 self._writers, self.writes = self._writers + 1, self.writes + 1
                 mine = self.writes
             try:
                 yield
             finally:
                 with shared_state:
-                    self.is_doubtful |= self.writes != mine  # Another loop has written too.
+                    self.needs_full_read |= self.writes != mine  # Another loop has written too.
                     self._writers, self.writes = self._writers - 1, self.writes + 1
 
-    def took_read(self, end: Copy, writes: int, rows_needed: int) -> None:
+    def keep_read(self, end: Copy, writes: int, rows_needed: int) -> None:
         """Keep a current copy, unless a write has begun or ended since `writes`."""
         with shared_state:
             if writes == self.writes and not self._writers:
                 self.keep(end, rows_needed)
-                self.is_doubtful = self.start_is_as_new = False
+                self.needs_full_read = self.start_is_current = False
 
     def keep(self, end: Copy, rows_needed: int) -> None:
         """Keep little more of a growing thread than any call has needed."""
@@ -94,19 +90,19 @@ class CachedThread:
 
     def forget(self) -> None:
         with shared_state:
-            self.writes, self.start_is_as_new = self.writes + 1, False
-            self.end, self.start, self.saved, self.last_load = UNREAD, None, None, {}
+            self.writes, self.start_is_current = self.writes + 1, False
+            self.end, self.start, self.last_list, self.last_load = UNREAD, None, None, {}
 
     def weigh(self) -> int:
         """Return about how many bytes it holds, after letting go of what could never fit."""
         with shared_state:
             if len(self.last_load) > _MAX_REVISIONS:
                 self.last_load = dict(list(self.last_load.items())[-_MAX_REVISIONS:])
-            remembered = self.origins.size + len(self.last_load) * _BYTES_OF_A_REVISION
+            remembered = self.saved_versions.size + len(self.last_load) * _BYTES_OF_A_REVISION
             room = CACHE_BYTES - remembered
             while (weight := self._weight()) > room:
                 size = len(self.end.rows) * room // weight * 9 // 10
-                self.end, self.start, self.saved = self.end.trimmed(size), None, None
+                self.end, self.start, self.last_list = self.end.trimmed(size), None, None
             return max(weight + remembered, _LEAST_BYTES)
 
     def _weight(self) -> int:
@@ -114,8 +110,8 @@ class CachedThread:
         rows = sum(len(copy.rows) + len(copy.fringe) for copy in copies)
         weight = sum(copy.size for copy in copies) + _BYTES_OF_A_ROWS_OBJECTS * rows
         # The list that was saved last holds as much again for each of its rows.
-        saved = len(self.saved.rows) if self.saved else 0
-        return weight + (weight * saved // rows if rows else 0)
+        last_list = len(self.last_list.rows) if self.last_list else 0
+        return weight + (weight * last_list // rows if rows else 0)
 
 
 class Cache:

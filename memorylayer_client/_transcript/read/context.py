@@ -20,7 +20,7 @@ _OPENING_ROWS = 8
 
 
 class Context(NamedTuple):
-    """`more` is how many more rows of the end it needs. Only with 0 is the rest of any use."""
+    """The rows to give a model. They are valid only if `more`, the rows still to read, is 0."""
 
     more: int
     rows: list[Row]
@@ -49,7 +49,7 @@ def _opening_need(end: Copy, start: Copy) -> int:
 
 
 async def read_start(reader: Reader, start: Copy | None, end: Copy) -> tuple[Copy, int]:
-    """Return the thread's start as it is now, past its opening, and the count that came with it."""
+    """Return the thread's start as it is now, past its opening, and the thread's next index."""
     holds, next_index = await reader.probe(start) if start and start.rows else (False, None)
     start = start if start and holds else Copy(newest_first=False)
     longer = await reader.satisfy(start, functools.partial(_opening_need, end))
@@ -115,7 +115,7 @@ async def read_context(
     end = await reader.satisfy(end, lambda copy: context(copy).more)
     cached.start = None if end.is_whole else start
     source.offer(end, writes, len(end.rows) if len(end.rows) > held else 0)
-    cached.start_is_as_new = cached.start is not None and cached.writes == writes
+    cached.start_is_current = cached.start is not None and cached.writes == writes
     _, rows, unreadable = context(end)
     messages = await source.messages_of(end, unreadable or rows)
     total = 0 if budget is None else sum(counted(row.message) for row in rows if row.message)

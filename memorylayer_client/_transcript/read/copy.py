@@ -64,11 +64,11 @@ class Copy:
     next_index: int = 0  # The index that the server will give out next.
     newest_first: bool = True
     is_whole: bool = False  # It runs to the thread's other end.
-    exists: bool = True
-    stands_for_whole: bool = False  # It does not, but a clear has killed the rest.
+    exists: bool = True  # The server has the thread.
+    ends_at_a_clear: bool = False  # It counts as whole only because a clear has killed the rest.
     cut: Cut | None = None
     fringe: list[Row] = attrs.Factory(list)  # What was seen past the cut: part of a batch.
-    skipped: int = 0  # For a walk, how many rows come before these.
+    skipped: int = 0  # For a pager, how many rows the server lists before these.
     unverified: int = 0  # How many of the newest are known only from replies to appends.
     # The transcript of all but that many of the newest rows, if it has been worked out.
     _earlier: tuple[Transcript, int] | None = None
@@ -88,7 +88,7 @@ class Copy:
 
     @functools.cached_property
     def transcript(self) -> Transcript:
-        """Of these rows alone. Ask `shortfall` how much of it the unread rows could change."""
+        """The messages of these rows alone. `shortfall` says if unread rows could change them."""
         if self._earlier:
             transcript, added = self._earlier
             new = sorted(self.rows[:added], key=by_index)
@@ -131,17 +131,17 @@ class Copy:
             return row.time >= self.cut.time and row.index >= self.cut.position
         return row.time <= self.cut.time and row.index <= self.cut.position
 
-    def shortfall(self, places: Iterable[Place], *, wary: bool = False) -> int:
+    def shortfall(self, places: Iterable[Place], *, with_margin: bool = False) -> int:
         """Return how many more rows to read, to be sure that no unread one stands among these.
 
-        `wary` asks for a margin even if these rows give no cause for one.
+        `with_margin` asks for a margin even if these rows give no cause for one.
         """
         places = list(places)
         if self.is_whole or not places:
             return 0
         furthest = min if self.newest_first else max
         position = furthest(place.position for place in places)
-        # Once a slow writer has set the count back, the next rows are listed down there.
+        # Once a slow writer has set the next index back, the next rows are listed down there.
         position = min(position, self.next_index) if self.newest_first else position
         place = Place(furthest(place.time for place in places), position)
         last = [*self.rows[-OVERLAP_ROWS:], *self.fringe][::-1]
@@ -151,9 +151,9 @@ class Copy:
             distance = abs(position - self.cut.position) if self.cut else 0
             return min(distance + SPARE_ROWS, max(len(self.rows), BATCH_ROWS))
         # The indexes between such a place and the copy may be on rows that are listed further down.
-        wary |= self.newest_first and position < self.floor
+        with_margin |= self.newest_first and position < self.floor
         is_long_ago = margin > 2 and abs(last[0].time - place.time) > CLOCK_SLACK
-        if is_long_ago or (not wary and self.is_calm):
+        if is_long_ago or (not with_margin and self.is_gapless):
             return 0
         margin += len(list(past))
         return 0 if margin >= OVERLAP_ROWS else OVERLAP_ROWS - margin + len(self.fringe)
@@ -170,7 +170,7 @@ class Copy:
         return cleared is not None and not self.shortfall([Place(*cleared)])
 
     @functools.cached_property
-    def is_calm(self) -> bool:
+    def is_gapless(self) -> bool:
         """Whether the rows have every index once, in order, so that none can be hiding."""
         rows = sorted(self.rows, key=by_index)
         if not rows or rows[-1].index - rows[0].index != len(rows) - 1:
@@ -181,7 +181,7 @@ class Copy:
         return is_regular(sorted(rows + self.fringe, key=by_index), self.next_index)
 
     def up_to(self, rows: list[Row], fringe: list[Row]) -> Self:
-        """Return it with other rows, which end at a cut."""
+        """Return the copy with other rows, which end at a cut."""
         cut = self.cut
         if rows:
             batch = takewhile(lambda row: row.time == rows[-1].time, reversed(rows))
@@ -198,10 +198,10 @@ class Copy:
         )
 
     def as_whole(self) -> "Copy":
-        return Copy(self.rows, self.next_index, is_whole=True, stands_for_whole=True)
+        return Copy(self.rows, self.next_index, is_whole=True, ends_at_a_clear=True)
 
     def trimmed(self, size: int) -> "Copy":
-        """Return it with no more rows than that."""
+        """Return the copy with no more rows than that."""
         if size >= len(self.rows):
             return self
         end = cut_before(self.rows, size)
@@ -211,9 +211,9 @@ class Copy:
         rows, skipped = self.rows[size:], self.skipped + size
         return attrs.evolve(self, rows=rows, skipped=skipped, unverified=0, earlier=None)
 
-    def without(self, gone: Iterable[Row]) -> "Copy":
-        """Return it less rows that have been deleted."""
-        keys = {row.key for row in gone}
+    def without(self, deleted: Iterable[Row]) -> "Copy":
+        """Return the copy without rows that have been deleted."""
+        keys = {row.key for row in deleted}
         unverified = sum(row.key not in keys for row in self.rows[: self.unverified])
         rows = [row for row in self.rows if row.key not in keys]
         less = attrs.evolve(self, rows=rows, unverified=unverified, earlier=None)
@@ -222,7 +222,7 @@ class Copy:
     def with_end(
         self, newest: list[Row], replaced: int, next_index: int, unverified: int = 0
     ) -> Self:
-        """Return it with `newest` in the place of that many of its first rows."""
+        """Return the copy with `newest` in the place of that many of its first rows."""
         added, earlier = len(newest) - replaced, None
         if added >= 0 and set(newest[added:]) == set(self.rows[:replaced]):
             if not added and (next_index, unverified) == (self.next_index, self.unverified):

@@ -97,17 +97,17 @@ def margin_wanted(end: Copy, copy: Copy) -> int:
     explained = indexes.union(*(row.mark.changed_positions for row in new))
     unreadable = sum(not row.id for row in end.rows)
     missing = sum(index not in explained for index in range(copy.next_index, end.next_index))
-    is_in_turn = len(indexes) == len(new) and min([end.next_index, *indexes]) >= copy.next_index
-    if not copy.rows or (is_in_turn and missing <= unreadable and not _is_unsettled(copy)):
+    is_sequential = len(indexes) == len(new) and min([end.next_index, *indexes]) >= copy.next_index
+    if not copy.rows or (is_sequential and missing <= unreadable and not _is_unsettled(copy)):
         return 0
     return end.shortfall(
-        [Place(copy.rows[0].time, min(copy.rows[0].index, copy.next_index))], wary=True
+        [Place(copy.rows[0].time, min(copy.rows[0].index, copy.next_index))], with_margin=True
     )
 
 
 def _is_unsettled(copy: Copy) -> bool:
     """Whether its last appends overlapped, or show that a replica's clock is behind."""
-    if copy.transcript.is_in_turn:
+    if copy.transcript.is_sequential:
         return False
     rows = [row for row in copy.rows[:OVERLAP_ROWS] if row.id]
     if not is_regular(sorted(rows[:SPARE_ROWS], key=by_index), sys.maxsize):
@@ -122,8 +122,8 @@ def has_lost_rows(before: Copy, after: Copy) -> bool:
     """Whether a message at the end has gone with no mark to say why, so that others may have."""
     size = before.unverified + SPARE_ROWS
     kept = set(after.rows[: size + max(len(after.rows) - len(before.rows), 0) + OVERLAP_ROWS])
-    gone = [row for row in before.rows[:size] if row not in kept and row.id]
-    return any(not after.transcript.knows(row.message_id) for row in gone)
+    missing = [row for row in before.rows[:size] if row not in kept and row.id]
+    return any(not after.transcript.knows(row.message_id) for row in missing)
 
 
 def stretches_with(copy: Copy, rows: set[Row]) -> list[tuple[int, int]]:

@@ -38,7 +38,7 @@ _Places = list[Row | None]  # None stands for a row that the server fails to ret
 
 @attrs.frozen
 class Listed:
-    """`count` is the index that the server will give out next."""
+    """One page of rows, with the index that the server will give out next."""
 
     rows: list[Row]
     next_index: int
@@ -47,7 +47,7 @@ class Listed:
 
 @attrs.define
 class _Pass:
-    """Places that were read in pieces, with the counts given and where the later pieces begin."""
+    """Places that were read in pieces, with each piece's next index and the seams between."""
 
     places: _Places = attrs.Factory(list)
     next_indexes: set[int] = attrs.Factory(set)

@@ -33,14 +33,16 @@ class PageToken:
     position: int = _number()
     tie: float
     furthest: int = _number()
-    # The thread's count. A row with a higher index may change a message that is still to come.
+    # A row with this index or a higher one may change a message that is still to come.
     next_index: int = _number(0)
     # Going backward: the highest position and time to come that a row before the cut changes, and
     # whether each row to come is known to be its message's only one.
     changed: int = _number()
     changed_time: datetime | None = attrs.field(validator=_has_a_zone)
     is_plain: bool
-    was_calm: bool  # Or else the rows before the cut have shown that some are listed out of turn.
+    was_gapless: (
+        bool  # Or else the rows before the cut have shown that some are listed out of turn.
+    )
 
     @property
     def last(self) -> Place:

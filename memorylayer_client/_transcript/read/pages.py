@@ -121,7 +121,7 @@ class _PageRead:
         return Copy(newest_first=self.newest_first)
 
     async def _read_new_marks(self, next_index: int) -> Copy:
-        """Read the rows that have come since that count, as an update moves its row to the end."""
+        """Read the rows from that index on, since an update moves its row to the end."""
 
         def need(copy: Copy) -> int:
             if copy.is_unread:
@@ -187,8 +187,8 @@ class _PageRead:
             known = min(at.span, MAX_PAGE) if at and not stretch.rows else 0
             lacking = self.size - len(rows) + min(self.size, SPARE_ROWS)
             return max(lacking, known, len(stretch.marked))  # Updates fill other pages.
-        is_wary = bool(at and not at.was_calm) or self._skips_indexes(stretch)
-        more = stretch.shortfall((row.place for row in rows), wary=is_wary)
+        needs_margin = bool(at and not at.was_gapless) or self._skips_indexes(stretch)
+        more = stretch.shortfall((row.place for row in rows), with_margin=needs_margin)
         if more or not self.newest_first or (at and at.is_plain):
             return more
         if stretch.skipped:  # It is read again for each page, so it gets a smaller margin.
@@ -242,7 +242,7 @@ class _PageRead:
             tie=given[-1].place.tie,
             furthest=min(positions) if self.newest_first else max(positions),
             next_index=stretch.next_index,
-            was_calm=stretch.is_calm and not self._skips_indexes(stretch),
+            was_gapless=stretch.is_gapless and not self._skips_indexes(stretch),
             changed_time=max(times, default=None),
             changed=max(changed, default=-1),
             is_plain=self.newest_first and (is_plain or bool(at and at.is_plain)),

@@ -42,6 +42,8 @@ def everything(_copy: Copy) -> int:
 
 
 class Reader:
+    """Reads one thread. It keeps no state: each method takes a copy and returns a new one."""
+
     def __init__(self, api: Api, thread_id: str) -> None:
         self.api, self.thread_id = api, thread_id
         self._listings = {way: Listing(api, thread_id, newest_first=way) for way in (True, False)}
@@ -104,9 +106,9 @@ class Reader:
     ) -> Copy:
         """Return a copy of the end as it is now: `copy` itself if nothing has changed.
 
-        What cannot be shown to be unchanged is left out, for its user to read again. `count` is
-        the thread's, if the caller has just seen it. `only_the_end` takes the older rows on trust,
-        and so does `trusts_if_busy` if appends never leave a moment to check them.
+        Rows that cannot be shown to be unchanged are left out, for the caller to read again.
+        `next_index` is the thread's, if the caller has just seen it. `only_the_end` takes the older
+        rows on trust, and so does `trusts_if_busy` if appends never leave a moment to check them.
         """
         next_index = count if next_index is None else next_index
         for _ in range(_MAX_CATCH_UPS):
@@ -142,7 +144,8 @@ class Reader:
     async def probe(self, copy: Copy, size: int | None = None) -> tuple[bool, int]:
         """Return whether the copy's first `size` rows, or all, end at the depth that they did.
 
-        Then none of them has been deleted, and none has come among them. The count comes with it.
+        Then none of them has been deleted, and none has come among them. The second result is the
+        thread's next index.
         """
         copy, size = _lighter_way(copy, len(copy.rows) if size is None else size)
         page = await self._listings[copy.newest_first].page(size - 1 if size else PAST_THE_END, 2)
@@ -167,7 +170,7 @@ class Reader:
         if _is_light(copy.rows):
             overlap = len(copy.rows) + _TURN_ROWS
         elif any(row.size > LIGHT_BYTES for row in copy.rows[copy.unverified : overlap + new]):
-            # Large rows are not read again just for the overlap, if the count can stand in for it.
+            # Large rows are not read again just for the overlap, if the next index can tell.
             next_index = (await self.probe(copy, 0))[1] if next_index is None else next_index
             new, overlap = max(next_index - copy.next_index, 0), copy.unverified + 1
             if next_index == copy.next_index and not copy.unverified:
@@ -197,7 +200,7 @@ class Reader:
         """Look again at the rows that marks have superseded, since those are deleted next."""
         dead = {row for row, _ in copy.transcript.dead}
         stretches = joining.stretches_with(copy, dead)
-        gone: list[Row] = []
+        deleted: list[Row] = []
         size = sum(stop - start for start, stop in stretches)
         is_worth_it = len(stretches) <= _MAX_STRETCHES_REREAD and size <= MAX_PAGE // 2
         for start, stop in stretches if is_worth_it else ():
@@ -205,9 +208,9 @@ class Reader:
             suspects = [row for row in stretch if row in dead]
             is_costly = not _is_light(copy.rows[max(start - 1, 0) : stop + 1])
             if is_costly and len(suspects) == 1 and await self._is_passed_over(copy, *suspects):
-                gone += suspects
+                deleted += suspects
                 continue
-            offset, limit = max(start - 1 - len(gone), 0), stop - start + 2
+            offset, limit = max(start - 1 - len(deleted), 0), stop - start + 2
             page = await self._listings[True].page(offset, limit)
             listed = {row.key for row in page.rows}
             reaches_up = not offset or any(row.key in listed for row in copy.rows[:start])
@@ -215,8 +218,8 @@ class Reader:
                 copy.is_past(page.rows[-1], Place(row.time, row.index)) for row in stretch
             )
             if reaches_up and reaches_down:
-                gone += [row for row in suspects if row.key not in listed]
-        return copy.without(gone) if gone else copy
+                deleted += [row for row in suspects if row.key not in listed]
+        return copy.without(deleted) if deleted else copy
 
     async def _is_passed_over(self, copy: Copy, row: Row) -> bool:
         """Whether one request shows that a row is gone: the first from its index on is a later one.

@@ -36,10 +36,12 @@ def own_copy(row: Row, scope: str) -> ChatMessage | None:
 
 
 class Source:
+    """One call's access to a thread: its `Reader`, and what the Store has cached of it."""
+
     def __init__(self, api: Api, thread_id: str, cache: Cache, key: Hashable) -> None:
         self.reader = Reader(api, thread_id)
         self.api, self.thread_id, self.cached = api, thread_id, cache.get(key)
-        self.home = api.workspace, thread_id
+        self.address = api.workspace, thread_id
         self._cache, self._key = cache, key
 
     async def read(self, need: Need, *, expects_no_change: bool = False) -> Copy:
@@ -59,9 +61,9 @@ class Source:
         return copy if copy.is_whole or not copy.reaches_a_clear else copy.as_whole()
 
     def offer(self, copy: Copy, writes: int, rows_needed: int) -> None:
-        """Cache a copy that was read since the thread's count of writes was `writes`."""
-        if not copy.stands_for_whole:
-            self.cached.took_read(copy, writes, rows_needed)
+        """Cache a copy. `writes` is `cached.writes` as it was before the read began."""
+        if not copy.ends_at_a_clear:
+            self.cached.keep_read(copy, writes, rows_needed)
         self.keep()
 
     def keep(self) -> None:

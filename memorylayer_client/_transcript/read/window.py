@@ -63,7 +63,7 @@ def originals_need(copy: Copy, rows: Sequence[Row], most: int = ROWS_SEARCHED_FO
         oldest = min(row.time for row in [copy.rows[-1], *copy.fringe])
         if any(row.saw_only_before(oldest) for row in rows):
             return max(len(copy.rows), SPARE_ROWS)
-    if more := copy.shortfall(_late_places(copy, rows), wary=True):
+    if more := copy.shortfall(_late_places(copy, rows), with_margin=True):
         return more
     if not copy.fringe or len(copy.rows) >= len(rows) + most or unread_part(copy).is_plain:
         return 0
@@ -79,7 +79,7 @@ def _late_places(copy: Copy, rows: Sequence[Row]) -> Iterator[Place]:
     for row in rows:
         seen = row.mark.seen
         is_late = seen is not None and seen.next_index < row.index - row.mark.number
-        if seen and is_late and (seen.next_index < copy.floor or not copy.is_calm):
+        if seen and is_late and (seen.next_index < copy.floor or not copy.is_gapless):
             yield Place(row.time, row.index)
 
 

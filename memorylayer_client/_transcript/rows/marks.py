@@ -24,7 +24,7 @@ class Place(NamedTuple):
 
 
 class Seen(NamedTuple):
-    """How far a writer had seen a thread: its latest row's time, and its count."""
+    """How far a writer had seen a thread: its latest row's time, and its next index."""
 
     time: datetime
     next_index: int
@@ -34,7 +34,7 @@ class Seen(NamedTuple):
         return self.next_index
 
     def includes(self, time: datetime, next_index: int) -> bool:
-        """Both must agree, as a slow clock sets the time back and a slow append the count."""
+        """Both must agree, since a slow clock sets the time back and a slow append the index."""
         return time <= self.time and next_index <= self.next_index
 
 
@@ -52,30 +52,23 @@ class Signpost(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """What a row says about earlier ones. Of a message's rows, the highest (life, version) counts.
+    """What a row says of earlier ones. Of a message's rows, the highest (life, version) counts."""
 
-    `version` rises with each update, `place` is the message's unless it is the row's own, and
-    `over` is the index of the row that this one updates. `retires` maps each message that it
-    takes out to (life, position): all versions of that life are dead, even one that lands late.
-    `life` rises when such a message is brought back on purpose. `removed` are those of them that
-    nothing has replaced, which an append may bring back.
-
-    `seen` is what the row's writer had seen, and `number` the row's in its batch. `cleared` is what
-    the latest clear that the writer knew of had seen. A tombstone has a mark and no message.
-    """
-
-    life: int = 0
-    version: int = 0
-    place: Place | None = None
-    over: int | None = None
+    life: int = 0  # It rises when a retired message is brought back on purpose.
+    version: int = 0  # It rises with each later row of the message.
+    place: Place | None = None  # The message's place, unless that is the row's own.
+    over: int | None = None  # The index of the row that this one updates.
+    # The (life, position) of each message that the row takes out. All versions of that life are
+    # dead, even one that lands late.
     retires: Mapping[str, tuple[int, int]] = {}
     signpost: Signpost | None = None
-    seen: Seen | None = None
-    number: int = 0
-    cleared: Seen | None = None
-    is_tombstone: bool = False
+    seen: Seen | None = None  # What the row's writer had seen of the thread.
+    number: int = 0  # The row's number in its batch.
+    cleared: Seen | None = None  # What had been seen by the latest clear that the writer knew of.
+    is_tombstone: bool = False  # The row holds no message.
+    # The retired messages that nothing has replaced, which an append may bring back.
     removed: frozenset[str] = frozenset()
-    unedited: int = 0
+    unedited: int = 0  # How many of the versions have left the role and the parts as they were.
 
     @property
     def changes_nothing(self) -> bool:

@@ -1,6 +1,6 @@
 """From rows as the server lists them to a transcript. Every reader and the writer use this.
 
-Overlapping appends share indexes, and a slow one sets the thread's count back, so the order is by
+Overlapping appends share indexes, and a slow one sets the next index back, so the order is by
 time. It depends on each row alone: removing one never makes the others change places.
 """
 
@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import attrs
 
+from .late_rows import is_cleared, orphans, was_sent_before
 from .marks import CLOCK_SLACK, Seen
 from .row import Row, is_older
-from .sweeping import is_cleared, orphans, was_sent_before
 
 by_index = attrgetter("index")
 _by_time = attrgetter("time", "index")
@@ -34,7 +34,10 @@ class Retirement(NamedTuple):
         return self.life, self.by.mark.seen or Seen(self.by.time, self.by.index)
 
     def kills(self, row: Row) -> bool:
-        """It spares a row that was appended on purpose by a writer that had not read this far."""
+        """Whether this retirement covers the row, which is one of its message's.
+
+        It spares a row that was appended on purpose, by a writer that had not read this far back.
+        """
         (life, knew), seen = self.strength, row.mark.seen
         is_later = seen is not None and seen.time > knew.time and seen.next_index > knew.next_index
         is_meant = is_later and (self.is_removal or not is_older(row.message, knew.time))
@@ -49,7 +52,7 @@ class Transcript:
     dead: list[tuple[Row, Row]] = attrs.Factory(list)
     retired: dict[str, Retirement] = attrs.Factory(dict)
     live: dict[str, Row] = attrs.field()  # By message id.
-    is_in_turn: bool = False  # No row changes another, and their indexes rise with their times.
+    is_sequential: bool = False  # No row changes another, and their indexes rise with their times.
     cleared: Seen | None = None  # What the latest clear had seen.
     tombstones: list[Row] = attrs.Factory(list)
     orphans: list[Row] = attrs.Factory(list)  # They are also dead, each as its own successor.
@@ -67,7 +70,7 @@ class Transcript:
         return message_id in self.live or message_id in self.retired
 
     def followed_by(self, rows: list[Row]) -> "Transcript | None":
-        """Return it with these rows at its end, or None unless that is all that they do."""
+        """Return the transcript with these rows at its end, or None if they change any other."""
         new = {row.message_id: row for row in rows if row.id and row.mark.changes_nothing}
         if len(new) < len(rows) or any(map(self.knows, new)):
             return None
@@ -98,10 +101,10 @@ def by_place(row: Row) -> tuple[object, ...]:
 
 
 def resolve(listed: Iterable[Row], next_index: int, *, is_whole: bool = False) -> Transcript:
-    """Return the transcript of these rows. `count` is the index that the server gives out next."""
+    """Return the transcript of these rows. `is_whole` says that they are all of the thread."""
     rows = sorted(listed, key=by_index)
-    strays = orphans(rows, is_whole=is_whole)
-    dead = [(row, row) for row in strays]
+    orphaned = orphans(rows, is_whole=is_whole)
+    dead = [(row, row) for row in orphaned]
     rows = _without(rows, dead)
     witnesses, cleared = rows, None
     if clears := {row.mark.cleared: row for row in reversed(rows) if row.mark.cleared}:
@@ -111,7 +114,7 @@ def resolve(listed: Iterable[Row], next_index: int, *, is_whole: bool = False) -
         rows = _without(rows, dead)
     plain = {row.message_id: row for row in rows if row.mark.changes_nothing}
     if not dead and len(plain) == len(rows) and is_regular(rows, next_index):
-        return Transcript(rows, live=plain, is_in_turn=True, cleared=cleared)
+        return Transcript(rows, live=plain, is_sequential=True, cleared=cleared)
     steps = [] if is_steady(rows) else _clock_steps(rows, next_index)
     written = sorted((row for row in rows if not row.mark.is_tombstone), key=_by_time)
     if steps:
@@ -135,12 +138,12 @@ def resolve(listed: Iterable[Row], next_index: int, *, is_whole: bool = False) -
         elif row.message_id and best[row.message_id].id != row.id:
             dead.append((row, best[row.message_id]))
     tombstones = [row for row in rows if row.mark.is_tombstone]
-    return Transcript(live, dead, retired, cleared=cleared, tombstones=tombstones, orphans=strays)
+    return Transcript(live, dead, retired, cleared=cleared, tombstones=tombstones, orphans=orphaned)
 
 
 def _without(rows: list[Row], dead: list[tuple[Row, Row]]) -> list[Row]:
-    gone = {row for row, _ in dead}
-    return [row for row in rows if row not in gone] if gone else rows
+    dead_rows = {row for row, _ in dead}
+    return [row for row in rows if row not in dead_rows] if dead_rows else rows
 
 
 def _retirements(rows: list[Row]) -> dict[str, Retirement]:

@@ -1,4 +1,4 @@
-"""The messages that a model's context does not show where they stand."""
+"""Messages that are no ordinary turn: summaries, edits, and those that a browser never sees."""
 
 from ..._messages.message import ChatMessage
 from ..._messages.parts import FeedbackPart
@@ -29,5 +29,5 @@ def is_kept_from_browsers(message: ChatMessage | None) -> bool:
 
 
 def keeps_its_place(message: ChatMessage) -> bool:
-    """False for summaries and edits."""
+    """Whether a context shows the message where it is stored. Summaries and edits move."""
     return not edited_id(message) and not is_summary(message)

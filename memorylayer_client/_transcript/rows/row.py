@@ -68,7 +68,7 @@ class Row:
 
     @property
     def position(self) -> int:
-        """Its place's position."""
+        """The index of its message's first row."""
         return self.mark.place.position if self.mark.place else self.index
 
     @property

@@ -1,4 +1,4 @@
-"""The Store's writes to one thread, each said as what is wanted and left to the loop."""
+"""The Store's writes to one thread. Each states what it wants, and the loop does the rest."""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -10,7 +10,7 @@ from ..._messages.copying import detached
 from ..._messages.hidden_copies import without_outdated_copies
 from ..._messages.message import ChatMessage
 from ..._messages.unfinished import is_draft
-from ..read.cache import CachedThread, Saved
+from ..read.cache import CachedThread, LastList
 from ..read.copy import OVERLAP_ROWS, Copy
 from ..read.source import Source, revision_of
 from ..rows.codec import as_stored
@@ -26,11 +26,11 @@ from ..rows.roles import keeps_its_place
 from ..rows.row import Row
 from .batches import Batcher
 from .exposure import exposes_text
-from .loop import Loop
+from .loop import WriteLoop
 from .requests import Receipt
 from .result import SaveResult
-from .situation import is_still_saved
-from .standing import Standing, all_that_it_says, basis_of, is_same, loaded_basis_of
+from .situation import last_list_is_intact
+from .standing import Standing, basis_of, compared_fields, is_same, loaded_basis_of
 from .steps import CatchUp, Done, Progress, Wanted
 
 
@@ -61,14 +61,15 @@ class Changes:
     def __init__(
         self, source: Source, origin: str | None, verify: bool, extract_memories: bool | None
     ) -> None:
-        self.source, self._cached, self._home = source, source.cached, source.home
+        self.source, self._cached, self._address = source, source.cached, source.address
         self._origin, self._verify, self._extract_memories = origin, verify, extract_memories
         self.receipt: Receipt | None = None
-        self._given: dict[str, ChatMessage] = {}  # The caller's own, where another is stored.
+        self._given: dict[str, ChatMessage] = {}  # The caller's objects that `_as_edited` copied.
 
     async def save(
         self, transcript: list[ChatMessage], *, update: bool | None, exclusive: bool, strict: bool
     ) -> SaveResult:
+        """Store what is new in a caller's list. The options are those of `Store.save_history`."""
         if not transcript:
             return SaveResult()
         cached = self._cached
@@ -79,10 +80,10 @@ class Changes:
                 said, new = [], distinct(transcript)
             transcript[len(said) :] = self._as_edited(new, overwrites=bool(update))
             wanted = Wanted(
-                self._home,
+                self._address,
                 transcript,
                 is_a_list=True,
-                basis_of=functools.partial(basis_of, self.source.scope, cached.origins),
+                basis_of=functools.partial(basis_of, self.source.scope, cached.saved_versions),
                 repeated=len(said),
                 update=update,
                 exclusive=exclusive,
@@ -93,11 +94,11 @@ class Changes:
             if is_exact and not (
                 exclusive or result.changed or result.misplaced or result.replaced
             ):
-                cached.saved = _saved(transcript, said, cached.end)
+                cached.last_list = _as_last_list(transcript, said, cached.end)
         return result
 
     async def append(self, messages: list[ChatMessage], *, strict: bool = True) -> SaveResult:
-        wanted = Wanted(self._home, distinct(messages), only_appends=True)
+        wanted = Wanted(self._address, distinct(messages), only_appends=True)
         if not messages:
             return SaveResult()
         async with self._cached.writing():
@@ -110,13 +111,13 @@ class Changes:
 
         This is for restoring a backup, so it takes any role and brings removed messages back.
         """
-        wanted = Wanted(self._home, messages, replaces=[])
+        wanted = Wanted(self._address, messages, replaces=[])
         async with self._cached.writing():
             return (await self._run(wanted, CatchUp.IN_FULL, strict=False))[0].result
 
     async def update(self, message: ChatMessage) -> SaveResult:
         edited = self._as_edited(distinct([message]), overwrites=True)
-        wanted = Wanted(self._home, edited, update=True, must_exist=True)
+        wanted = Wanted(self._address, edited, update=True, must_exist=True)
         if is_draft(message):  # It would overwrite all that has been written since it was read.
             reason = f"message {message.id!r} was read while it was being written"
             raise StaleHistoryError(self.source.thread_id, f"{reason} (stop_reply ends that)")
@@ -130,16 +131,16 @@ class Changes:
         edited = self._as_edited(distinct(new), overwrites=True)
         # A message that the caller has made is meant as it is, so only a loaded one can conflict.
         basis = functools.partial(loaded_basis_of, self.source.scope)
-        wanted = Wanted(self._home, edited, basis_of=basis, update=True, replaces=old)
+        wanted = Wanted(self._address, edited, basis_of=basis, update=True, replaces=old)
         return (await self._change(wanted))[0].result
 
     async def put_behind(self, old_ids: list[str], message: ChatMessage) -> None:
         """Store a message just after those that it may come to replace. One such call wins."""
-        await self._change(Wanted(self._home, [message], behind=old_ids), CatchUp.IF_CHANGED)
+        await self._change(Wanted(self._address, [message], behind=old_ids), CatchUp.IF_CHANGED)
 
     async def swap(self, stored: ChatMessage, new: list[ChatMessage], also: list[str]) -> None:
-        """Put `new` in the stead of a message and of the ids `also`, if it still is as `stored`."""
-        wanted = Wanted(self._home, distinct(new), update=True, expects=stored)
+        """Replace `stored` and the messages `also` with `new`, or raise if `stored` has changed."""
+        wanted = Wanted(self._address, distinct(new), update=True, expects=stored)
         if not new:
             wanted = wanted._replace(removes=[stored.id])
         elif also or [message.id for message in new] != [stored.id]:
@@ -150,12 +151,12 @@ class Changes:
         """Return the ids of the messages that this call was the first to take out."""
         if not message_ids:
             return []
-        _, call = await self._change(Wanted(self._home, [], removes=dict.fromkeys(message_ids)))
+        _, call = await self._change(Wanted(self._address, [], removes=dict.fromkeys(message_ids)))
         marks = call.first_marks.items()
         return [name for name, row in marks if row is None or row.id in call.row_ids]
 
     async def clear(self) -> None:
-        await self._change(Wanted(self._home, [], clears=True))
+        await self._change(Wanted(self._address, [], clears=True))
 
     def _as_edited(self, messages: list[ChatMessage], *, overwrites: bool) -> list[ChatMessage]:
         """Return the messages, those that the caller has edited without copies of their old parts.
@@ -165,7 +166,7 @@ class Changes:
         found = []
         for message in messages:
             if (edited := without_outdated_copies(message)) is not message:
-                basis = basis_of(self.source.scope, self._cached.origins, message)
+                basis = basis_of(self.source.scope, self._cached.saved_versions, message)
                 if basis.is_changed(message) if basis else overwrites:
                     self._given[message.id] = message
                 else:
@@ -188,21 +189,22 @@ class Changes:
     async def _run(
         self, wanted: Wanted, first: CatchUp | None, strict: bool = True
     ) -> tuple[Done, Progress]:
+        """Run the loop, with the thread's lock held. `first` is a read that must come first."""
         cached, api = self._cached, self.source.api
         batcher = Batcher(self._origin, strict, await exposes_text(api, self._extract_memories))
-        deletion = Deletion(api, self.source.thread_id)
-        call = Progress(self._verify, CatchUp.IN_FULL if cached.is_doubtful else first)
-        call.has_start = cached.start_is_as_new
-        loop = Loop(self.source, wanted, cached.end, call, batcher, deletion)
+        distilled = Deletion(api, self.source.thread_id)
+        call = Progress(self._verify, CatchUp.IN_FULL if cached.needs_full_read else first)
+        call.has_start = cached.start_is_current
+        loop = WriteLoop(self.source, wanted, cached.end, call, batcher, distilled)
         try:
             done = await loop.run()
         finally:
-            self.receipt, cached.is_doubtful = loop.receipt, call.owed is not None
-            cached.start_is_as_new = call.has_start and not (wanted.named or wanted.clears)
+            self.receipt, cached.needs_full_read = loop.receipt, call.pending_read is not None
+            cached.start_is_current = call.has_start and not (wanted.named or wanted.clears)
             listed = [] if wanted.only_appends else wanted.messages
             cached.keep(loop.copy, _rows_since(listed, loop.copy))
             self.source.keep()
-        for message, row in done.held:
+        for message, row in done.present:
             if message.revision is not None and message.revision == row.revision:
                 continue
             if call.standings[row] is Standing.SAME:
@@ -210,7 +212,7 @@ class Changes:
             elif message.id in call.appended:  # Another has changed it since.
                 first = Mark(row.mark.life)
                 self._note_made(message, Revision.of(as_stored(message), row.place, first))
-        await deletion.finish(loop.copy.next_index)
+        await distilled.finish(loop.copy.next_index)
         self._warn(done.result)
         return done, call
 
@@ -232,7 +234,7 @@ class Changes:
         A message that has another thread's revision keeps it, so only the Store knows of this one.
         """
         scope, revision = self.source.scope, revision._replace(is_made_by_caller=True)
-        self._cached.origins.note(message, revision)
+        self._cached.saved_versions.note(message, revision)
         if message.revision is None or read_any_revision(message, scope):
             self._set_revision(message, write_revision(revision, scope, message.id))
 
@@ -257,8 +259,8 @@ def _any_held(copy: Copy, messages: list[ChatMessage]) -> bool:
     return any(map(copy.transcript.knows, [message.id for message in messages]))
 
 
-def _as_loaded(copy: Copy, transcript: list[ChatMessage]) -> Saved | None:
-    """Return the thread's end, if the list begins with its revisions. That is as good as saved."""
+def _as_loaded(copy: Copy, transcript: list[ChatMessage]) -> LastList | None:
+    """Return the thread's end as a `LastList`, if the list begins with its revisions."""
     first, thread = transcript[0], copy.transcript
     if not (isinstance(first, ChatMessage) and first.revision and first.id in thread.live):
         return None
@@ -268,24 +270,24 @@ def _as_loaded(copy: Copy, transcript: list[ChatMessage]) -> Saved | None:
         return None
     if not (keeps_its_place(first) and keeps_its_place(transcript[len(rows) - 1])):
         return None
-    return Saved([all_that_it_says(row.message) for row in rows], rows)
+    return LastList([compared_fields(row.message) for row in rows], rows)
 
 
 def _repeated_part(cached: CachedThread, transcript: list[ChatMessage]) -> list[object]:
     """Return what the list that was saved or loaded last said, if this one begins with it."""
-    cached.saved = _as_loaded(cached.end, transcript) or cached.saved
-    if not (cached.saved and is_still_saved(cached, cached.end)):
+    cached.last_list = _as_loaded(cached.end, transcript) or cached.last_list
+    if not (cached.last_list and last_list_is_intact(cached, cached.end)):
         return []
-    said = cached.saved.said
+    said = cached.last_list.said
     try:
         # Comparing checks identity first, which keeps a turn cheap on a long thread.
-        return said if list(map(all_that_it_says, transcript[: len(said)])) == said else []
+        return said if list(map(compared_fields, transcript[: len(said)])) == said else []
     except AttributeError:
         return []  # It is no message, which `distinct` reports.
 
 
-def _saved(messages: list[ChatMessage], said: list[object], copy: Copy) -> Saved | None:
-    """`said` is what the first of the messages say."""
+def _as_last_list(messages: list[ChatMessage], said: list[object], copy: Copy) -> LastList | None:
+    """Return a list that was just saved. `said` has the `compared_fields` of its first part."""
     thread = copy.transcript
     first, last = thread.live.get(messages[0].id), thread.live.get(messages[-1].id)
     if not (first and last and keeps_its_place(messages[0]) and keeps_its_place(messages[-1])):
@@ -293,7 +295,7 @@ def _saved(messages: list[ChatMessage], said: list[object], copy: Copy) -> Saved
     rows = thread.rows[thread.rows.index(first) : thread.rows.index(last) + 1]
     live, new = thread.live, messages[len(said) :]
     own = [_out_of_reach(message, live.get(message.id)) for message in new]
-    return Saved(said + list(map(all_that_it_says, own)), rows) if rows else None
+    return LastList(said + list(map(compared_fields, own)), rows) if rows else None
 
 
 def _out_of_reach(message: ChatMessage, row: Row | None) -> ChatMessage:

@@ -83,7 +83,7 @@ def _what_has_changed(source: Source, copy: Copy, messages: Iterable[ChatMessage
     """Return "" unless one of these has been removed or edited since the caller had it."""
     thread = copy.transcript
     for message in messages:
-        basis = basis_of(source.scope, source.cached.origins, message)
+        basis = basis_of(source.scope, source.cached.saved_versions, message)
         if row := thread.live.get(message.id):
             is_unedited = basis is not None and basis.revision.is_unedited_in(row)
             if not (is_unedited or (row.message and is_same(message, row.message))):

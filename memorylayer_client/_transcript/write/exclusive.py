@@ -1,4 +1,9 @@
-"""Whether an exclusive save still has its turn."""
+"""Whether an exclusive save still has its turn.
+
+It has lost the turn if another writer has added a message since the caller's list, or has edited or
+removed one in it. The check runs before the append and again after it. Each `_what_...` function
+returns the reason for the error, or "" if it has found none.
+"""
 
 from ..._messages.message import ChatMessage
 from ..._messages.unfinished import WRITER_KEY, is_abandoned, is_draft
@@ -11,15 +16,17 @@ from .standing import Standing, is_same
 
 def _later_rows(now: Situation) -> list[Row]:
     """Return the live rows after the part of the transcript that was stored before this call."""
-    names = (covered_id(m) or m.id for m, _ in now.held if m.id not in now.call.appended)
+    names = (covered_id(m) or m.id for m, _ in now.present if m.id not in now.call.appended)
     stored = (now.thread.order.get(name, -1) for name in names)
     return now.thread.rows[max(stored, default=-1) + 1 :]
 
 
-def why_it_lacks_its_turn(now: Situation) -> str:
-    """Return "" if it may go on."""
-    if now.call.mends or (now.only_mends and not now.gone and not now.call.appended):
-        return ""  # It repeats a winner that was torn.
+def why_the_save_lacks_its_turn(now: Situation) -> str:
+    """Return the reason to refuse the save, or "" if it may go on."""
+    if now.call.repairs_a_torn_batch or (
+        now.lacks_only_a_torn_start and not now.left_out and not now.call.appended
+    ):
+        return ""  # It repeats a save that won, and whose batch a rollback tore.
     reason = _what_has_gone(now) or _what_a_slow_clock_hid(now) or _what_has_come(now)
     reason = reason or who_is_replying(now)
     return reason or ("" if now.call.acknowledged else _what_has_changed(now))
@@ -27,7 +34,7 @@ def why_it_lacks_its_turn(now: Situation) -> str:
 
 def who_is_replying(now: Situation) -> str:
     """A draft holds the turn even if messages have followed it, since contexts leave it out."""
-    if now.call.appended or not now.absent:
+    if now.call.appended or not now.to_append:
         return ""
     given = {message.id for message in now.wanted.messages}
     for draft in now.copy.drafts:
@@ -71,10 +78,10 @@ def _what_has_changed(now: Situation) -> str:
 
 def _what_has_gone(now: Situation) -> str:
     call = now.call
-    stored = {message.id for message, _ in now.held} - call.appended
+    stored = {message.id for message, _ in now.present} - call.appended
     last = max((n for n, message in enumerate(now.messages) if message.id in stored), default=0)
     earlier = {message.id for message in now.messages[:last] if message.role != "system"}
-    for message in now.gone + [message for message in now.absent if message.id in earlier]:
+    for message in now.left_out + [message for message in now.to_append if message.id in earlier]:
         # A summary goes with a message that this very call has changed.
         is_our_doing = call.first_change and is_summary(message)
         if message.id not in call.appended and not is_our_doing:
@@ -84,8 +91,8 @@ def _what_has_gone(now: Situation) -> str:
 
 def _what_a_slow_clock_hid(now: Situation) -> str:
     """A replica that is behind sorts a new message before older ones, until its save moves it."""
-    stored = [row for message, row in now.held if keeps_its_place(message)]
-    if now.call.appended or not now.absent or not stored:
+    stored = [row for message, row in now.present if keeps_its_place(message)]
+    if now.call.appended or not now.to_append or not stored:
         return ""
     given, last = {message.id for message in now.wanted.messages}, stored[-1]
     for row in now.thread.rows[-OVERLAP_ROWS:]:
@@ -107,7 +114,7 @@ def _is_news(now: Situation, row: Row) -> bool:
 
 def _what_has_come(now: Situation) -> str:
     ours = {row.message_id: row for row in now.own_rows} | now.call.acknowledged
-    if not (now.call.acknowledged or now.absent or now.updates):
+    if not (now.call.acknowledged or now.to_append or now.updates):
         return ""  # The winner is being repeated.
     given = {message.id for message in now.wanted.messages}
     # An edit of a message that the caller does not have is no news to it.

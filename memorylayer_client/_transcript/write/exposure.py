@@ -27,7 +27,7 @@ async def prepare_to_delete(api: Api, thread_id: str, extract_memories: bool | N
 
 
 def spans_of_deleted_text(now: Situation) -> Iterator[tuple[int, int]]:
-    """Yield the first and last indexes of rows that have held such text."""
+    """Yield the first and last indexes of the rows whose exposed text the call takes out."""
     if now.wanted.clears and any(row.is_exposed for row in now.copy.rows):
         yield 0, max(now.copy.next_index - 1, *(row.index for row in now.copy.rows))
     updates = {message.id: message for message, _ in now.updates}

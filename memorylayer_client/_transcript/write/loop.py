@@ -1,4 +1,9 @@
-"""Carrying out the plan: one request at a time, with each outcome recorded before the next."""
+"""Carrying out the plan: one request at a time, with each outcome recorded before the next.
+
+The loop decides nothing about the thread. It asks `next_step`, makes that step's requests, and
+records what happened in the copy and in `Progress`. One retry budget covers all of a call's
+requests. It starts afresh after each *gain*, which is a batch stored or a row deleted.
+"""
 
 import random
 from datetime import UTC, datetime
@@ -22,8 +27,8 @@ from ..read.copy import OVERLAP_ROWS, UNREAD, Copy
 from ..read.listing import MAX_PAGE
 from ..read.reader import Reader
 from ..read.source import Source
+from ..rows.late_rows import is_cleared
 from ..rows.row import Row
-from ..rows.sweeping import is_cleared
 from .batches import Batch, Batcher
 from .exposure import spans_of_deleted_text
 from .plan import next_step
@@ -55,7 +60,7 @@ PAUSE_SECONDS = 1.0
 
 
 @attrs.define(eq=False, repr=False)
-class Loop:
+class WriteLoop:
     """One call's work on one thread. `receipt` is that of its last append."""
 
     source: Source
@@ -63,19 +68,19 @@ class Loop:
     copy: Copy
     call: Progress
     batcher: Batcher
-    deletion: Deletion
+    distilled: Deletion
     receipt: Receipt | None = None
-    _refused: Batch = attrs.Factory(list)
-    _gains: set[tuple[str, object]] = attrs.Factory(set)
-    _failure: list[MemoryLayerError] = attrs.Factory(list)
-    _final: BaseException | None = None
-    _failures: int = 0  # Since the last gain.
-    _drops: int = 0
-    _unseen: list[Row] = attrs.Factory(list)  # Acknowledged since the last read.
+    _refused: Batch = attrs.Factory(list)  # The last refused batch, until the next read.
+    _gains: set[tuple[str, object]] = attrs.Factory(set)  # Each batch stored and each row deleted.
+    _failures: int = 0  # How many there have been since the last gain.
+    _deferred_error: MemoryLayerError | None = None  # It is the first failure of the next budget.
+    _fatal_error: BaseException | None = None  # It must not be retried.
+    _drops: int = 0  # How often the server has acknowledged a batch and then lost it.
+    _unseen: list[Row] = attrs.Factory(list)  # The rows acknowledged since the last read.
     _next_index: int | None = None  # The thread's, if a reply has given it since the last read.
 
     async def run(self) -> Done:
-        """The retry policy covers all of the call's requests, and starts afresh after each gain."""
+        """Take steps until the call is done, and retry failures as the Store's policy allows."""
         label = f"writing to thread {self.source.thread_id!r}"
         while True:
             self._failures = 0
@@ -87,12 +92,13 @@ class Loop:
     def _may_repeat(self, error: BaseException) -> bool:
         self._failures += 1
         # An append finds its thread missing only if that is deleted or rolled back in mid-request.
-        return error is not self._final and (is_transient(error) or is_missing_thread(error))
+        return error is not self._fatal_error and (is_transient(error) or is_missing_thread(error))
 
     async def _advance(self) -> Done | None:
         """Take steps until the call is done. Return None if one fails after a gain."""
-        if self._failure:
-            raise self._failure.pop()
+        deferred, self._deferred_error = self._deferred_error, None
+        if deferred:
+            raise deferred
         gains, steps = len(self._gains), 0
         while steps < _MAX_IDLE_STEPS * (1 + len(self._gains) - gains):
             steps += 1
@@ -107,7 +113,7 @@ class Loop:
                     case CatchUp() | Extend() | ReadStart():
                         await self._read(step)
                     case Commit():
-                        await self._commit(describe=step.describe)
+                        await self._commit(reads_the_record=step.reads_the_record)
                     case Delete():
                         await self._delete(step)
                     case DropThread():
@@ -115,13 +121,13 @@ class Loop:
                     case Pause():
                         await anyio.sleep(PAUSE_SECONDS)
                         self.call.waited_for.update(row.key for row in step.rows)
-                        self.call.owe(CatchUp.IN_FULL)
+                        self.call.require_read(CatchUp.IN_FULL)
                     case Refuse():
                         raise step.error
             except MemoryLayerError as error:
                 if len(self._gains) == gains:
                     raise
-                self._failure.append(error)  # It is the first of the next budget.
+                self._deferred_error = error
                 return None
         raise TransportError(f"thread {self.source.thread_id!r} keeps changing under this call")
 
@@ -154,17 +160,18 @@ class Loop:
                         before, next_index=self._next_index, only_the_end=only_the_end
                     )
         except MemoryLayerError as error:
-            self._final = error
+            self._fatal_error = error
             raise
-        call.answered, call.owed, self._next_index = True, None, None
-        self._doubt_a_copy_without_our_rows()
+        call.has_had_a_reply, call.pending_read, self._next_index = True, None, None
+        self._drop_a_copy_that_lacks_our_rows()
         call.durable.update(row.key for row in call.acknowledged.values())
         if step is not CatchUp.THE_END:
             call.is_current = True
             call.durable |= call.seen_before_commit
-        self._claim_refused_rows()
+        self._record_rows_left_by_a_refusal()
 
     def _note_what_marks_did(self) -> None:
+        """Record which of the call's rows were dead on arrival, and who retired what it named."""
         call, thread = self.call, self.copy.transcript
         orphans, cleared = {row.key for row in thread.orphans}, thread.cleared
         for name, row in list(call.acknowledged.items()) if orphans or cleared else ():
@@ -180,14 +187,14 @@ class Loop:
             if first is None and name in thread.retired:
                 call.first_marks[name] = next((r for r in marks if name in r.mark.retires), None)
 
-    def _doubt_a_copy_without_our_rows(self) -> None:
-        """They were rolled back, or else are listed further down than was read."""
+    def _drop_a_copy_that_lacks_our_rows(self) -> None:
+        """Start again if acknowledged rows are missing: rolled back, or listed further down."""
         sent, self._unseen = self._unseen, []
         near = self.copy.rows[: len(sent) + 2 * OVERLAP_ROWS] if sent else []
         if not {row.key for row in near}.issuperset(row.key for row in sent):
             self.copy = UNREAD
 
-    def _claim_refused_rows(self) -> None:
+    def _record_rows_left_by_a_refusal(self) -> None:
         """On SQLite, a batch that is refused part-way leaves its first rows behind, uncounted."""
         batch, self._refused = self._refused, []
         if batch:
@@ -198,12 +205,12 @@ class Loop:
                 others = {row.index for row in rows.values() if row.time != first.time}
                 if any(row.index >= self.copy.next_index or row.index in others for row in ours):
                     names = {row.id for row in ours}
-                    self._claim([row for row in batch if row.row_id in names])
+                    self._record_as_sent([row for row in batch if row.row_id in names])
 
-    async def _commit(self, *, describe: bool) -> None:
+    async def _commit(self, *, reads_the_record: bool) -> None:
         # The server commits the connection that all requests share after any write.
         api, thread_id = self.source.api, self.source.thread_id
-        if not describe:
+        if not reads_the_record:
             await delete_row(api, thread_id, "commit")  # There is no such row, so nothing changes.
         elif record := await get_even_if_expired(
             attrs.evolve(api, retry=attrs.evolve(api.retry, attempts=1)), thread_id
@@ -212,47 +219,51 @@ class Loop:
             if expiry and expiry <= datetime.now(UTC):
                 detail = f"the thread expired at {expiry:%Y-%m-%d %H:%M} UTC; "
                 detail += "delete it to use its id again"
-                self._final = NotFoundError(
+                self._fatal_error = NotFoundError(
                     None, detail, "POST", f"/v1/threads/{thread_id}/messages"
                 )
-                raise self._final
-        self.call.described |= describe
+                raise self._fatal_error
+        self.call.has_read_the_record |= reads_the_record
         self.call.seen_before_commit.update(row.key for row in self.copy.rows)
-        self.call.owe(CatchUp.IN_FULL)
+        self.call.require_read(CatchUp.IN_FULL)
 
     async def _delete(self, step: Delete) -> None:
         source, call = self.source, self.call
         call.error = call.error or step.error
-        if undone := call.deleted.keys() & {row.key for row in step.rows}:
-            call.deleted = {key: row for key, row in call.deleted.items() if key not in undone}
+        if undone := call.deleted_rows.keys() & {row.key for row in step.rows}:
+            call.deleted_rows = {
+                key: row for key, row in call.deleted_rows.items() if key not in undone
+            }
             raise TransportError(f"thread {source.thread_id!r}: the server undid a delete")
         try:
             for row in step.rows:
                 await self._delete_row(row)
         finally:
-            self.copy = self.copy.without(row for row in step.rows if row.key in call.deleted)
-        if call.confirms:
-            call.owe(CatchUp.IF_CHANGED)
+            self.copy = self.copy.without(row for row in step.rows if row.key in call.deleted_rows)
+        if call.verifies:
+            call.require_read(CatchUp.IF_CHANGED)
 
     async def _delete_row(self, row: Row) -> None:
         try:
             await delete_row(self.source.api, self.source.thread_id, row.id)
         except BaseException as error:
             if not never_ran(error):
-                self.source.cached.spend(row.id)
-            self.call.owe(CatchUp.IN_FULL)  # By the next try, a dead row's id may be a live one's.
+                self.source.cached.note_doubtful_delete(row.id)
+            self.call.require_read(
+                CatchUp.IN_FULL
+            )  # By the next try, a dead row's id may be a live one's.
             raise
-        self.call.deleted[row.key] = row
+        self.call.deleted_rows[row.key] = row
         self._gains.add(("deleted", row.key))
 
     async def _drop_the_thread(self, orphan: Row) -> None:
-        """It is sent only straight after a read, and never again if it may still be on its way."""
+        """Delete the thread that an orphan made. A DELETE that may still land is not repeated."""
         api, thread_id, call = self.source.api, self.source.thread_id, self.call
         call.may_drop_the_thread = False
-        call.owe(CatchUp.IN_FULL)
+        call.require_read(CatchUp.IN_FULL)
         once = attrs.evolve(api, retry=attrs.evolve(api.retry, attempts=1))
         record, seen = await get_thread(once, thread_id), orphan.mark.seen
-        # A rollback or a restore can also set the count of a thread back to 0.
+        # A rollback or a restore can also set a thread's next index back to 0.
         if record and seen and record.created_at > seen.time:
             await drop_thread(api, thread_id)
             call.may_drop_the_thread = True
@@ -260,25 +271,27 @@ class Loop:
     async def _append(self, step: Append, now: Situation) -> None:
         call, new_rows = self.call, step.new_rows
         call.first_change = now.first_change
-        call.first_marks |= dict.fromkeys(row.message_id for row in now.victims)
+        call.first_marks |= dict.fromkeys(row.message_id for row in now.to_retire)
         if not call.row_ids:
-            call.mends = self.wanted.exclusive and now.only_mends
+            call.repairs_a_torn_batch = self.wanted.exclusive and now.lacks_only_a_torn_start
             call.preceding = self.copy.rows[:OVERLAP_ROWS]
         self.batcher.check(new_rows)  # All input is checked before the first write.
-        await self.deletion.prepare(spans_of_deleted_text(now))
+        await self.distilled.prepare(spans_of_deleted_text(now))
         for new_row in new_rows:
-            call.confirms |= not new_row.mark.changes_nothing
+            call.verifies |= not new_row.mark.changes_nothing
             call.cleared = call.cleared or new_row.mark.cleared
             if new_row.over and new_row.is_moved:
                 call.moving.add(new_row.over.key)
         await self._pause_before_repeating(new_rows)
         new_rows = new_rows[: len(new_rows) - step.held_back]
         for batch in self.batcher.batches(new_rows, now, lambda: self.copy):
-            if not await self._send(batch) or (call.owed and not await self._confirm(batch)):
+            if not await self._send(batch) or (
+                call.pending_read and not await self._confirm(batch)
+            ):
                 break
 
     async def _confirm(self, batch: Batch) -> bool:
-        """Read a batch back, and say whether it is all that has changed, so that the plan holds."""
+        """Read a batch back. Return True if nothing else has changed, so that the plan holds."""
         before = self.copy
         await self._read(CatchUp.THE_END)
         rows = (self.call.acknowledged.get(row.new_row.message.id) for row in batch)
@@ -303,7 +316,7 @@ class Loop:
                 raise TransportError("the server acknowledged messages and then dropped them")
 
     async def _send(self, batch: Batch) -> bool:
-        """Say whether the batch was acknowledged."""
+        """Send one batch, and return whether the server acknowledged it."""
         call = self.call
         if batch[0].new_row.is_trial:
             call.trial = batch[0].new_row
@@ -318,20 +331,20 @@ class Loop:
         except BaseException as error:
             if never_ran(error):
                 raise
-            call.owe(CatchUp.IN_FULL)
+            call.require_read(CatchUp.IN_FULL)
             if not is_refused_append(error):
-                self._claim(batch)
+                self._record_as_sent(batch)
                 raise
-            if not self._took_refusal(batch):
+            if not self._record_refusal(batch):
                 raise
             return False
         if len(receipt.rows) != len(batch):
-            call.owe(CatchUp.IN_FULL)
+            call.require_read(CatchUp.IN_FULL)
             raise TransportError("the server acknowledged messages without storing them")
-        self._took_receipt(batch, receipt)
+        self._record_receipt(batch, receipt)
         return True
 
-    def _took_refusal(self, batch: Batch) -> bool:
+    def _record_refusal(self, batch: Batch) -> bool:
         """Return True if the refusal costs no attempt.
 
         The first few do not, or a small retry policy would lock out a user whose ids are taken.
@@ -340,11 +353,12 @@ class Loop:
         if call.trial and first.is_copy and first.name == call.trial.name:
             call.trial, self.source.cached.plain_ids_are_taken = None, True
             return True
-        call.confirms, self._refused = True, batch
+        call.verifies, self._refused = True, batch
         call.refusals[first.message.id] += 1
         return call.refusals[first.message.id] <= SUSPICIOUS_REFUSALS
 
-    def _claim(self, batch: Batch) -> None:
+    def _record_as_sent(self, batch: Batch) -> None:
+        """Record that the batch is stored, or may be."""
         for new_row, row_id, _ in batch:
             self.call.row_ids.add(row_id)
             self.call.unanswered.setdefault(new_row.message.id, new_row.mark)
@@ -353,7 +367,7 @@ class Loop:
             else:
                 (self.call.updated if new_row.over else self.call.appended).add(new_row.message.id)
 
-    def _took_receipt(self, batch: Batch, receipt: Receipt) -> None:
+    def _record_receipt(self, batch: Batch, receipt: Receipt) -> None:
         call, rows, first = self.call, receipt.rows, receipt.rows[0]
         copy = self.copy
         # Anything else shows another writer, a rollback, a slow clock or a thread made anew.
@@ -361,16 +375,16 @@ class Loop:
             copy.next_index,
             rows[-1].index + 1,
         ) and all(row.index < first.index and row.time < first.time for row in copy.rows[:1])
-        if is_as_expected and not call.confirms:
+        if is_as_expected and not call.verifies:
             self.copy = copy.with_end(
                 rows[::-1], 0, receipt.next_index, copy.unverified + len(rows)
             )
         else:
             self._next_index = max(receipt.next_index, copy.next_index + len(rows))
             self._unseen += rows
-            call.owe(CatchUp.THE_END)
-        self.receipt, call.answered = receipt, True
-        self._claim(batch)
+            call.require_read(CatchUp.THE_END)
+        self.receipt, call.has_had_a_reply = receipt, True
+        self._record_as_sent(batch)
         for row in rows:
             call.acknowledged[row.message_id] = row
             call.unanswered.pop(row.message_id, None)

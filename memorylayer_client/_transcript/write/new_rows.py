@@ -22,20 +22,20 @@ def new_rows(now: Situation) -> list[NewRow]:
     found = clearing(now) if now.wanted.clears else _versions(now, owned)
     if now.wanted.exclusive and (moves := [d for d in found if d.is_copy and _changes_place(d)]):
         return moves  # Whose turn it is shows only once the thread is in order.
-    victims = now.victims + [row for row in unfinished_rival(now) if not row.mark.version]
-    if now.wanted.exclusive and now.absent and not (now.only_mends or now.own_rows):
+    to_retire = now.to_retire + [row for row in unfinished_rival(now) if not row.mark.version]
+    if now.wanted.exclusive and now.to_append and not (now.lacks_only_a_torn_start or now.own_rows):
         first = found.pop(next(n for n, new_row in enumerate(found) if new_row.over is None))
-        found.insert(0, _in_turn(now, first))
-    elif now.wanted.behind and now.absent:
+        found.insert(0, _named_for_the_race(now, first))
+    elif now.wanted.behind and now.to_append:
         found[0] = found[0]._replace(name=name_behind(now), owned=False)
     elif expected := now.wanted.expects:
         # Its first row has an update's name, for which it races with other changes to that version.
-        if found and not now.held and (row := now.thread.live.get(expected.id)):
+        if found and not now.present and (row := now.thread.live.get(expected.id)):
             found[0] = found[0]._replace(name=name_over(row), owned=False)
-    elif now.wanted.replaces and victims and found and (name := race_name(now)):
+    elif now.wanted.replaces and to_retire and found and (name := race_name(now)):
         found[0] = found[0]._replace(name=name, owned=False)
-    if victims := list(dict.fromkeys(victims + stale_summaries(now))):
-        found = retiring(now, found, victims)
+    if to_retire := list(dict.fromkeys(to_retire + stale_summaries(now))):
+        found = retiring(now, found, to_retire)
     found = found or keeping_marks(now)
     refusals = now.call.refusals[found[0].message.id] if found else 0
     if refusals and refusals % SUSPICIOUS_REFUSALS == 0 and _can_collide(found[0]) and not owned:
@@ -44,38 +44,38 @@ def new_rows(now: Situation) -> list[NewRow]:
 
 
 def id_for(new_row: NewRow, now: Situation) -> str:
-    """Return the row's id: the first of its series that is not spent or on a dead row."""
-    home, cleared = now.wanted.home, now.thread.cleared
+    """Return the row's id: the first of its series that is safe from deletes and not taken."""
+    address, cleared = now.wanted.address, now.thread.cleared
     owner = now.cached.owner if new_row.owned else None
-    chosen, number = row_id(*home, new_row.name, owner, cleared), 0
+    chosen, number = row_id(*address, new_row.name, owner, cleared), 0
     # A replacement that failed half-way can have left its first row under an update's name.
     taken = (
         {row.id for row in now.thread.rows[-OVERLAP_ROWS:]}
         if new_row.over and not new_row.is_copy
         else ()
     )
-    while chosen in now.cached.spent or chosen in now.dead_ids or chosen in taken:
+    while chosen in now.cached.doubtful_deletes or chosen in now.dead_ids or chosen in taken:
         number += 1
-        chosen = row_id(*home, ["again", new_row.name, number], owner, cleared)
+        chosen = row_id(*address, ["again", new_row.name, number], owner, cleared)
     return chosen
 
 
 def _versions(now: Situation, owned: bool) -> list[NewRow]:
-    places, moved = repairs(now) if now.held else ({}, set())
+    places, moved = repairs(now) if now.present else ({}, set())
     places |= places_of_the_new(now)
     updates = {message.id for message, _ in now.updates}
     differing = (row for _, row, how in now.differing if how is Standing.DIFFERENT)
     updates.update(row.message_id for row in differing if _was_damaged(now, row))
-    absent = {message.id for message in now.absent}
+    to_append = {message.id for message in now.to_append}
     found = []
-    rewrites = updates or moved or places or now.cached.spent
-    for message in now.messages if rewrites else now.absent:
-        if message.id in absent:
+    rewrites = updates or moved or places or now.cached.doubtful_deletes
+    for message in now.messages if rewrites else now.to_append:
+        if message.id in to_append:
             found.append(first_version(now, message, places.get(message.id), owned))
         elif row := now.thread.live.get(message.id):
             if message.id in updates:
                 found.append(next_version(now, row, message))
-            elif row.key in moved or row.id in now.cached.spent or message.id in places:
+            elif row.key in moved or row.id in now.cached.doubtful_deletes or message.id in places:
                 copy = row.message or message
                 new_row = next_version(now, row, copy, places.get(message.id), is_copy=True)
                 found.append(new_row._replace(is_moved=row.key in moved))
@@ -95,7 +95,7 @@ def _was_damaged(now: Situation, row: Row) -> bool:
 
 
 def _can_collide(new_row: NewRow) -> bool:
-    """Whether another user's thread of this name could have the same id: it names no row's time."""
+    """Whether the row's id could be taken by another user's thread of the same name."""
     return isinstance(new_row.name, str) or new_row.name[0] == "first"
 
 
@@ -108,7 +108,7 @@ def _probe_of_plain_id(now: Situation) -> NewRow | None:
     return next_version(now, row, trial.message, is_copy=True)._replace(name=trial.name)
 
 
-def _in_turn(now: Situation, new_row: NewRow) -> NewRow:
+def _named_for_the_race(now: Situation, new_row: NewRow) -> NewRow:
     """Name the row after the one that it follows, so that the server takes one racer's only."""
     rows = (row for row in reversed(now.thread.rows) if not is_summary(row.message))
     last = next(rows, None)

@@ -1,20 +1,20 @@
 """What a write does next. Every decision of a save, an update or a removal is made from here.
 
 `next_step` is a pure function of what the call wants and the copy of the thread. `loop.py` carries
-out the step, records the outcome and asks again, so recovery is no separate path: a failure only
-leaves a read owed, and the same rules then go on from what that shows.
+out the step, records the outcome and asks again. So recovery is no separate path: a failure only
+makes the next step a read, and the same rules then go on from what that shows.
 
 The invariants:
 
-1. `Done` needs a reply from this call, and every wanted message held in order or else reported.
-   Each write is read back first, since the server can roll back what it has acknowledged.
-2. Only plain new rows are sent on the word of a cached copy. They say what that showed, so they
-   are dead on arrival in a thread that was cleared or deleted since. All else waits until this call
-   has checked the copy.
-3. A request with an unknown outcome may land at any later time. Row ids are derived, so the server
-   refuses a late append. A doubtful DELETE spends its row id, and nothing may depend on that id.
-4. A message goes by a mark, never by a delete. A row is deleted once this call has seen both it and
-   a successor that no rollback can take, or if the call added it and is about to raise.
+1. A call is `Done` only after the server has answered it at least once, and each wanted message is
+   stored in order or else named in the result. Each write is read back first, because the server
+   can roll back what it has acknowledged.
+2. Only plain new rows are sent without first checking the cached copy. Each says what its writer
+   had seen, so it is dead on arrival in a thread that was cleared or deleted since.
+3. A request whose outcome is unknown may land at any later time. Row ids are derived, so the server
+   refuses a late append. An id whose DELETE may still be on its way is not used again.
+4. A message is taken out by a mark, never by a delete. A row is deleted only when this call has
+   seen a successor that no rollback can take, or when it added the row and is about to raise.
 5. A repair never changes the order in which a call has said that messages are stored.
 6. The copy is extended only while an answer may depend on older rows.
 """
@@ -47,6 +47,7 @@ from .verdicts import objection
 
 
 def next_step(now: Situation) -> Step:
+    """Ask each rule in turn, and return the first step that one of them calls for."""
     for decide in (_read, remove_orphans, search, _refuse, _append, tidy):
         if (step := decide(now)) is not None:
             return step
@@ -54,15 +55,16 @@ def next_step(now: Situation) -> Step:
 
 
 def _read(now: Situation) -> Step | None:
+    """Read a thread that the Store does not know, or make the read that the last step needs."""
     wanted, call = now.wanted, now.call
     if now.copy.is_unread:
         size = len(call.acknowledged) if wanted.only_appends else len(wanted.messages)
         return Extend(min(size + len(wanted.named) + SPARE_ROWS, MAX_PAGE))
-    return call.owed
+    return call.pending_read
 
 
 def _refuse(now: Situation) -> Step | None:
-    """A call that finds that it has lost takes its rows back first."""
+    """Raise if the call has been overtaken, after deleting any rows that it has added."""
     if (error := now.call.error or objection(now)) is None:
         return None
     if not now.call.is_current:
@@ -83,6 +85,7 @@ def _refuse(now: Situation) -> Step | None:
 
 
 def _append(now: Situation) -> Step | None:
+    """Send the rows that the thread lacks, once all that they depend on has been read."""
     rival = unfinished_rival(now)
     if rival and rival[0].key not in now.call.waited_for:
         return Pause(rival)
@@ -91,22 +94,26 @@ def _append(now: Situation) -> Step | None:
         return None
     if not call.is_current and not all(new_row.mark.changes_nothing for new_row in planned):
         return CatchUp.IN_FULL
-    if step := see_every_version(now, [d.over for d in planned if d.over] + now.victims):
+    if step := see_every_version(now, [d.over for d in planned if d.over] + now.to_retire):
         return step
     suspicious = call.refusals[planned[0].message.id] >= SUSPICIOUS_REFUSALS
     needs_owner = now.cached.owner is None and now.has_owned_ids
-    if (suspicious or needs_owner) and not call.described:
-        return Commit(describe=True)
+    if (suspicious or needs_owner) and not call.has_read_the_record:
+        return Commit(reads_the_record=True)
     if len(planned) > BATCH_ROWS and not now.wanted.races:
         return Append(planned, held_back=(len(planned) - 1) % BATCH_ROWS + 1)  # For a signpost.
-    return _with_a_signpost_if_due(now, planned)
+    return _with_a_signpost_if_needed(now, planned)
 
 
-def _with_a_signpost_if_due(now: Situation, planned: list[NewRow]) -> Step:
-    """One takes reads only if the thread passes a round count, and only of the last few rows."""
+def _with_a_signpost_if_needed(now: Situation, planned: list[NewRow]) -> Step:
+    """Put a signpost on the last row if the recent rows have none.
+
+    If the copy is too short to work one out, the call reads more, but only when the thread passes
+    a multiple of `SIGNPOST_SPACING`.
+    """
     copy, next_index = now.copy, now.copy.next_index + len(planned)
     recent = copy.rows[: SIGNPOST_SPACING - len(planned)]
-    going = {*now.victims, *(new_row.over for new_row in planned)}
+    going = {*now.to_retire, *(new_row.over for new_row in planned)}
     if next_index < SIGNPOST_SPACING or any(
         row.mark.signpost and row not in going for row in recent
     ):
@@ -125,13 +132,14 @@ def _with_a_signpost_if_due(now: Situation, planned: list[NewRow]) -> Step:
 
 
 def _finish(now: Situation) -> Step:
+    """Make sure that no rollback can take what the call relies on, and report what it did."""
     wanted, copy, call = now.wanted, now.copy, now.call
-    if not call.answered:
+    if not call.has_had_a_reply:
         return CatchUp.IN_FULL
-    # A row at or above the count belongs to an append that is unfinished, or was refused part-way.
-    shared = now.shared_indexes if call.confirms and not now.thread.is_in_turn else ()
-    at_risk = [row for _, row in now.held if row.index >= copy.next_index or row.index in shared]
-    at_risk += [*keepers(now.thread).values(), *now.thread.tombstones] if call.confirms else []
+    # A row from the next index on is of an append that is unfinished, or was refused part-way.
+    shared = now.shared_indexes if call.verifies and not now.thread.is_sequential else ()
+    at_risk = [row for _, row in now.present if row.index >= copy.next_index or row.index in shared]
+    at_risk += [*keepers(now.thread).values(), *now.thread.tombstones] if call.verifies else []
     if not all(map(now.is_durable, at_risk)):
         return Commit()
     unstored = Standing.DIFFERENT, Standing.CHANGED, Standing.CONFLICT
@@ -139,7 +147,7 @@ def _finish(now: Situation) -> Step:
     differs = set(changed)
     appended = [
         message.id
-        for message, row in now.held
+        for message, row in now.present
         if message.id in call.appended
         and message.id not in differs
         and (row.id in call.row_ids or row.mark.version)
@@ -147,8 +155,8 @@ def _finish(now: Situation) -> Step:
     result = SaveResult(
         tuple(appended),
         tuple(changed),
-        tuple(m.id for m, _ in now.held if m.id in call.updated and m.id not in call.appended),
+        tuple(m.id for m, _ in now.present if m.id in call.updated and m.id not in call.appended),
         tuple(now.misplaced),
-        tuple(message.id for message in now.gone),
+        tuple(message.id for message in now.left_out),
     )
-    return Done(result, now.held, stuck_rows(now))
+    return Done(result, now.present, stuck_rows(now))

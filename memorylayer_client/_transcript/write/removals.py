@@ -11,11 +11,11 @@ from ..._core.ids import digest
 from ..._messages.message import ChatMessage
 from ..._messages.parts import ControlPart
 from ..read.copy import OVERLAP_ROWS
+from ..rows.late_rows import is_cleared, was_sent_before
 from ..rows.marks import Mark, Seen
 from ..rows.ordering import Transcript
 from ..rows.roles import covered_id
 from ..rows.row import Row
-from ..rows.sweeping import is_cleared, was_sent_before
 from .situation import Situation
 from .steps import NewRow
 from .versions import next_version
@@ -67,19 +67,19 @@ def stale_summaries(now: Situation) -> list[Row]:
     return found
 
 
-def retiring(now: Situation, found: list[NewRow], victims: list[Row]) -> list[NewRow]:
+def retiring(now: Situation, found: list[NewRow], to_retire: list[Row]) -> list[NewRow]:
     """Return the new rows with a mark for the victims, and for those that the victims had marked.
 
     It is on the last row if the call replaces, so that old messages go only once all new ones are
     stored. Otherwise it is on the first, so that no summary outlives a change.
     """
-    retires = {row.message_id: (row.mark.life, row.position) for row in victims}
-    retires = {**retires, **unkept(now.thread, victims)}
+    retires = {row.message_id: (row.mark.life, row.position) for row in to_retire}
+    retires = {**retires, **unkept(now.thread, to_retire)}
     if not found:
-        last = victims[-1]
-        return _carrying(now, None, retires, victims, ["retires", last.id, last.time.isoformat()])
-    at = len(found) - 1 if now.victims else 0
-    rows = _carrying(now, found[at], retires, victims, None)
+        last = to_retire[-1]
+        return _carrying(now, None, retires, to_retire, ["retires", last.id, last.time.isoformat()])
+    at = len(found) - 1 if now.to_retire else 0
+    rows = _carrying(now, found[at], retires, to_retire, None)
     return found[:at] + rows + found[at + 1 :]
 
 
@@ -121,6 +121,7 @@ def keepers(thread: Transcript, going: Collection[Row] = ()) -> dict[str, Row]:
 
 
 def unkept(thread: Transcript, going: Collection[Row]) -> Retires:
+    """Return the retirements that no row would record once the rows `going` have been deleted."""
     kept = keepers(thread, going)
     return {n: (one.life, one.position) for n, one in thread.retired.items() if n not in kept}
 

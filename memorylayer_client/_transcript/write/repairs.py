@@ -21,25 +21,25 @@ def repairs(now: Situation) -> tuple[dict[str, Place], set[object]]:
     moved: set[object] = set(now.call.moving)
     if places := _after_a_slow_clock(now):
         return places, moved
-    absent = {message.id for message in now.absent}
+    to_append = {message.id for message in now.to_append}
     if now.call.appended:
         # An append that did not search, or that was refused part-way beside a rollback, may have
         # put a row behind those that it precedes.
         own = [name for name in now.misplaced if name in now.call.appended]
-        absent.update(name for name in own if now.thread.live[name].mark.changes_nothing)
-    if absent.isdisjoint(message.id for message in now.messages[: -len(absent)]):
+        to_append.update(name for name in own if now.thread.live[name].mark.changes_nothing)
+    if to_append.isdisjoint(message.id for message in now.messages[: -len(to_append)]):
         return places, moved  # They all come last, as on an ordinary turn.
-    placed = absent.union(message.id for message, _ in now.held if keeps_its_place(message))
+    placed = to_append.union(message.id for message, _ in now.present if keeps_its_place(message))
     line = [message for message in now.messages if message.id in placed]
-    runs = [list(run) for _, run in groupby(line, lambda message: message.id in absent)]
-    opening = [] if runs[0][0].id in absent else runs.pop(0)
+    runs = [list(run) for _, run in groupby(line, lambda message: message.id in to_append)]
+    opening = [] if runs[0][0].id in to_append else runs.pop(0)
     gaps = list(zip(runs[::2], runs[1::2], strict=False))
     behind = [now.thread.live[message.id] for _, run in gaps for message in run]
     order = now.thread.order
     if not behind or any(order[message.id] > order[behind[0].message_id] for message in opening):
         return places, moved  # A place there would also be before messages that come first.
     may_rewrite = _may_rewrite(now, behind, [message for run, _ in gaps for message in run])
-    if may_rewrite or now.only_mends:
+    if may_rewrite or now.lacks_only_a_torn_start:
         moved.update(row.key for row in behind if may_rewrite)
         for missing, following in gaps:
             places |= _places_before(now, now.thread.live[following[0].id], missing)
@@ -85,7 +85,7 @@ def _places_before(now: Situation, row: Row, messages: list[ChatMessage]) -> dic
 def _after_a_slow_clock(now: Situation) -> dict[str, Place]:
     """Return places for rows that a clock, a little behind, has sorted before earlier ones."""
     last = now.thread.rows[-OVERLAP_ROWS:]
-    if now.thread.is_in_turn or all(a.position < b.position for a, b in pairwise(last)):
+    if now.thread.is_sequential or all(a.position < b.position for a, b in pairwise(last)):
         return {}
     listed = {m.id: n for n, m in enumerate(now.wanted.messages)}
     in_line = {m.id for m in now.wanted.messages if keeps_its_place(m)}
@@ -112,7 +112,7 @@ def _after_a_slow_clock(now: Situation) -> dict[str, Place]:
         return (is_ours and (precedes or not is_listed)) or is_left_over
 
     # What a rollback has left of a batch can look the same. The rest is put back in front of it.
-    dropped = (listed[message.id] for message in now.absent if message.id in now.call.appended)
+    dropped = (listed[message.id] for message in now.to_append if message.id in now.call.appended)
     first_dropped = min(dropped, default=len(listed))
     places: dict[str, Place] = {}
     for number, row in enumerate(last):

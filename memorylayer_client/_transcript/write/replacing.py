@@ -1,4 +1,8 @@
-"""A replacement: where its messages stand, and which of several wins."""
+"""A replacement: where its messages stand, and which of several wins.
+
+The server has no conditional write, but it refuses a second row with the same id. So racing calls
+derive their first row's id from the last message that they replace, and the server picks one.
+"""
 
 import math
 from itertools import takewhile
@@ -22,8 +26,8 @@ def race_name(now: Situation) -> list[object] | None:
 
 
 def unfinished_rival(now: Situation) -> list[Row]:
-    """Return the rows of one that has won the race, but has not stored its last row."""
-    first = _race(now)[1] if now.wanted.replaces and now.victims else None
+    """Return the rows of a call that has won the race, but has not stored its last row."""
+    first = _race(now)[1] if now.wanted.replaces and now.to_retire else None
     if first is None or any(message.id == first.message_id for message in now.messages):
         return []
     start, end = first.place, first.place._replace(tie=math.floor(first.place.tie) + 1)
@@ -31,12 +35,12 @@ def unfinished_rival(now: Situation) -> list[Row]:
 
 
 def _race(now: Situation) -> tuple[list[object], Row | None]:
-    """Return the first name that is free, and the row under the name before it, if there is one."""
-    victims = now.victims
-    last = next((row for row in reversed(victims) if not is_summary(row.message)), victims[-1])
+    """Return the first row name that no rival has taken, and the latest rival's row, if any."""
+    to_retire = now.to_retire
+    last = next((row for row in reversed(to_retire) if not is_summary(row.message)), to_retire[-1])
     name: list[object] = ["instead", last.message_id, last.mark.life, last.place.time.isoformat()]
     live, first = {row.id: row for row in now.thread.rows}, None
-    while row := live.get(row_id(*now.wanted.home, name, None, now.thread.cleared)):
+    while row := live.get(row_id(*now.wanted.address, name, None, now.thread.cleared)):
         name, first = [*name, row.time.isoformat()], row
     return name, first
 
@@ -46,11 +50,11 @@ def places_of_the_new(now: Situation) -> dict[str, Place]:
 
     The rest of an exclusive save's turn also follows its start, if others have come in between.
     """
-    if not (now.wanted.races and now.absent):
+    if not (now.wanted.races and now.to_append):
         return {}
     live = now.thread.live
     last_held = max((n for n, m in enumerate(now.messages) if m.id in live), default=-1)
-    rows = now.victims[:1] + ([live[now.messages[last_held].id]] if last_held >= 0 else [])
+    rows = now.to_retire[:1] + ([live[now.messages[last_held].id]] if last_held >= 0 else [])
     rows += [live[name] for name in now.wanted.behind]
     if not rows:
         return {}
@@ -60,7 +64,7 @@ def places_of_the_new(now: Situation) -> dict[str, Place]:
         return {}
     number = max(now.thread.order[row.message_id] for row in rows)
     # The end of the run is as good as its start, and is inside more followers' windows.
-    going, later = set(now.victims), now.thread.rows[number + 1 :]
+    going, later = set(now.to_retire), now.thread.rows[number + 1 :]
     run = list(takewhile(going.__contains__, later))
     place = now.thread.rows[number + len(run)].place
     following = later[len(run)].place if len(run) < len(later) else None
@@ -80,10 +84,10 @@ def why_it_cannot_stand_behind(now: Situation) -> str:
     missing = next((name for name in now.wanted.behind if name not in now.thread.live), None)
     if missing is not None:
         return _it_has_gone(now, missing)
-    return f"message {now.gone[0].id!r} has been taken out" if now.gone else ""
+    return f"message {now.left_out[0].id!r} has been taken out" if now.left_out else ""
 
 
-def why_it_has_lost(now: Situation) -> str:
+def why_the_replacement_has_lost(now: Situation) -> str:
     """Return "" unless old messages have gone, and not by this call or one that it repeats."""
     call, new = now.call, {message.id for message in now.wanted.messages}
     old = [name for name in now.wanted.replaces or () if name not in new]
@@ -91,7 +95,7 @@ def why_it_has_lost(now: Situation) -> str:
     if missing is None:
         return ""
     firsts = [call.first_marks.get(name) for name in old]
-    came_second = all(row and row.message_id not in new for row in firsts) and not now.gone
+    came_second = all(row and row.message_id not in new for row in firsts) and not now.left_out
     if _has_left_its_mark(now, set(old)) and not (came_second and call.appended):
         return ""
     return _it_has_gone(now, missing)
@@ -107,13 +111,13 @@ def _it_has_gone(now: Situation, missing: str) -> str:
 def _has_left_its_mark(now: Situation, old: set[str]) -> bool:
     call = now.call
     differing = {m.id for m, _, how in now.differing if how is not Standing.OUTDATED}
-    if not (now.absent or now.gone or differing or call.appended):
+    if not (now.to_append or now.left_out or differing or call.appended):
         return True
-    if any(m.id in call.acknowledged and m.id in now.thread.retired for m in now.gone):
+    if any(m.id in call.acknowledged and m.id in now.thread.retired for m in now.left_out):
         return True  # Its own messages have been replaced in turn.
     return any(
         not old.isdisjoint(row.mark.retires)
-        for message, row in now.held
+        for message, row in now.present
         if message.id not in differing
         and (message is now.messages[-1] or message.id in call.appended | call.updated)
     )

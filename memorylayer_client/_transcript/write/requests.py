@@ -12,7 +12,7 @@ from ..rows.row import Row
 
 
 class Receipt(NamedTuple):
-    """An append's rows, and the count afterwards. PostgreSQL gives none if the thread vanished."""
+    """The reply to an append. PostgreSQL's has no rows if the thread vanished meanwhile."""
 
     rows: list[Row]
     next_index: int

@@ -14,6 +14,9 @@ class SaveResult:
     updated: tuple[str, ...] = ()
     """Given new content or `meta` by this call, in their old places."""
     misplaced: tuple[str, ...] = ()
-    """Stored, but after a message that they precede in the transcript."""
+    """Stored, but after a message that they precede in your list.
+
+    A system prompt that you put in front of a stored history goes to the end of the thread.
+    """
     replaced: tuple[str, ...] = attrs.field(default=(), eq=False)
     """Not stored, because they were in the thread and have been taken out."""

@@ -1,4 +1,8 @@
-"""How far back a write has to read."""
+"""How far back a write has to read.
+
+The copy holds only the thread's end, so a message that it lacks may be new or may be further back.
+Each function here returns the read that would settle one such doubt, or None if there is none.
+"""
 
 from ..read.copy import BATCH_ROWS, OVERLAP_ROWS, SPARE_ROWS
 from ..read.signposts import unread_part
@@ -38,7 +42,7 @@ def _for_own_rows(now: Situation) -> Step | None:
     copy, call, live = now.copy, now.call, now.thread.live
     tombstones = {row.key for row in now.thread.tombstones}
     own = [row for name, row in call.acknowledged.items() if not _shows(live.get(name), row)]
-    own = [row for row in own if row.key not in tombstones] + list(call.deleted.values())
+    own = [row for row in own if row.key not in tombstones] + list(call.deleted_rows.values())
     if any(row.index < copy.floor for row in own):
         return further(now)
     # Overlapping appends, or a slow replica's, may be listed further down than the copy goes.
@@ -46,11 +50,11 @@ def _for_own_rows(now: Situation) -> Step | None:
         sorted(copy.rows[:SPARE_ROWS], key=by_index), copy.next_index
     ):
         own += copy.rows[:1]
-    written = [Place(row.time, row.index) for row in own if row.key not in call.deleted]
-    more = copy.shortfall(written, wary=True)
+    written = [Place(row.time, row.index) for row in own if row.key not in call.deleted_rows]
+    more = copy.shortfall(written, with_margin=True)
     more = more or originals_need(copy, [live[name] for name in call.appended if name in live])
     if not more and call.is_current and now.misplaced:
-        more = copy.shortfall(row.place for _, row in now.held)  # The report must name them all.
+        more = copy.shortfall(row.place for _, row in now.present)  # The report must name them all.
     return Extend(more) if more else None
 
 
@@ -70,15 +74,15 @@ def _for_named_rows(now: Situation) -> Step | None:
         return further(now)
     if any(row and row.position < copy.floor for row in map(thread.live.get, now.wanted.behind)):
         return further(now)
-    return _for_copies(now, now.victims) if now.victims else None
+    return _for_copies(now, now.to_retire) if now.to_retire else None
 
 
-def _for_copies(now: Situation, victims: list[Row]) -> Step | None:
+def _for_copies(now: Situation, to_retire: list[Row]) -> Step | None:
     order = now.thread.order
-    foreign = [row for row in victims if not row.has_derived_id and row.id != row.message_id]
+    foreign = [row for row in to_retire if not row.has_derived_id and row.id != row.message_id]
     if not foreign:
         # An append that was repeated under another row id stands just behind its first copy.
-        return Extend(SPARE_ROWS) if order[victims[0].message_id] < SPARE_ROWS // 2 else None
+        return Extend(SPARE_ROWS) if order[to_retire[0].message_id] < SPARE_ROWS // 2 else None
     has_copies = any(row.rank == other.rank for row, other in now.thread.dead)
     lacking = _ROWS_SEARCHED_FOR_COPIES - order[foreign[0].message_id]
     if has_copies or lacking > 0:
@@ -88,14 +92,14 @@ def _for_copies(now: Situation, victims: list[Row]) -> Step | None:
 
 def _is_listed_out_of_turn(now: Situation) -> bool:
     """Then what follows a message can be listed further down than that is."""
-    if now.thread.is_in_turn:
+    if now.thread.is_sequential:
         return False
     return not is_regular(sorted(now.copy.rows[:OVERLAP_ROWS], key=by_index), now.copy.next_index)
 
 
 def _for_listed_messages(now: Situation) -> Step | None:
     wanted, copy, call = now.wanted, now.copy, now.call
-    unknown = [message for message in now.absent if message.id not in now.thread.retired]
+    unknown = [message for message in now.to_append if message.id not in now.thread.retired]
     if any(call.refusals[message.id] >= SUSPICIOUS_REFUSALS for message in unknown[:1]):
         return further(now)
     if wanted.replaces:
@@ -103,7 +107,7 @@ def _for_listed_messages(now: Situation) -> Step | None:
         return further(now) if any(is_older(m, copy.rows[-1].time) for m in unknown) else None
     if wanted.only_appends or wanted.behind:
         return None
-    unseen = [message for message in now.gone if message.id not in now.thread.retired]
+    unseen = [message for message in now.left_out if message.id not in now.thread.retired]
     bases = filter(None, map(wanted.basis_of, unseen))
     more = copy.shortfall(basis.revision.place for basis in bases)
     if not more and unknown and not now.skipped:
@@ -113,7 +117,7 @@ def _for_listed_messages(now: Situation) -> Step | None:
         if anchor is None:
             more = max(len(copy.rows), BATCH_ROWS)
         elif (row := now.thread.live.get(anchor.id)) and _is_listed_out_of_turn(now):
-            more = copy.shortfall([row.place], wary=True)
+            more = copy.shortfall([row.place], with_margin=True)
     if not more:
         return None
     first_unseen = next(m for m in now.messages if not now.thread.knows(m.id))

@@ -14,15 +14,15 @@ from ..rows.marks import Place
 from ..rows.ordering import Transcript
 from ..rows.roles import covered_id, edited_id, is_summary, keeps_its_place
 from ..rows.row import Row
-from .standing import Standing, all_that_it_says, is_same, standing_of
+from .standing import Standing, compared_fields, is_same, standing_of
 from .steps import Progress, Wanted
 
 
-def is_still_saved(cached: CachedThread, copy: Copy) -> bool:
+def last_list_is_intact(cached: CachedThread, copy: Copy) -> bool:
     """Whether nothing has happened to the rows of the list that was saved last."""
-    if not cached.saved:
+    if not cached.last_list:
         return False
-    thread, rows = copy.transcript, cached.saved.rows
+    thread, rows = copy.transcript, cached.last_list.rows
     if thread.live.get(rows[0].message_id) is not rows[0]:
         return False
     first = thread.rows.index(rows[0])
@@ -31,21 +31,22 @@ def is_still_saved(cached: CachedThread, copy: Copy) -> bool:
 
 @attrs.define(slots=False, eq=False, repr=False)
 class Situation:
-    """The plan's input. `messages` leaves out an opening that is known to be stored as it is.
+    """The plan's input, which is built afresh for each step. The rules call it `now`.
 
-    Each of those is `held` by the copy, `absent` and to be stored, or `gone` and to be left out.
+    Each of `messages` is in just one of `present`, `to_append` and `left_out`.
     """
 
     wanted: Wanted
     copy: Copy
     call: Progress
     cached: CachedThread
-    thread: Transcript = attrs.field(init=False)
-    skipped: int = attrs.field(init=False)
+    thread: Transcript = attrs.field(init=False)  # The copy's rows, as messages in order.
+    skipped: int = attrs.field(init=False)  # How many wanted messages are the intact `LastList`.
+    # The wanted messages, without a first part that is known to be stored as it is.
     messages: list[ChatMessage] = attrs.field(init=False)
-    held: list[tuple[ChatMessage, Row]] = attrs.field(init=False)
-    absent: list[ChatMessage] = attrs.field(init=False)
-    gone: list[ChatMessage] = attrs.field(init=False)
+    present: list[tuple[ChatMessage, Row]] = attrs.field(init=False)  # Each with its live row.
+    to_append: list[ChatMessage] = attrs.field(init=False)  # The thread lacks them.
+    left_out: list[ChatMessage] = attrs.field(init=False)  # They were stored and then taken out.
 
     def __attrs_post_init__(self) -> None:
         self.thread, repeated = self.copy.transcript, self.wanted.repeated
@@ -55,39 +56,48 @@ class Situation:
         if self.wanted.exclusive and not self.copy.is_whole:
             # An exclusive save answers for the thread's end, and takes the rest as stored.
             first = next((n for n, m in enumerate(self.messages) if self.anchors(m)), 0)
-            self.messages[:first] = filter(self._needs_a_look, self.messages[:first])
+            self.messages[:first] = filter(self._needs_comparing, self.messages[:first])
         elif not self.copy.is_whole and self.call.has_start:
-            self.messages = self.messages[len(list(takewhile(self._opens_it, self.messages))) :]
-        self.held = [(m, live[m.id]) for m in self.messages if m.id in live]
+            self.messages = self.messages[
+                len(list(takewhile(self._is_in_the_opening, self.messages))) :
+            ]
+        self.present = [(m, live[m.id]) for m in self.messages if m.id in live]
         missing = [m for m in self.messages if m.id not in live]
-        self.gone = list(filter(self._was_stored, missing))
-        if self.gone and self.wanted.is_a_list and not self.has_a_foothold:
-            self.gone = [message for message in self.gone if not self._opens_it_again(message)]
-        gone = {message.id for message in self.gone}
-        self.absent = [message for message in missing if message.id not in gone]
+        self.left_out = list(filter(self._was_stored, missing))
+        if self.left_out and self.wanted.is_a_list and not self.continues_the_thread:
+            self.left_out = [
+                message for message in self.left_out if not self._may_reopen_the_thread(message)
+            ]
+        left_out = {message.id for message in self.left_out}
+        self.to_append = [message for message in missing if message.id not in left_out]
 
     def _follows_the_last_save(self, length: int) -> bool:
-        saved, live = self.cached.saved, self.thread.live
-        if not (saved and is_still_saved(self.cached, self.copy)):
+        """Whether the first `length` messages are still stored, and before all the others."""
+        last_list, live = self.cached.last_list, self.thread.live
+        if not (last_list and last_list_is_intact(self.cached, self.copy)):
             return False
         rows = (live[m.id] for m in self.wanted.messages[length:] if m.id in live)
-        return all(row.place > saved.rows[-1].place for row in rows)
+        return all(row.place > last_list.rows[-1].place for row in rows)
 
-    def _needs_a_look(self, message: ChatMessage) -> bool:
+    def _needs_comparing(self, message: ChatMessage) -> bool:
         basis = self.wanted.basis_of(message)
         return self.thread.knows(message.id) or bool(basis and basis.is_changed(message))
 
-    def _opens_it(self, message: ChatMessage) -> bool:
-        """Whether the thread's start has it as it is. A model's context begins with such."""
+    def _is_in_the_opening(self, message: ChatMessage) -> bool:
+        """Whether the message is stored unchanged at the thread's start, as a system prompt is."""
         row = self.cached.start.transcript.live.get(message.id) if self.cached.start else None
-        if not (row and row.message and self.wanted.is_a_list) or self._needs_a_look(message):
+        if not (row and row.message and self.wanted.is_a_list) or self._needs_comparing(message):
             return False
         if self.wanted.update and not leaves_alone(self.copy, row.index):
             return False
         return is_same(row.message, message, exactly=bool(self.wanted.update))
 
     def _was_stored(self, message: ChatMessage) -> bool:
-        """A list leaves out what was ever stored. Other calls store it anew, but only once."""
+        """Whether a message that the thread lacks must stay out, since it has been taken out.
+
+        A list leaves out every message that was ever stored. Any other call stores it anew, unless
+        it was this call's own row that was taken out.
+        """
         name, call = message.id, self.call
         own, retirement = call.acknowledged.get(name), self.thread.retired.get(name)
         if own and self.thread.cleared and self.thread.cleared.includes(own.time, own.index + 1):
@@ -101,7 +111,7 @@ class Situation:
         if sent := own.mark if own else call.unanswered.get(name):
             is_earlier = own and retirement.position != own.position and not self.wanted.is_a_list
             return sent.life <= retirement.life and not is_earlier
-        return bool(self.wanted.replaces and not self.victims and not call.appended)
+        return bool(self.wanted.replaces and not self.to_retire and not call.appended)
 
     @functools.cached_property
     def _opening(self) -> set[str]:
@@ -109,18 +119,19 @@ class Situation:
         return {m.id for m in takewhile(lambda m: m.role != "user", self.wanted.messages)}
 
     @property
-    def has_a_foothold(self) -> bool:
+    def continues_the_thread(self) -> bool:
         """Whether the thread still has part of the conversation that the list continues."""
-        stored = [row for message, row in self.held if message.id not in self.call.appended]
+        stored = [row for message, row in self.present if message.id not in self.call.appended]
         if self.skipped or any(row.message_id not in self._opening for row in stored):
             return True
         if len(self._opening) == len(self.messages):
             return bool(stored)
         # Another worker may have opened an emptied thread with the same prompt.
         is_original = any(not row.mark.life for row in stored)
-        return is_original and all(message.id in self.thread.retired for message in self.gone)
+        return is_original and all(message.id in self.thread.retired for message in self.left_out)
 
-    def _opens_it_again(self, message: ChatMessage) -> bool:
+    def _may_reopen_the_thread(self, message: ChatMessage) -> bool:
+        """Whether it is a prompt or a greeting that the caller made, for an emptied thread."""
         basis = self.wanted.basis_of(message)
         if message.id not in self._opening or (basis and basis.is_loaded):
             return False
@@ -140,7 +151,7 @@ class Situation:
         return retirement is not None and retirement.position >= self.copy.floor
 
     @functools.cached_property
-    def victims(self) -> list[Row]:
+    def to_retire(self) -> list[Row]:
         """The live rows that the call names and has yet to take out, in the thread's order."""
         if self.wanted.clears:
             return self._missed_by_the_clear()
@@ -169,13 +180,11 @@ class Situation:
 
     @functools.cached_property
     def differing(self) -> list[tuple[ChatMessage, Row, Standing]]:
-        """The held messages that the thread has in another form, unless written after ours."""
+        """The present messages that the thread has in another form, unless written after ours."""
         found, standings, same = [], self.call.standings, Standing.SAME
-        for message, row in self.held:
+        for message, row in self.present:
             if (how := standings.get(row)) is None:
-                is_equal = row.message and all_that_it_says(message) == all_that_it_says(
-                    row.message
-                )
+                is_equal = row.message and compared_fields(message) == compared_fields(row.message)
                 how = standings[row] = same if is_equal else self._standing(message, row)
             if how is not same:
                 own = self.call.acknowledged.get(message.id)
@@ -190,7 +199,7 @@ class Situation:
 
     @functools.cached_property
     def updates(self) -> list[tuple[ChatMessage, Row]]:
-        """The held messages whose changes the call has yet to store."""
+        """The present messages whose changes the call has yet to store."""
         left = Standing.OUTDATED, Standing.CONFLICT
         return [
             (m, row) for m, row, how in self.differing if self.wanted.update and how not in left
@@ -200,11 +209,11 @@ class Situation:
     def rewritten(self) -> list[Row]:
         """The rows whose text the call is about to take out of the conversation."""
         rows = [row for m, row in self.updates if not (row.message and is_same(m, row.message))]
-        return [row for row in self.victims + rows if not is_summary(row.message)]
+        return [row for row in self.to_retire + rows if not is_summary(row.message)]
 
     @property
     def first_change(self) -> Place | None:
-        """The earliest place of such a row, also of one that the call has dealt with."""
+        """The earliest place of a row that is in `rewritten`, or was at an earlier step."""
         places = [row.place for row in self.rewritten]
         return min(filter(None, [self.call.first_change, *places]), default=None)
 
@@ -212,7 +221,7 @@ class Situation:
     def own_rows(self) -> list[Row]:
         """The live rows of the messages that this call is sure to have added."""
         call, found = self.call, []
-        for message, row in self.held if call.appended else ():
+        for message, row in self.present if call.appended else ():
             own, sent = call.acknowledged.get(message.id), call.unanswered.get(message.id)
             is_acknowledged = own is not None and own.place == row.place
             has_landed = sent and row.id in call.row_ids and sent.seen == row.mark.seen
@@ -222,12 +231,12 @@ class Situation:
 
     @property
     def misplaced(self) -> list[str]:
-        """The ids of the held messages that stand after one that they should precede."""
+        """The ids of the present messages that stand after one that they should precede."""
         found: list[str] = []
-        if self.thread.rows[-len(self.held) :] == [row for _, row in self.held]:
+        if self.thread.rows[-len(self.present) :] == [row for _, row in self.present]:
             return found
         next_number = len(self.thread.rows)
-        for message, _ in reversed(self.held):
+        for message, _ in reversed(self.present):
             number = self.thread.order[message.id]
             if keeps_its_place(message):
                 if number > next_number:
@@ -236,14 +245,14 @@ class Situation:
         return found[::-1]
 
     @functools.cached_property
-    def only_mends(self) -> bool:
-        """Whether all that is absent is the start of a batch, which a rollback has torn off."""
-        first = self.messages.index(self.absent[0]) if self.absent else len(self.messages)
-        following = self.messages[first + len(self.absent) :][:1]
+    def lacks_only_a_torn_start(self) -> bool:
+        """Whether the thread lacks only the start of a batch, which a rollback has torn off."""
+        first = self.messages.index(self.to_append[0]) if self.to_append else len(self.messages)
+        following = self.messages[first + len(self.to_append) :][:1]
         row = self.thread.live.get(following[0].id) if following else None
-        if row is None or row.mark.version or row.mark.number < len(self.absent):
+        if row is None or row.mark.version or row.mark.number < len(self.to_append):
             return False
-        if self.messages[first : first + len(self.absent)] != self.absent:
+        if self.messages[first : first + len(self.to_append)] != self.to_append:
             return False
         explained = {row.index for row in self.copy.rows}
         explained.update(*(row.mark.changed_positions for row in self.copy.marked))
@@ -258,13 +267,14 @@ class Situation:
     def is_durable(self, row: Row) -> bool:
         """Whether a rollback can no longer take the row.
 
-        An append raises the count as it commits, so a row below that is safe unless another did.
+        An append raises the next index as it commits. So a row below that index is safe, unless
+        it was another, overlapping append that raised it.
         """
         is_counted = row.index < self.copy.next_index and row.index not in self.shared_indexes
         return is_counted or row.key in self.call.durable
 
     def is_removal(self, name: str) -> bool:
-        """For a message that has been taken out or is about to be, whether none takes its place."""
+        """Whether a message that is retired, or about to be, is removed and not replaced."""
         retirement = self.thread.retired.get(name)
         return retirement.is_removal if retirement else name not in (self.wanted.replaces or ())
 

@@ -7,18 +7,20 @@ from typing import NamedTuple
 
 from ..._messages.message import ChatMessage
 from ..._messages.parts import ApprovalRequestPart, Part, ToolCallPart
-from ..read.origins import Origins
+from ..read.saved_versions import SavedVersions
 from ..rows.codec import as_stored
 from ..rows.revisions import Revision, content_hash, read_any_revision, read_revision
 
 _role_and_content = attrgetter("role", "content")
-all_that_it_says = attrgetter("id", "role", "content", "meta", "ref")
+compared_fields = attrgetter("id", "role", "content", "meta", "ref")
 
 
 class Standing(enum.Enum):
+    """How the caller's message compares with the stored one that has its id."""
+
     SAME = enum.auto()
-    SIMILAR = enum.auto()  # Nothing is known of it, and only `meta` or `ref` differs.
-    DIFFERENT = enum.auto()  # Nothing is known of it.
+    SIMILAR = enum.auto()  # It has no `Basis`, and only its `meta` or `ref` differs.
+    DIFFERENT = enum.auto()  # It has no `Basis`, and its role or parts differ.
     OUTDATED = enum.auto()  # Only others have changed it.
     CHANGED = enum.auto()  # Only the caller has.
     CONFLICT = enum.auto()  # Both have.
@@ -35,13 +37,13 @@ class Basis(NamedTuple):
         return content_hash(as_stored(message)) not in (self.revision.content, *self.saved_as)
 
 
-def basis_of(scope: str, origins: Origins, message: ChatMessage) -> Basis | None:
+def basis_of(scope: str, saved_versions: SavedVersions, message: ChatMessage) -> Basis | None:
     """Return None for a message that is not known ever to have been in this thread."""
     revision = read_any_revision(message, scope)
     if revision and not revision.is_made_by_caller:
         return Basis(revision, is_loaded=True)
     # The Store's memory comes first, since it also knows what was saved from copies of the object.
-    if not (versions := origins.of(message)):
+    if not (versions := saved_versions.of(message)):
         return revision and Basis(revision, is_loaded=False)
     saved_as = [one.revision.content for one in versions if one.message() is message]
     return Basis(versions[-1].revision, False, saved_as)
@@ -55,7 +57,7 @@ def loaded_basis_of(scope: str, message: ChatMessage) -> Basis | None:
 
 def is_same(a: ChatMessage, b: ChatMessage, *, exactly: bool = False) -> bool:
     """Whether both have the same role and content, and with `exactly` also `meta` and `ref`."""
-    compared = all_that_it_says if exactly else _role_and_content
+    compared = compared_fields if exactly else _role_and_content
     return bool(compared(a) == compared(b) or compared(as_stored(a)) == compared(as_stored(b)))
 
 

@@ -49,14 +49,14 @@ def tidy(now: Situation) -> Step | None:
     ]
     kept = {*keepers(thread).values(), *_keeper_of_the_clear(now)}
     # The oldest version goes first, and a mark last: an interruption must bring nothing back.
-    doomed = [row for row, _ in sorted(dead, key=lambda pair: bool(pair[0].mark.retires))]
-    doomed += [row for row in thread.tombstones if row not in kept]
-    if not (doomed := [row for row in doomed if is_addressable(row.id)]):
+    to_delete = [row for row, _ in sorted(dead, key=lambda pair: bool(pair[0].mark.retires))]
+    to_delete += [row for row in thread.tombstones if row not in kept]
+    if not (to_delete := [row for row in to_delete if is_addressable(row.id)]):
         return None
     if not call.is_current:
         return CatchUp.IN_FULL
     successors = kept.union(successor for _, successor in dead)
-    return Delete(doomed) if all(map(now.is_durable, successors)) else Commit()
+    return Delete(to_delete) if all(map(now.is_durable, successors)) else Commit()
 
 
 def stuck_rows(now: Situation) -> list[Row]:

@@ -1,9 +1,13 @@
-"""Whether a write may go on, or has been overtaken by what others did."""
+"""Whether a write may go on, or has been overtaken by what others did.
+
+Each helper returns the reason for a `StaleHistoryError`, or "" if it has found none. The plan acts
+on a reason only once it has checked the copy against the server.
+"""
 
 from ..._errors import MemoryLayerError, StaleHistoryError
 from ..._messages.message import ChatMessage
-from .exclusive import who_is_replying, why_it_lacks_its_turn
-from .replacing import why_it_cannot_stand_behind, why_it_has_lost
+from .exclusive import who_is_replying, why_the_save_lacks_its_turn
+from .replacing import why_it_cannot_stand_behind, why_the_replacement_has_lost
 from .situation import Situation
 from .standing import Standing
 
@@ -12,18 +16,18 @@ _STORE_ANEW = "append_messages stores messages anew"
 
 def objection(now: Situation) -> MemoryLayerError | ValueError | None:
     """Return the error that the call must end with, if the copy is current."""
-    wanted, thread_id = now.wanted, now.wanted.home[1]
-    if wanted.must_exist and not now.held:
+    wanted, thread_id = now.wanted, now.wanted.address[1]
+    if wanted.must_exist and not now.present:
         return StaleHistoryError(thread_id, f"it has no message {wanted.messages[0].id!r}")
     reason = _why_it_may_undo_a_removal(now) or _what_is_not_as_expected(now)
     if wanted.behind:
         reason = reason or why_it_cannot_stand_behind(now) or who_is_replying(now)
     if wanted.replaces:
-        reason = reason or why_it_has_lost(now) or _conflict(now)
+        reason = reason or why_the_replacement_has_lost(now) or _conflict(now)
     if wanted.is_a_list:
         reason = reason or _why_the_list_has_no_place(now) or _conflict(now)
     if wanted.exclusive:
-        reason = reason or why_it_lacks_its_turn(now)
+        reason = reason or why_the_save_lacks_its_turn(now)
     if reason:
         return StaleHistoryError(thread_id, reason)
     changed = [message.id for message, _, how in now.differing if how is Standing.CHANGED]
@@ -38,7 +42,7 @@ def objection(now: Situation) -> MemoryLayerError | ValueError | None:
 def _why_it_may_undo_a_removal(now: Situation) -> str:
     """An append whose reply was lost may have been stored, shown and deleted since."""
     call, cleared = now.call, now.thread.cleared
-    for message in now.absent if call.unanswered else ():
+    for message in now.to_append if call.unanswered else ():
         if (sent := call.unanswered.get(message.id)) and sent.seen:
             was_cleared = (
                 cleared and cleared != sent.cleared and cleared.next_index > sent.seen.next_index
@@ -53,7 +57,7 @@ def _what_is_not_as_expected(now: Situation) -> str:
     if (expected := now.wanted.expects) is None:
         return ""
     if row := now.thread.live.get(expected.id):
-        is_to_change = row in now.victims or any(row is one for _, one in now.updates)
+        is_to_change = row in now.to_retire or any(row is one for _, one in now.updates)
         has_changed = is_to_change and row.message != expected
         return f"message {expected.id!r} has changed" if has_changed else ""
     is_needed = any(message.id == expected.id for message in now.messages)
@@ -61,15 +65,15 @@ def _what_is_not_as_expected(now: Situation) -> str:
 
 
 def _why_the_list_has_no_place(now: Situation) -> str:
-    gone = [message for message in now.gone if message.id not in now.call.appended]
-    if not gone:
+    left_out = [message for message in now.left_out if message.id not in now.call.appended]
+    if not left_out:
         return ""
-    if not now.has_a_foothold and not _came_first(now, gone):
+    if not now.continues_the_thread and not _came_first(now, left_out):
         cause = "as it has been cleared" if now.copy.exists else "as it has been deleted"
-        cause = "nor is any other of your list" if gone[0].id in now.thread.retired else cause
-        return f"message {gone[0].id!r} is no longer in it, {cause} ({_STORE_ANEW})"
+        cause = "nor is any other of your list" if left_out[0].id in now.thread.retired else cause
+        return f"message {left_out[0].id!r} is no longer in it, {cause} ({_STORE_ANEW})"
     latest = {row.index: row.time for row in reversed(now.copy.rows)}
-    for message in gone:
+    for message in left_out:
         if message.id not in now.thread.retired and (basis := now.wanted.basis_of(message)):
             time, position, _ = basis.revision.place
             # A delete never frees an index.
@@ -81,10 +85,10 @@ def _why_the_list_has_no_place(now: Situation) -> str:
     return ""
 
 
-def _came_first(now: Situation, gone: list[ChatMessage]) -> bool:
+def _came_first(now: Situation, left_out: list[ChatMessage]) -> bool:
     """Whether this call's rows were stored before the messages were taken out."""
     own = min((row.index for row in now.own_rows), default=None)
-    marks = [now.thread.retired.get(message.id) for message in gone]
+    marks = [now.thread.retired.get(message.id) for message in left_out]
     return own is not None and all(
         mark and mark.by.mark.seen and mark.by.mark.seen.next_index > own for mark in marks
     )

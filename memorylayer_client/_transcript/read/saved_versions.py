@@ -1,4 +1,8 @@
-"""What a Store remembers of the messages that a caller made, which carry no revision."""
+"""What a Store remembers of the messages that a caller made and saved.
+
+A save puts a revision on the caller's object, but not on copies that were made before it, nor on an
+object that already has another thread's revision. This memory covers those.
+"""
 
 import weakref
 from typing import NamedTuple
@@ -12,7 +16,7 @@ _LATER_VERSIONS_KEPT = 3
 _BYTES_OF_A_MESSAGE = 600
 
 
-class Version(NamedTuple):
+class SavedVersion(NamedTuple):
     """One saved form of a message. `message` is the caller's object, while that lives."""
 
     created_at: str | None
@@ -20,18 +24,18 @@ class Version(NamedTuple):
     revision: Revision
 
 
-class Origins:
-    """One thread's. A message is known again by its id and its `created_at`."""
+class SavedVersions:
+    """The saved forms of one thread's messages, each known by its id and its `created_at`."""
 
     def __init__(self) -> None:
-        self._versions: dict[str, tuple[Version, ...]] = {}
+        self._versions: dict[str, tuple[SavedVersion, ...]] = {}
 
-    def of(self, message: ChatMessage) -> list[Version]:
+    def of(self, message: ChatMessage) -> list[SavedVersion]:
         """Return the forms in which it was saved, oldest first."""
         return [v for v in self._versions.get(message.id, ()) if v.created_at == message.created_at]
 
     def note(self, message: ChatMessage, revision: Revision) -> None:
-        version = Version(message.created_at, weakref.ref(message), revision)
+        version = SavedVersion(message.created_at, weakref.ref(message), revision)
         with shared_state:
             earlier = self._versions.get(message.id, ())
             if version not in earlier[-1:]:
