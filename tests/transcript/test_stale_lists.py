@@ -1,9 +1,13 @@
 """A save writes only what its caller changed, from any reader, any Store and through JSON."""
 
+import base64
+import hashlib
 import json
 import pickle
 import sqlite3
+import struct
 from contextlib import aclosing
+from datetime import UTC, datetime, timedelta
 
 import attrs
 import pytest
@@ -16,6 +20,7 @@ from memorylayer_client import (
     StaleHistoryError,
     ToolCallPart,
 )
+from memorylayer_client._core.ids import digest
 from memorylayer_client._transcript.read import cache
 from memorylayer_client.formats import from_ui_messages, to_ui_messages
 from tests.support import append_raw, foreign_row, ids, is_write, numbered, stored_rows, texts
@@ -161,6 +166,26 @@ async def test_every_reader_gives_the_same_revision(new_store, store):
     for messages in lists:
         with pytest.raises(StaleHistoryError):
             await new_store().save_history("t", messages + numbered(1, "n"), exclusive=True)
+
+
+async def test_a_revision_is_a_fixed_format(store, raw, workspace):
+    def hashed(text):
+        return hashlib.blake2b(text.encode(), digest_size=8).digest()
+
+    def fields(message):
+        packed = base64.urlsafe_b64decode(message.revision.removeprefix("mlv1_"))
+        return struct.unpack(">8s8sHqiHB", packed)
+
+    await store.save_history("t", made := numbered(2))
+    time = datetime.fromisoformat(stored_rows(raw, "t")[1]["created_at"])
+    place = (time - datetime.fromtimestamp(0, UTC)) // timedelta(microseconds=1), 1
+    check = hashed(digest(workspace, None, "t") + "m2")
+    assert fields(made[1]) == (check, hashed("user\n6:text 2"), 1, *place, 0, 1)
+    for change in ({"meta": {"a": 1}}, {"content": "new"}):
+        await store.update_message("t", attrs.evolve(made[1], **change))
+    loaded = await store.load_history("t")
+    assert fields(loaded[1]) == (check, hashed("user\n3:new"), 1, *place, 1, 0)
+    assert fields(through_a_browser(loaded)[1])[-1] == 2
 
 
 async def test_a_revision_is_no_part_of_the_message(store, raw):
