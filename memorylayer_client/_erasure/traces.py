@@ -1,7 +1,8 @@
-"""A user's words in memories that are not theirs.
+"""Finding and erasing *traces*: memories that hold a user's words and do not belong to that user.
 
-The server makes memories of threads, and splits long memories into facts. It gives the former no
-user, and merges either into a similar memory of anyone's.
+The server's LLM distils memories from threads and gives them no user. It also splits long memories
+into facts. It merges either kind into any similar memory, whoever owns that. A trace that the
+server made is erased. One that another user wrote is only reported, since it is theirs.
 """
 
 import contextlib
@@ -22,37 +23,37 @@ from .._memory.listing import list_all
 from .._memory.merges import is_merge
 from .._memory.requests import memories
 from .._resources.views import claims
-from .distilling import POLL_INTERVAL, Origin
+from .attribution import LONGEST_RUN, UserText, explains_change, time_of
 from .draining import describe
-from .writings import LONGEST_RUN, Writing, supplied_change, time_of
+from .source_threads import POLL_INTERVAL, SourceThread
 
 
 @attrs.frozen
-class Sources:
-    """What the server may have made memories of."""
+class UserSources:
+    """The user's threads and memories, from which the server may have made other memories."""
 
     user_id: str
-    threads: Mapping[str, Origin]
+    threads: Mapping[str, SourceThread]
     memory_ids: set[str] = attrs.Factory(set)
-    writings: set[Writing] = attrs.Factory(set)  # The memories that the LLM may have split.
+    split_texts: set[UserText] = attrs.Factory(set)  # The memories that the LLM may have split.
 
     @property
     def has_distilled_threads(self) -> bool:
         return any(one.was_distilled for one in self.threads.values())
 
     async def are_named_by(self, state: Json, written_at: str) -> bool:
-        """Whether a memory's metadata says that it came from one of these."""
+        """Return whether a memory's metadata says that it came from one of these sources."""
         said = state["metadata"]
         if str(said.get("decomposed_from")) in self.memory_ids:
             return True
         match said:
             case {"thread_id": str(name), "message_range": [int(first), int(last)]}:
                 if thread := self.threads.get(name):
-                    return await thread.may_have_given(first, last, time_of(written_at))
+                    return await thread.may_be_source_of(first, last, time_of(written_at))
         return False
 
     async def caused(self, before: Json, after: Json) -> bool:
-        """Whether a change of text is a merge of one of these."""
+        """Return whether a change between two revisions is a merge from one of these sources."""
         if after["content"] == before["content"]:
             return False
         if after["metadata"].get("merged_from") == before["content_hash"]:
@@ -61,21 +62,26 @@ class Sources:
         if not is_merge(before, after):
             return False
         texts, time = (before["content"], after["content"]), time_of(after["updated_at"])
-        recent = [one.text for one in self.writings if one.time <= time <= one.time + LONGEST_RUN]
-        return supplied_change(recent, *texts) or any(
-            [await thread.may_have_changed(*texts, time) for thread in self.threads.values()]
+        recent = [
+            one.text for one in self.split_texts if one.time <= time <= one.time + LONGEST_RUN
+        ]
+        return explains_change(recent, *texts) or any(
+            [await thread.may_have_merged(*texts, time) for thread in self.threads.values()]
         )
 
     def add_memory(self, head: Json) -> None:
         self.memory_ids.add(head["id"])
-        if head["status"] != "active" and not marks.began_unfilled(head):
-            self.writings.add(Writing(time_of(head["created_at"]), head["content"]))
+        if head["status"] != "active" and not marks.began_as_placeholder(head):
+            self.split_texts.add(UserText(time_of(head["created_at"]), head["content"]))
 
 
-async def find_traces(api: Api, sources: Sources, deadline: float) -> tuple[list[str], list[str]]:
-    """Return the ids of others' and of shared memories that have, or once had, the user's words.
+async def find_traces(
+    api: Api, sources: UserSources, deadline: float
+) -> tuple[list[str], list[str]]:
+    """Return the ids of the traces that can be erased, and of those that the LLM may still split.
 
-    Those that the LLM may yet split are returned apart, since their pieces would outlive them.
+    The call waits for the LLM until the deadline, since pieces that are cut later would outlive the
+    erasure.
     """
     while True:
         found = await _find(api, sources)
@@ -86,13 +92,13 @@ async def find_traces(api: Api, sources: Sources, deadline: float) -> tuple[list
 
 
 def _may_be_split(head: Json) -> bool:
-    """The LLM ends its work on a new memory by archiving it or by giving it a summary."""
+    """Return whether the LLM may still split a memory. It ends by archiving or summarising it."""
     is_new = datetime.now(UTC) - time_of(head["created_at"]) < LONGEST_RUN
     is_distilled = head["user_id"] is None and "decomposed_from" not in head["metadata"]
     return is_new and is_distilled and head["status"] == "active" and not head["abstract"]
 
 
-async def _find(api: Api, sources: Sources) -> list[Json]:
+async def _find(api: Api, sources: UserSources) -> list[Json]:
     heads = await _listed(api, widely=sources.has_distilled_threads)
     # A memory that the LLM has split is archived, and its pieces lead to it.
     for source_id in {raw["source_memory_id"] for raw in heads.values()} - {None, *heads}:
@@ -104,16 +110,20 @@ async def _find(api: Api, sources: Sources) -> list[Json]:
             sources.add_memory(raw)
     found = {raw["id"]: raw for raw in others if await _is_trace(api, raw, sources)}
     # A piece is stored after the memory that it was cut from, and so fits no run of the distiller.
-    # Those of a memory that someone else wrote were cut before any merge.
+    # The pieces of a memory that someone else wrote were cut before any merge, and are clean.
     pieces = [raw for raw in others if raw["source_memory_id"] in found]
     for piece in pieces:
-        if await _is_servers_own(api, heads[piece["source_memory_id"]]):
+        if await _is_server_made(api, heads[piece["source_memory_id"]]):
             found[piece["id"]] = piece
     return list(found.values())
 
 
 async def _listed(api: Api, *, widely: bool) -> dict[str, Json]:
-    """On SQLite only a caller with no user finds the archived memories that have no owner."""
+    """Return the workspace's memories by id. `widely` also looks for archived ownerless ones.
+
+    On SQLite only a caller with no user finds those, so that search goes without the authority.
+    Where the server sees a user in every request, they are missed.
+    """
     if widely and api.authority is not None:
         nobody = attrs.evolve(api, authority=None)
         with contextlib.suppress(AuthenticationError, PermissionDeniedError):
@@ -122,9 +132,9 @@ async def _listed(api: Api, *, widely: bool) -> dict[str, Json]:
     return {raw["id"]: raw async for raw in list_all(api, [None])}
 
 
-async def _is_trace(api: Api, head: Json, sources: Sources) -> bool:
-    # A history takes a request, which the memories of most users give no reason for.
-    may_have_merged = sources.has_distilled_threads or bool(sources.writings)
+async def _is_trace(api: Api, head: Json, sources: UserSources) -> bool:
+    # Each history takes a request, so it is read only if a merge is possible.
+    may_have_merged = sources.has_distilled_threads or bool(sources.split_texts)
     is_suspect = may_have_merged or "merged_from" in head["metadata"]
     states = await _history(api, head) if is_suspect else [head]
     if await sources.are_named_by(states[0], head["created_at"]):
@@ -141,20 +151,20 @@ async def _history(api: Api, head: Json) -> list[Json]:
     return states[::-1] or [head]
 
 
-async def _is_servers_own(api: Api, head: Json) -> bool:
-    """Whether the server made a memory, from something that its owner still has."""
+async def _is_server_made(api: Api, head: Json) -> bool:
+    """Return whether the server derived this memory from a thread or from another memory."""
     said = (await _history(api, head))[0]["metadata"]
     is_distilled = head["user_id"] is None and said.get("source") == "chat_history"
     return is_distilled or head["source_memory_id"] is not None
 
 
 async def erase_traces(api: Api, user_id: str, found: list[str]) -> list[str]:
-    """Erase these and the ones that earlier calls noted, and return what is left."""
+    """Erase these traces and any that earlier calls noted, and describe what is left."""
     refusals, merged = [], []
     for memory_id in dict.fromkeys([*reversed(found), *await claims.leads(api, "memory", user_id)]):
         if (head := await memories(api).find(memory_id)) is None:
             continue
-        if not (head["deleted_at"] or marks.is_blanked(head) or await _is_servers_own(api, head)):
+        if not (head["deleted_at"] or marks.is_blanked(head) or await _is_server_made(api, head)):
             merged.append(memory_id)
         elif why := await erase(api, memory_id):
             refusals.append(why)

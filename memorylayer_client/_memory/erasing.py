@@ -47,7 +47,7 @@ def is_erased(head: Json) -> bool:
 
 
 async def erase(api: Api, memory_id: str) -> str | None:
-    """Erase one memory with its revisions. For as long as any of its text stays, return why."""
+    """Erase a memory with its revisions. Return None, or the reason why some text stays."""
 
     async def attempt() -> str | None:
         head = await _revive(api, memory_id)
@@ -58,7 +58,11 @@ async def erase(api: Api, memory_id: str) -> str | None:
         try:
             await _require_right_to_delete(api, memory_id)
             await _remove_text(api, head)
-            return None if await _remove_row(api, memory_id) else await _retire(api, memory_id)
+            return (
+                None
+                if await _remove_row(api, memory_id)
+                else await _leave_blank_row(api, memory_id)
+            )
         except NotFoundError as error:
             # It has gone: by step 2 on PostgreSQL, or by another call that may be under way.
             await commit(api)
@@ -70,12 +74,17 @@ async def erase(api: Api, memory_id: str) -> str | None:
     return await until_kept(api, label, lambda: contend(api, label, attempt))
 
 
+async def erase_each(api: Api, memory_ids: list[str]) -> list[str]:
+    """Erase these memories in order, and return a sentence for each one whose text stays."""
+    return [why for memory_id in memory_ids if (why := await erase(api, memory_id))]
+
+
 def _hard_delete(api: Api, memory_id: str) -> Request:
     return api.request("DELETE", ITEM, memory_id, query={"hard": True})
 
 
 async def _revive(api: Api, memory_id: str) -> Json | None:
-    """Return the head, live if it can be and has to be. The server erases only a live memory."""
+    """Undelete a hidden memory if possible and return it, since only a live one can be erased."""
     head = await memories(api).find(memory_id)
     if head is None or not head["deleted_at"] or head["logical_key"] is None or is_erased(head):
         return head
@@ -83,7 +92,7 @@ async def _revive(api: Api, memory_id: str) -> Json | None:
 
 
 async def _require_right_to_delete(api: Api, memory_id: str) -> None:
-    """Raise before anything is blanked. The server checks rights, and then misses the ETag."""
+    """Raise if the caller may not delete. The server checks that before it misses the ETag."""
     with contextlib.suppress(InvalidRequestError):
         await api.call(api.request("POST", ITEM + "/delete", memory_id), ignore)
 
@@ -106,7 +115,7 @@ async def _remove_text(api: Api, head: Json) -> None:
 
 
 async def _link(api: Api, head: Json) -> str | None:
-    """See that a link refers to the memory. Return the id of its target, if that had to be made."""
+    """Make sure that a link refers to the memory. Return the id of any anchor made for it."""
     if await links_of(api, head["id"]):
         return None
     anchor_id = await _create_anchor(api, head)
@@ -203,8 +212,8 @@ async def _remove_row(api: Api, memory_id: str) -> bool:
     return is_removed
 
 
-async def _retire(api: Api, memory_id: str) -> str | None:
-    """Blank the rest of a row that has to stay. Hide it, unless its summary has the text."""
+async def _leave_blank_row(api: Api, memory_id: str) -> str | None:
+    """Blank the rest of a row that cannot be deleted, and hide it unless its summary remains."""
     head = await overwrite(api, memory_id, {"metadata": {}})
     key = head["logical_key"]
     # The failed delete has removed the idempotency keys. Unless `remember`'s is spent again, the
