@@ -7,6 +7,7 @@ from collections import Counter
 from datetime import datetime
 from itertools import chain, combinations, pairwise
 
+from memorylayer_client._transcript.rows.revisions import was_loaded
 from tests.support import text_of
 
 SAVES = ("save", "append", "save_update", "exclusive", "replace")
@@ -320,7 +321,7 @@ class History:
         """The messages that a call may write over stored ones. A stale list changes none."""
         if call.kind == "save_update":
             # A message of the shared script is made anew, which changes what the Store has saved.
-            made = [m for m in call.messages if m.id[0] == "s" and not m.revision]
+            made = [m for m in call.messages if m.id[0] == "s" and not was_loaded(m)]
             return made + [
                 m for m in call.messages if m.id not in call.known or m.text in call.edits
             ]
