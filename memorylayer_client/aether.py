@@ -23,13 +23,27 @@ __all__ = ["AetherTransport"]
 # Every other kind, SIDECAR_UNAVAILABLE and DIAL_FAILED included, can also come after delivery.
 _NEVER_RUN = {"ACL_DENIED", "DECODE_FAILED"}
 _CONNECT_GRACE = 0.5
+# A large body travels in chunks. A busy gateway may drop one, and the server checks no length.
+# Without its first chunk a body is not JSON, and without its last it never arrives. Without one
+# from the middle it can still be JSON, and would be stored cut short, so a body may have only two.
+_MAX_BODY_BYTES = 2 * PROXY_BODY_CHUNK_SIZE
 
 
 class AetherTransport(ProxyTransport):
     """Sends requests with `proxy_http` on a connected async Aether client, which it borrows.
 
-    `target` is any instance of the service by default; add `::<specifier>` to pick one. An id
-    that needs escaping in a URL raises `ValueError`.
+    By default, `target` reaches any instance of the service, so all instances must share one
+    database. Add `::<specifier>` to pick one. The other options are those of `ProxyTransport`.
+
+    A request that is over 512 KiB raises `PayloadTooLargeError`, because the gateway could damage
+    it unnoticed. An id with anything but ASCII letters, digits and `-._~:@` raises `ValueError`,
+    because it would name something else than it does over HTTP. Neither request is sent.
+
+    A request with no `authority` runs as the client's own address, so the workers `sv::chat::1`
+    and `sv::chat::2` are two users. Give workers that share threads a grant for one subject.
+
+    If requests over 256 KiB time out, set `AETHER_PROXY_LOCAL_BYPASS_DISABLED=1` on the gateway,
+    so that a request's chunks cannot overtake it.
     """
 
     def __init__(
@@ -60,6 +74,12 @@ class AetherTransport(ProxyTransport):
                 f"the id {escaped[0]!r:.80} would name something else over Aether than over HTTP; "
                 "use only ASCII letters, digits and -._~:@"
             )
+        if len(request.body) > _MAX_BODY_BYTES:
+            detail = (
+                f"its {len(request.body)} bytes are over the {_MAX_BODY_BYTES} that Aether carries "
+                "safely; store a reference to the content, or send it over HTTP"
+            )
+            raise PayloadTooLargeError(None, detail, request.method, request.path)
         if sniffio.current_async_library() != "asyncio":
             raise TransportError("Aether needs asyncio", maybe_delivered=False, permanent=True)
         # Without a connection the client raises nothing, and waits out the whole timeout. It also
@@ -108,7 +128,6 @@ class AetherTransport(ProxyTransport):
                 permanent=refused,
             ) from None
         response = Response(reply.status_code, reply.headers, reply.body)
-        # A large body goes in chunks. The gateway may shed one, and neither end notices.
         was_chunked = len(request.body) > PROXY_BODY_CHUNK_SIZE
         if was_chunked and is_unparsed_body(response.status, response.body):
             raise TransportError("Aether lost a part of the request", maybe_delivered=False)

@@ -1,4 +1,4 @@
-"""Proving a transport against a live server."""
+"""Checking a transport against a live server."""
 
 import contextlib
 import json
@@ -13,14 +13,15 @@ from .._core.api import Api
 from .._core.quirks import APPEND_REFUSAL
 from .._core.retry import DEFAULT_RETRY
 from .._core.workspaces import ensure_workspace
-from .._errors import MemoryLayerError
+from .._errors import MemoryLayerError, PayloadTooLargeError
 from .._transport.protocol import Authority, Response, Transport
 
 _LARGE_BYTES = 900_000  # A message with an image, just within what a stock nginx allows.
+_LEAST_LARGE_BYTES = 500_000  # For a transport that itself refuses more, as Aether's does.
 _THREAD = "/v1/threads/{thread_id}"
 _MESSAGES = _THREAD + "/messages"
 _NOTES = "/v1/prompt-notes"
-_AWKWARD = "a&b=c d+e%41#?/é日"
+_NEEDS_ESCAPING = "a&b=c d+e%41#?/é日"
 
 
 class TransportCheckError(MemoryLayerError, AssertionError):
@@ -42,26 +43,29 @@ async def check_transport(
 ) -> list[str]:
     """Return the names of the checks passed, or raise `TransportCheckError` with all that failed.
 
-    It writes a few threads and a prompt note to `workspace` and deletes them again. Each check
-    may take `timeout` seconds. Given an `authority`, it also checks that requests run as its
-    subject, which takes a server that has users.
+    The checks cover query and path encoding, conditional headers, large bodies, error statuses,
+    concurrency and cancellation. They need a live server, where they write a few threads and a
+    prompt note to `workspace` and delete them again. Each may take `timeout` seconds.
+
+    Given an `authority`, it also checks that requests run as its subject, which takes a server
+    that has users.
     """
-    probe = _Probe(Api(transport, workspace, authority, DEFAULT_RETRY))
+    suite = _TransportChecks(Api(transport, workspace, authority, DEFAULT_RETRY))
     checks = {
-        "basic requests": probe.basic_requests,
-        "query encoding": probe.query_encoding,
-        "path encoding": probe.path_encoding,
-        "conditional headers": probe.conditional_headers,
-        "large bodies": probe.large_bodies,
-        "error statuses": probe.error_statuses,
-        "concurrency": probe.concurrency,
-        "cancellation": probe.cancellation,
+        "basic requests": suite.basic_requests,
+        "query encoding": suite.query_encoding,
+        "path encoding": suite.path_encoding,
+        "conditional headers": suite.conditional_headers,
+        "large bodies": suite.large_bodies,
+        "error statuses": suite.error_statuses,
+        "concurrency": suite.concurrency,
+        "cancellation": suite.cancellation,
     }
     if authority is not None:
-        checks = {"authority": probe.authority, **checks}
+        checks = {"authority": suite.authority, **checks}
     # The PostgreSQL edition creates no workspace by itself. If this fails, the checks say why.
     with contextlib.suppress(Exception), anyio.move_on_after(timeout):
-        await ensure_workspace(probe.api)
+        await ensure_workspace(suite.api)
     failures = {}
     for name, check in checks.items():
         try:
@@ -70,26 +74,26 @@ async def check_transport(
         except Exception as error:
             failures[name] = _reason(error)
     with contextlib.suppress(Exception), anyio.move_on_after(timeout):
-        for thread_id in probe.threads:
-            await probe.send("DELETE", _THREAD, thread_id)
+        for thread_id in suite.threads:
+            await suite.send("DELETE", _THREAD, thread_id)
     if failures:
         raise TransportCheckError(failures)
     return list(checks)
 
 
-class _Wrong(Exception):
+class _CheckFailed(Exception):
     pass
 
 
 def _expect(passed: object, problem: str) -> None:
     if not passed:
-        raise _Wrong(problem)
+        raise _CheckFailed(problem)
 
 
 def _reason(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    if isinstance(error, _Wrong | MemoryLayerError):
+    if isinstance(error, _CheckFailed | MemoryLayerError):
         return str(error)
     if isinstance(error, TimeoutError):
         return "a request hung"
@@ -101,11 +105,11 @@ def _json(response: Response, status: int, doing: str) -> Any:
     try:
         return json.loads(response.body)
     except ValueError:
-        raise _Wrong(f"the reply to {doing} is cut short or altered: it is not JSON") from None
+        raise _CheckFailed(f"the reply to {doing} is cut short or altered: it is not JSON") from None
 
 
 @attrs.define
-class _Probe:
+class _TransportChecks:
     api: Api
     threads: list[str] = attrs.Factory(list)
 
@@ -130,10 +134,10 @@ class _Probe:
         return [row["content"][0]["text"] for row in reply["messages"]]
 
     async def basic_requests(self) -> None:
-        thread_id = await self.append([_AWKWARD])
+        thread_id = await self.append([_NEEDS_ESCAPING])
         texts = await self.texts(thread_id)
         _expect(len(texts) == 1, "one request was delivered more than once")
-        _expect(texts == [_AWKWARD], "text in a body was altered")
+        _expect(texts == [_NEEDS_ESCAPING], "text in a body was altered")
         _json(await self.send("PUT", _THREAD, thread_id, body={"title": "x"}), 200, "a PUT")
         response = await self.send("DELETE", _THREAD, thread_id)
         _expect(response.status == 204, f"a DELETE gave status {response.status}, not 204")
@@ -151,9 +155,9 @@ class _Probe:
         thread_id = await self.append(["a", "b", "c"])
         _expect(len(await self.texts(thread_id, limit=2)) == 2, "the query did not arrive")
         # The server quotes a value that it refuses, which shows how it arrived.
-        response = await self.send("GET", _MESSAGES, thread_id, query={"order": _AWKWARD})
+        response = await self.send("GET", _MESSAGES, thread_id, query={"order": _NEEDS_ESCAPING})
         arrived = _json(response, 422, "a bad query value")["detail"][0]["input"]
-        _expect(arrived == _AWKWARD, f"the query value {_AWKWARD!r} arrived as {arrived!r}")
+        _expect(arrived == _NEEDS_ESCAPING, f"the query value {_NEEDS_ESCAPING!r} arrived as {arrived!r}")
 
     async def path_encoding(self) -> None:
         # Refusing such an id is fine. Reaching another thread is not.
@@ -175,7 +179,11 @@ class _Probe:
 
     async def large_bodies(self) -> None:
         text = uuid.uuid4().hex * (_LARGE_BYTES // 32)
-        thread_id = await self.append([text])
+        try:
+            thread_id = await self.append([text])
+        except PayloadTooLargeError:
+            text = text[:_LEAST_LARGE_BYTES]
+            thread_id = await self.append([text])
         for _ in range(2):
             await self.append([text], thread_id)
         _expect(await self.texts(thread_id) == [text] * 3, "a large body was altered")

@@ -7,12 +7,14 @@ from scitrera_aether_client.proxy import ProxyError
 from memorylayer_client import (
     Authority,
     PayloadTooLargeError,
+    Recaller,
     Request,
     Store,
     TransportError,
     aether,
 )
 from memorylayer_client.aether import AetherTransport
+from memorylayer_client.keyvalue import RemoteMemory
 from tests.support import QUICK, Via, is_append, numbered
 
 pytestmark = pytest.mark.anyio
@@ -82,21 +84,40 @@ def shedding(client, chunk, when):
 
 
 @pytest.mark.parametrize("letter", ["x", "日"])
-@pytest.mark.parametrize("chunk", ["request 0", "reply 0", "reply 1"])
+@pytest.mark.parametrize("chunk", ["request 0", "reply 0"])
 async def test_a_message_that_loses_a_chunk_on_its_way_is_stored_once(
     aether_client, workspace, chunk, letter
 ):
     transport = shedding(aether_client, chunk, is_append)
     store = Store(transport, workspace=workspace, retry=QUICK)
-    await store.save_history("t", sent := numbered(1, text=letter * 600_000))
+    await store.save_history("t", sent := numbered(1, text=letter * (500_000 // len(letter.encode()))))
     assert transport.failures == [chunk.startswith("reply")]
     assert await store.load_history("t") == sent
 
 
+async def test_what_could_lose_a_chunk_from_its_middle_is_not_sent(aether_client, workspace):
+    def on_a_busy_gateway(kind):
+        transport = shedding(aether_client, "request 1", lambda sent: len(sent.body) > 2**19)
+        return kind(transport, workspace=workspace, retry=QUICK)
+
+    store, recaller, memory = map(on_a_busy_gateway, (Store, Recaller, RemoteMemory))
+    await memory.set("key", "old")
+    for write in (
+        lambda: store.append_messages("t", numbered(1, text="x" * 600_000)),
+        lambda: recaller.remember("x" * 600_000),
+        lambda: memory.set("key", "é" * 100_000),
+    ):
+        with pytest.raises(PayloadTooLargeError, match="over HTTP") as caught:
+            await write()
+        assert caught.value.status is None
+    assert await store.load_history("t") == await recaller.recall("") == []
+    assert await memory.get("key") == "old"
+
+
 async def test_a_reply_with_a_gap_inside_one_text_is_read_again(aether_client, workspace):
-    sent = numbered(1, text="x" * 600_000)
+    sent = numbered(2, text="x" * 500_000)
     await Store(AetherTransport(aether_client), workspace=workspace).save_history("t", sent)
-    transport = shedding(aether_client, "reply 1", lambda request: request.method == "GET")
+    transport = shedding(aether_client, "reply 2", lambda request: request.method == "GET")
     assert await Store(transport, workspace=workspace, retry=QUICK).load_history("t") == sent
     assert transport.failures == [True]
 

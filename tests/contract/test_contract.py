@@ -97,8 +97,9 @@ async def test_a_published_view_can_be_bound(make, workspace):
         await make(ml.WorkspaceBindingValidator).validate(samples.binding(workspace, root_ref="x"))
 
 
-async def test_named_memory_takes_any_key_and_the_largest_value(make):
-    memory, largest = make(RemoteMemory), "é" * (128 * 1024 - 1)
+async def test_named_memory_takes_any_key_and_the_largest_value(make, door):
+    # Escaped, the largest text of "é" is more than Aether takes.
+    memory, largest = make(RemoteMemory), ("ee" if door == "aether" else "é") * (128 * 1024 - 1)
     await gather(*[memory.update("a/b c?", lambda n: n + 1, 0) for _ in range(4)])
     assert await memory.get("a/b c?") == 4
     assert await SessionNote(memory, "s 1").open(largest) == await SessionNote(memory, "s 1").read()
