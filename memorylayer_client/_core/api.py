@@ -12,7 +12,7 @@ import attrs
 from .._errors import NotFoundError
 from .._transport.protocol import Authority, Request, Transport, plain_text
 from .callers import Caller
-from .identity import check_for_a_user
+from .identity import check_authority, note_sent
 from .ids import check_workspace, path_segment
 from .jsonable import dump, jsonable
 from .quirks import is_missing_workspace
@@ -102,14 +102,20 @@ class Api:
         is sent again once the workspace is there.
         """
         if self.authority is not None:
-            await check_for_a_user(self)
+            await check_authority(self)
         try:
-            return interpret(request, await self.transport.send(request), parse)
+            return await self._send(request, parse)
         except NotFoundError as error:
             if not (is_missing_workspace(error) and adds_to_workspace(request)):
                 raise
         await create_if_missing(self)
-        return interpret(request, await self.transport.send(request), parse)
+        return await self._send(request, parse)
+
+    async def _send(self, request: Request, parse: Callable[[Any], T]) -> T:
+        try:
+            return interpret(request, await self.transport.send(request), parse)
+        finally:
+            note_sent(self, request)
 
     def call(
         self,
@@ -123,7 +129,7 @@ class Api:
 
 
 class Client:
-    """Borrows a transport, and does no I/O until a method is awaited."""
+    """The base of all clients. It borrows a transport, and does no I/O until a call is awaited."""
 
     def __init__(
         self,

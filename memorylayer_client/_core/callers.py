@@ -1,39 +1,34 @@
-"""What is known of whom the server sees behind a transport, so that it is asked only once."""
+"""What `identity.py` has found out about a transport, so that the server is not asked again."""
 
 import contextlib
 import weakref
-from collections.abc import Awaitable, Callable
 
-import anyio
-
-from .._transport.pools import here
+import attrs
 
 
-class Sightings:
-    """Whether a transport's requests reach the server as a user, with an authority and without."""
+@attrs.define(eq=False)
+class IdentityFindings:
+    """What all the clients of one transport know about whom the server sees behind it."""
 
-    def __init__(self) -> None:
-        self._has_user: dict[bool, bool] = {}
-        self._asking: tuple[object, anyio.Lock] | None = None
+    has_user: dict[bool, bool] = attrs.Factory(dict)
+    """Whether the server sees a user, for requests with an authority (True) and without."""
+    passes_authority: bool = False
+    """Whether a request with an authority has been shown a thread that its subject owns."""
+    appends: int = 0
+    """How many appends have been sent with an authority. Each may have created a thread."""
+    appends_at_last_check: int | None = None
 
-    async def has_user(self, with_authority: bool, ask: Callable[[], Awaitable[bool]]) -> bool:
-        """Concurrent calls on one event loop share a single `ask`."""
-        if with_authority not in self._has_user:
-            loop, asking = here(), self._asking
-            if asking is None or asking[0] != loop:
-                asking = self._asking = loop, anyio.Lock(fast_acquire=True)
-            async with asking[1]:
-                if with_authority not in self._has_user:
-                    self._has_user[with_authority] = await ask()
-        return self._has_user[with_authority]
+    @property
+    def needs_owner_check(self) -> bool:
+        return not self.passes_authority and self.appends_at_last_check != self.appends
 
 
-_by_transport: dict[int, Sightings] = {}
+_by_transport: dict[int, IdentityFindings] = {}
 
 
-def _sightings_of(transport: object) -> Sightings:
+def _findings_for(transport: object) -> IdentityFindings:
     if (found := _by_transport.get(id(transport))) is None:
-        found = Sightings()
+        found = IdentityFindings()
         # A transport with `__slots__` takes no weak reference, so each client asks for itself.
         with contextlib.suppress(TypeError):
             weakref.finalize(transport, _by_transport.pop, id(transport), None)
@@ -42,8 +37,9 @@ def _sightings_of(transport: object) -> Sightings:
 
 
 class Caller:
-    """Shared by a client and its copies. `user_id` is who a proxy makes of it with no authority."""
+    """What a client and its copies know about who is calling."""
 
     def __init__(self, transport: object) -> None:
-        self.sightings = _sightings_of(transport)
+        self.findings = _findings_for(transport)
         self.user_id: str | None = None
+        """The user that a proxy makes of a request with no authority, once that is known."""

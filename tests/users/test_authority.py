@@ -1,5 +1,7 @@
 """An authority that does not reach the server as a user is an error, and finding out is cheap."""
 
+import contextlib
+
 import attrs
 import pytest
 
@@ -55,12 +57,36 @@ async def test_a_proxy_that_runs_requests_as_its_caller_shows_by_that_callers_th
 
 
 @pytest.mark.both_editions
-async def test_a_transport_is_checked_once_for_all_its_clients_and_users(transport, new_store):
+@pytest.mark.parametrize("verify", [True, False])
+@pytest.mark.parametrize("ownership", ["workspace", "user"])
+async def test_behind_such_a_proxy_no_user_reads_what_another_has_saved(
+    transport, new_store, workspace, ownership, verify
+):
+    def new_process():
+        as_the_worker = known_to_proxy(transport, f"worker-{workspace}")
+        return new_store(as_the_worker, ownership=ownership, verify=verify)
+
+    store = new_process()
+    assert await store.using(authority=BOB).load_history("t") == []
+    with contextlib.suppress(TransportError):
+        await store.using(authority=ALICE).save_history("t", numbered(1))
+    for reader in (store, store, new_process()):
+        with pytest.raises(TransportError, match="does not pass the authority on"):
+            await reader.using(authority=BOB).load_history("t")
+
+
+@pytest.mark.both_editions
+async def test_a_transports_clients_and_users_share_its_three_checks(
+    transport, new_store, workspace
+):
     recorder = FaultyTransport(transport)
-    stores = [new_store(recorder, authority=one) for one in [ALICE, BOB] * 5]
+    users = [Authority(grant_id="grant", subject_id=f"{workspace}-{n}") for n in range(10)]
+    stores = [new_store(recorder, authority=user) for user in users]
     await gather(*[store.load_history("t") for store in stores])
-    await new_store(recorder, authority=BOB).save_history("t", numbered(1))
-    assert sum(map(is_about_the_caller, recorder.requests)) == 1
+    assert sum(map(is_about_the_caller, recorder.requests)) == 2
+    for store in stores[:3]:
+        await store.append_messages("t", [ml.ChatMessage.user("Hello")])
+    assert sum(map(is_about_the_caller, recorder.requests)) == 3
 
 
 async def test_a_transport_that_takes_no_weak_reference_is_checked_too(userless_server):
