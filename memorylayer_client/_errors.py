@@ -26,7 +26,7 @@ from typing import Any
 
 
 class MemoryLayerError(Exception):
-    """The root of the tree."""
+    """The base class of the package's errors. Cancellation is never wrapped in one."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The default calls __init__ with `args`, which would fail on the way out of a process pool.
@@ -34,7 +34,7 @@ class MemoryLayerError(Exception):
 
 
 class TransportError(MemoryLayerError):
-    """No reply arrived, or none that can be accepted."""
+    """No reply arrived, or none that can be accepted, such as one with another user's thread."""
 
     def __init__(
         self, message: str, *, maybe_delivered: bool = True, permanent: bool = False
@@ -98,7 +98,11 @@ class BindingError(MemoryLayerError):
 
 
 class APIError(MemoryLayerError):
-    """The request was refused."""
+    """The request was refused, by the server unless `status` is None.
+
+    A page from a proxy or from the wrong server gives its status and a short excerpt. Errors hold
+    no API key, and leave out the input that the server echoes in a 422.
+    """
 
     def __init__(
         self,
@@ -156,7 +160,7 @@ class PreconditionFailedError(ConflictError):
 
 
 class PayloadTooLargeError(APIError):
-    """413: a proxy refuses a body of this size."""
+    """413, or no status: a proxy or the transport refuses a body of this size."""
 
 
 class RateLimitError(APIError):
@@ -164,4 +168,7 @@ class RateLimitError(APIError):
 
 
 class ServerError(APIError):
-    """5xx: the server or a proxy failed, perhaps after doing the work."""
+    """5xx: the server or a proxy failed, perhaps after doing the work.
+
+    With no status, the server acknowledged a write and then undid it, on every attempt.
+    """

@@ -11,6 +11,8 @@ from typing import Any
 
 _App = Callable[[dict[str, Any], Any, Any], Awaitable[None]]
 
+_SHUTDOWN_TIMEOUT = 20
+
 
 def _stop_with_parent() -> None:
     # The parent holds the other end of this pipe, so it closes even when the parent is killed.
@@ -23,9 +25,9 @@ async def _no_extensions(_connection: object, _enabled: bool) -> None:
 
 
 def _accepting_every_grant(app: _App) -> _App:
-    """Do a front door's job, which is to turn a request's authority into trusted headers."""
+    """Turn a request's authority into the headers that the server trusts, as a proxy would."""
 
-    async def front_door(scope: dict[str, Any], receive: Any, send: Any) -> None:
+    async def proxy(scope: dict[str, Any], receive: Any, send: Any) -> None:
         if scope["type"] == "http":
             scope["headers"] = [(b"x-auth-tenant-id", b"_default")] + [
                 (name.replace(b"x-aether-", b"x-auth-"), value)
@@ -34,7 +36,7 @@ def _accepting_every_grant(app: _App) -> _App:
             ]
         await app(scope, receive, send)
 
-    return front_door
+    return proxy
 
 
 def main() -> None:
@@ -42,21 +44,21 @@ def main() -> None:
         sys.exit("memorylayer-server needs Python 3.12 or later; pass LocalServer(python=...)")
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:
-        modules: list[Any] = [
-            importlib.import_module(name)
-            for name in ("memorylayer_server.cli", "aiosqlite", "uvicorn")
-        ]
+        dependencies: Any = importlib.import_module("memorylayer_server.dependencies")
+        lifecycle: Any = importlib.import_module("memorylayer_server.lifecycle.fastapi")
+        aiosqlite: Any = importlib.import_module("aiosqlite")
+        uvicorn: Any = importlib.import_module("uvicorn")
     except ImportError as error:
         sys.exit(f"{error}. Install memorylayer-async-client[server] for {sys.executable}.")
-    command, aiosqlite, uvicorn = modules
     # Where this method is missing, the server reports healthy and fails every data route.
     if not hasattr(sqlite3.Connection, "enable_load_extension"):
         aiosqlite.Connection.enable_load_extension = _no_extensions
-    if "--users" in sys.argv:
-        sys.argv.remove("--users")
-        run = uvicorn.run
-        uvicorn.run = lambda app, **options: run(_accepting_every_grant(app), **options)
-    command.cli()
+    host, port, *options = sys.argv[1:]
+    settings, _ = dependencies.preconfigure()
+    app = lifecycle.fastapi_app_factory(settings)
+    if "--users" in options:
+        app = _accepting_every_grant(app)
+    uvicorn.run(app, host=host, port=int(port), timeout_graceful_shutdown=_SHUTDOWN_TIMEOUT)
 
 
 if __name__ == "__main__":

@@ -16,10 +16,10 @@ from ._errors import ReplyTooLargeError, TransportError
 from ._extras import needs_extra
 from ._transport.credentials import ApiKey
 from ._transport.direct import DEFAULT_TIMEOUT, DirectTransport, Failure, refused_by_proxy
+from ._transport.endpoint import Endpoint
 from ._transport.inflating import inflated
 from ._transport.pools import KEEP_ALIVE, Connections
 from ._transport.protocol import DEFAULT_MAX_REPLY_BYTES, Request, Response
-from ._transport.route import Route
 
 with needs_extra("aiohttp"):
     import aiohttp
@@ -34,9 +34,9 @@ _SENT_AT_ONCE = 64 * 1024
 class AiohttpTransport(DirectTransport):
     """Reaches the server at `base_url` with aiohttp, on asyncio only.
 
-    The options, the errors and the safety across loops, threads and forks are `HttpTransport`'s,
-    except that it takes no client of your own and no SOCKS proxy, and that sending a body is held
-    only to the whole request's time.
+    It has the same options and errors as `HttpTransport`, and is as safe across loops, threads and
+    forks. It takes no client of your own and no SOCKS proxy. `timeout` limits connecting, and each
+    silence after the request has been sent. The whole request may take four times as long.
     """
 
     _exceptions_hold_credentials = True
@@ -53,11 +53,11 @@ class AiohttpTransport(DirectTransport):
         max_connections: int = 100,
         max_reply_bytes: int = DEFAULT_MAX_REPLY_BYTES,
     ) -> None:
-        route = Route(base_url, verify=verify, trust_env=trust_env)
-        if route.proxy and not route.proxy.lower().startswith(("http://", "https://")):
-            raise ValueError(f"aiohttp cannot use the kind of proxy in {route.proxy_setting}")
+        endpoint = Endpoint(base_url, verify=verify, trust_env=trust_env)
+        if endpoint.proxy and not endpoint.proxy.lower().startswith(("http://", "https://")):
+            raise ValueError(f"aiohttp cannot use the kind of proxy in {endpoint.proxy_setting}")
         super().__init__(
-            route,
+            endpoint,
             api_key=api_key,
             headers=headers,
             timeout=timeout,
@@ -70,9 +70,9 @@ class AiohttpTransport(DirectTransport):
         if sniffio.current_async_library() != "asyncio":
             message = "aiohttp needs asyncio; use HttpTransport"
             raise TransportError(message, maybe_delivered=False, permanent=True)
-        return _Session(self._route, self._timeout, self._max_reply_bytes)
+        return _AiohttpConnections(self._endpoint, self._timeout, self._max_reply_bytes)
 
-    def _judge(self, error: Exception) -> Failure:
+    def _classify(self, error: Exception) -> Failure:
         if isinstance(error, aiohttp.ClientHttpProxyError):
             return refused_by_proxy(error.status)
         if isinstance(error, _ReplyTimeout | _Disconnected):
@@ -128,16 +128,16 @@ async def _send_once(
         raise _Disconnected("the connection ended without a reply") from error
 
 
-class _Session:
-    def __init__(self, route: Route, timeout: float | None, max_reply_bytes: int) -> None:
+class _AiohttpConnections:
+    def __init__(self, endpoint: Endpoint, timeout: float | None, max_reply_bytes: int) -> None:
         def open_socket(address: aiohttp.AddrInfoType) -> socket.socket:
             opened.add(sock := socket.socket(*address[:3]))
             return sock
 
         opened = self._sockets = weakref.WeakSet[socket.socket]()
         # On plain HTTP, only a proxy can need TLS, and it gets the default settings.
-        tls = route.tls if route.base.startswith("https") else True
-        self._route = route
+        tls = endpoint.tls if endpoint.base.startswith("https") else True
+        self._endpoint = endpoint
         self._timeout = timeout
         self._max_reply_bytes = max_reply_bytes
         self._session = aiohttp.ClientSession(
@@ -145,11 +145,13 @@ class _Session:
                 limit=0, keepalive_timeout=KEEP_ALIVE, ssl=tls, socket_factory=open_socket
             ),
             # A proxy gets these too, so the host is left for aiohttp to write.
-            headers={name: text for name, text in route.default_headers.items() if name != "host"},
+            headers={
+                name: text for name, text in endpoint.default_headers.items() if name != "host"
+            },
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
             middlewares=[_send_once],
-            proxy=route.proxy,
+            proxy=endpoint.proxy,
             timeout=aiohttp.ClientTimeout(
                 total=None, connect=timeout, sock_read=timeout, ceil_threshold=math.inf
             ),
@@ -179,7 +181,7 @@ class _Session:
         body = request.body
         return self._session.request(
             request.method,
-            URL(self._route.base + request.target, encoded=True),
+            URL(self._endpoint.base + request.target, encoded=True),
             headers=headers,
             data=io.BytesIO(body) if len(body) > _SENT_AT_ONCE else body or None,
             allow_redirects=False,

@@ -1,6 +1,7 @@
 """The real MemoryLayer server as a child process, for development and tests.
 
-`python -m memorylayer_client.local` keeps one running.
+`python -m memorylayer_client.local` keeps one running, and prints its `MEMORYLAYER_URL`. It takes
+`--data-dir`, `--port`, `--python` and `--no-users`.
 """
 
 import argparse
@@ -55,6 +56,15 @@ class LocalServer:
 
     A request that has an `authority` runs as its subject, whatever the grant, and any other runs
     with no user. `users=False` gives the server's own default mode, which has no users.
+
+    The server needs Python 3.12 or later and pins its dependencies exactly, so it is often best
+    installed apart. It stops with the block, and also if your process is killed. Ctrl+C reaches
+    only your program, which can still save as it shuts down. Workers that you fork neither stop
+    the server nor keep it alive.
+
+    Where `sqlite3` cannot load extensions, as in most pyenv builds, the server searches memories in
+    Python, which is slower. Do not swap in `pysqlite3`: on it, the server can crash or return
+    another workspace's rows when a request rolls back.
     """
 
     def __init__(
@@ -144,14 +154,15 @@ class LocalServer:
             "MEMORYLAYER_SQLITE_STORAGE_PATH": str(folder / "memorylayer.db"),
         }
         # -P keeps this package's folder off the child's import path.
-        command = [self._python, "-P", str(Path(__file__).with_name("_server_main.py"))]
+        program = str(Path(__file__).with_name("_server_main.py"))
+        command = [self._python, "-P", program, _HOST, str(self._port)]
         if self._users:
             command.append("--users")
             env["MEMORYLAYER_AUTHENTICATION_SERVICE"] = "aether"
         log = folder / "server.log"
         with log.open("wb") as output:
             self._process = subprocess.Popen(
-                [*command, "serve", "--host", _HOST, "--port", str(self._port)],
+                command,
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,

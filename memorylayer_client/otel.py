@@ -23,7 +23,16 @@ _failed: ContextVar[tuple[Request | None, int]] = ContextVar("failed", default=(
 class TracingTransport:
     """Wraps a transport in one client span per request, and passes the trace context on.
 
-    Spans follow OpenTelemetry's conventions for HTTP clients. They hold no id, content or key.
+    Spans follow OpenTelemetry's conventions for HTTP clients. They hold no id, content or key, and
+    are named like `POST /v1/threads/{thread_id}/messages`. Each retry is a span of its own.
+
+    | Attribute | When it is set |
+    |---|---|
+    | `http.request.method`, `url.template` | Always |
+    | `http.response.status_code` | If a reply came |
+    | `server.address`, `server.port`, `url.full` | If the wrapped transport has a `base_url` |
+    | `http.request.resend_count` | If the request repeats one that has just failed |
+    | `error.type` | On an exception, or a status from 400 up other than a resource's 404 |
     """
 
     def __init__(

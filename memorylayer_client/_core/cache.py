@@ -1,4 +1,4 @@
-"""The one cache: state for each key, kept while it is in use or recent. Any thread may use it."""
+"""A cache that keeps a value while it is in use or was recently. Any thread may use it."""
 
 import os
 import threading

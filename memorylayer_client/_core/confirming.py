@@ -7,7 +7,10 @@ far, any request's rollback undoes it, and a read sees it either way. Two rules 
 - A write that is only seen, as a replay or as a state that needs no change, may yet be undone. It
   is final if it is seen again after `commit`.
 
-Each write is an attempt that looks at its result by those rules, and that `until_kept` repeats.
+There is one loop for this, `until_kept`. Each kind of write gives it an attempt, which sends the
+write, checks the result by those rules, and raises `RolledBackError` if it was undone. The attempts
+differ because the proofs do: `revisions.py` has the one for resources that are written in a single
+statement, and `journaled.py` the one for memories and skills, which can be left half written.
 """
 
 import contextlib
@@ -28,7 +31,7 @@ from .._errors import (
 )
 from .._transport.protocol import Request
 from .replies import ignore
-from .retry import brisk, retrying
+from .retry import retrying, with_short_waits
 
 if TYPE_CHECKING:
     from .api import Api
@@ -37,7 +40,7 @@ T = TypeVar("T")
 
 # Beside a client that does nothing but conflict, about half of all writes to a memory are undone.
 _RESENDS_PER_RETRY = 4
-_NO_THREAD = "memorylayer-client-no-such-thread"
+_MISSING_THREAD = "memorylayer-client-no-such-thread"
 
 
 class RolledBackError(ServerError):
@@ -71,12 +74,12 @@ async def until_kept(
     def is_other_failure(error: BaseException) -> bool:
         return also(error) and not _was_rolled_back(error)
 
-    patient = partial(retrying, api.retry, label, attempt, is_other_failure)
+    attempt_with_retries = partial(retrying, api.retry, label, attempt, is_other_failure)
     policy = attrs.evolve(
-        brisk(api.retry), attempts=1 + (api.retry.attempts - 1) * _RESENDS_PER_RETRY
+        with_short_waits(api.retry), attempts=1 + (api.retry.attempts - 1) * _RESENDS_PER_RETRY
     )
     try:
-        return await retrying(policy, label, patient, _was_rolled_back)
+        return await retrying(policy, label, attempt_with_retries, _was_rolled_back)
     except RolledBackError as error:
         # Of another class, so that a loop around this one does not start it afresh.
         raise ServerError(error.status, error.detail, error.method, error.path) from None
@@ -88,7 +91,7 @@ def _was_rolled_back(error: BaseException) -> bool:
 
 def _commit_request(api: "Api") -> Request:
     """Return a request that changes nothing, commits, and is answered 404."""
-    return api.request("POST", "/v1/threads/{thread_id}/restore", _NO_THREAD)
+    return api.request("POST", "/v1/threads/{thread_id}/restore", _MISSING_THREAD)
 
 
 async def commit(api: "Api") -> None:
@@ -99,7 +102,7 @@ async def commit(api: "Api") -> None:
 
 
 async def amid_commits(api: "Api", request: Request, committers: int = 4) -> None:
-    """Send a request once while others keep committing, so that a rollback takes little of it."""
+    """Send a request once, while `committers` tasks send commits, so that little can be undone."""
     is_answered = False
 
     async def failure_of(request: Request) -> MemoryLayerError | None:
@@ -116,7 +119,7 @@ async def amid_commits(api: "Api", request: Request, committers: int = 4) -> Non
     async with anyio.create_task_group() as tasks:
         for _ in range(committers):
             tasks.start_soon(keep_committing)
-        # By the time of its answer, the commits are in full flow.
+        # Waiting for one commit gives the tasks the time to start theirs.
         await failure_of(_commit_request(api))
         failure = await failure_of(request)
         is_answered = True

@@ -1,4 +1,7 @@
-"""In metadata, names the create that made a thread or a resource, where no idempotency key can."""
+"""The metadata key that records which call created a thread or a resource.
+
+Where the server takes no idempotency key, a retry finds its first attempt's work by this mark.
+"""
 
 from typing import Any
 

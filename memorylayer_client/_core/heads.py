@@ -1,4 +1,4 @@
-"""The base of the clients that load all the current heads of one kind."""
+"""The base of the clients that load every live resource of one kind."""
 
 from .._transport.protocol import Authority, Transport
 from .api import Client

@@ -1,7 +1,7 @@
-"""Confirmed writes to memories and skills, which a rollback can tear apart.
+"""How `confirming.until_kept` checks a write to a memory or a skill, and repairs half of one.
 
-The server writes their head, a revision and the idempotency key in separate statements, and
-answers with what it meant to store. A rollback in between can leave:
+The server writes the head, a revision and the idempotency key in separate statements, and answers
+with what it meant to store. A rollback in between can leave:
 
 - A key that replays a write which the head never got. So only a read of the head is proof.
 - A key without its revision, which fails every write that uses it. Another key takes its place.
@@ -37,7 +37,7 @@ _SKILL_FIELDS = (
     *("body", "metadata", "source_mode", "enabled"),
 )
 _REPLACE = {"memory": ("/semantic", MEMORY_FIELDS), "skill": ("/manifest", _SKILL_FIELDS)}
-_IF_UNMENDED = {
+_WAY_OUT = {
     "memory": "call forget(id) and remember it anew",
     "skill": "create the skill under another name",
 }
@@ -53,7 +53,7 @@ def stands_for(used: str, key: str) -> bool:
     return used == key or used.startswith(f"again-{digest(key)}-")
 
 
-def _in_place_of(key: str) -> str:
+def _replacement_key(key: str) -> str:
     return f"again-{digest(key)}-{uuid.uuid4().hex}"
 
 
@@ -64,11 +64,11 @@ def is_worth_resending(error: BaseException) -> bool:
 
 @attrs.frozen
 class Journaled(Collection):
-    """The memories or the skills of a workspace."""
+    """The memories or the skills of a workspace: a `Collection` that reads each write back."""
 
     async def create_once(self, body: Mapping[str, Any], key: str) -> tuple[Written, Json | None]:
         """Return the server's answer, and the head, which is None if the write was undone."""
-        written = await self._send(self._creation(body, key))
+        written = await self.send(self._creation(body, key))
         # The server may file a user's memory in their global workspace.
         home = attrs.evolve(self.api, workspace=written.resource["workspace_id"])
         return written, await attrs.evolve(self, api=home).find(written.resource["id"])
@@ -84,16 +84,16 @@ class Journaled(Collection):
                 # A key that an earlier call left without its revision looks like a taken name.
                 if used != key or is_spent_idempotency_key(error):
                     raise
-                written, head = await self.create_once(body, _in_place_of(key))
+                written, head = await self.create_once(body, _replacement_key(key))
             if head is None:
-                used = _in_place_of(key)
+                used = _replacement_key(key)
                 raise RolledBackError(request)
             return written
 
         return await until_kept(self.api, f"POST {request.path}", attempt)
 
     async def _change(self, item_id: str, request: Request) -> Written:
-        change = _Change(self, item_id, request)
+        change = _ConditionalChange(self, item_id, request)
         label = f"{request.method} {request.path}"
         return await until_kept(self.api, label, change.attempt, is_failed_change)
 
@@ -103,10 +103,10 @@ class Journaled(Collection):
         The server answers that write too with a rollback, since the revision exists. But it writes
         the head first, and the head stays if another request commits at that moment.
         """
-        if (torn := await self._torn(item_id)) is None:
+        if (torn := await self._unfinished_change(item_id)) is None:
             return False
         head, ahead = torn
-        request = self._redoing(head, ahead)
+        request = self._request_to_finish(head, ahead)
         # The further away the server is, the more it takes to keep it committing.
         committers = itertools.chain(
             range(4, _MAX_COMMITTERS, 4), itertools.repeat(_MAX_COMMITTERS)
@@ -127,12 +127,12 @@ class Journaled(Collection):
             detail = (
                 f"a rollback left a change to {self.envelope} {item_id} half written, and the "
                 "server refuses any other until that one is finished. Make the same call again, "
-                f"or {_IF_UNMENDED[self.envelope]}"
+                f"or {_WAY_OUT[self.envelope]}"
             )
             raise UnmendedError(None, detail, request.method, request.path) from None
         return True
 
-    async def _torn(self, item_id: str) -> tuple[Json, Json] | None:
+    async def _unfinished_change(self, item_id: str) -> tuple[Json, Json] | None:
         """Return the head, and the revision that is ahead of it, if there is one."""
         history = self.revisions(item_id, page_size=1)
         with contextlib.suppress(NotFoundError):
@@ -143,7 +143,7 @@ class Journaled(Collection):
                 return head, newest[0]
         return None
 
-    def _redoing(self, head: Json, state: Json) -> Request:
+    def _request_to_finish(self, head: Json, state: Json) -> Request:
         """Return the request that takes `head` to `state`."""
         suffix, fields = _REPLACE[self.envelope]
         method, body = "PUT", {name: state[name] for name in fields}
@@ -153,18 +153,18 @@ class Journaled(Collection):
             return self.api.request(method, self._item_route(), head["id"], body=body or None)
         if state["action"] != "replace":
             method, suffix, body = "POST", f"/{state['action']}", {}
-        key = _in_place_of(state["operation_id"])
+        key = _replacement_key(state["operation_id"])
         return self._alteration(method, head["id"], suffix, head["etag"], key, body or None)
 
 
-class _Change:
+class _ConditionalChange:
     """One conditional change to a memory or a skill, over all its attempts."""
 
     def __init__(self, collection: Journaled, item_id: str, request: Request) -> None:
         self._collection, self._item_id, self._request = collection, item_id, request
         self._key, self._etag = request.headers["idempotency-key"], request.headers["if-match"]
         # The history does not show what was asked, so a key in this one's place must say it.
-        self._purpose = digest(
+        self._fingerprint = digest(
             self._key, request.method, request.path, self._etag, request.body.decode()
         )
         self._acknowledged: list[Json] = []
@@ -172,13 +172,16 @@ class _Change:
     async def attempt(self) -> Written:
         failure: APIError = RolledBackError(self._request)
         try:
-            written = await self._collection._send(self._request, is_worth_resending)
+            written = await self._collection.send(self._request, is_worth_resending)
         except (ConflictError, NotFoundError) as refusal:
-            return await self._despite(refusal)
+            return await self._earlier_success(refusal)
         except ServerError as error:
             if not is_failed_change(error):
                 raise
-            headers = {**self._request.headers, "idempotency-key": _in_place_of(self._purpose)}
+            headers = {
+                **self._request.headers,
+                "idempotency-key": _replacement_key(self._fingerprint),
+            }
             self._request, failure = attrs.evolve(self._request, headers=headers), error
         else:
             if not written.replayed:
@@ -189,7 +192,7 @@ class _Change:
             return done
         raise failure
 
-    async def _despite(self, refusal: APIError) -> Written:
+    async def _earlier_success(self, refusal: APIError) -> Written:
         """Return what an earlier attempt did, if that is why this one was refused.
 
         The server does not know it if its key was lost or replaced, or on PostgreSQL if the two
@@ -216,7 +219,7 @@ class _Change:
             if state["etag"] == self._etag:
                 break
             used = state["operation_id"]
-            if (trusts_key and used == self._key) or stands_for(used, self._purpose):
+            if (trusts_key and used == self._key) or stands_for(used, self._fingerprint):
                 made = head if head["revision"] == state["revision"] else state
                 return Written(made, replayed=not self._acknowledged)
         raise PreconditionFailedError(None, "it has changed since it was read", method, path)

@@ -34,7 +34,9 @@ def _zoned(time: datetime | None) -> datetime | None:
 
 
 @attrs.frozen
-class _Cursor:
+class _OffsetCursor:
+    """How far a listing has come. A pass is one walk down the list from its top."""
+
     offset: int = attrs.field(
         default=0, validator=[attrs.validators.ge(0), attrs.validators.le(_MAX_OFFSET)]
     )
@@ -51,9 +53,9 @@ class _Cursor:
     def ends_at(self, time: datetime) -> bool:
         return self.since is not None and time <= self.since
 
-    def following_pass(self) -> "_Cursor | None":
+    def following_pass(self) -> "_OffsetCursor | None":
         """Nothing can have moved past a pass that took a single read."""
-        return _Cursor(since=self.newest) if self.offset and self.newest else None
+        return _OffsetCursor(since=self.newest) if self.offset and self.newest else None
 
 
 @attrs.define
@@ -68,7 +70,7 @@ class _PageReader(Generic[T]):
     _reads: int = 0
     _offsets: dict[tuple[Hashable, ...], int] = attrs.Factory(dict)
 
-    async def page(self, at: _Cursor, size: int) -> tuple[list[T], _Cursor | None]:
+    async def page(self, at: _OffsetCursor, size: int) -> tuple[list[T], _OffsetCursor | None]:
         # One item more on each side shows where the page begins and ends.
         offset, limit = max(at.offset - 1, 0), min(size + 1 + bool(at.offset), self.server_limit)
         step_back = limit
@@ -158,7 +160,7 @@ def offset_pager(
     check_count("page_size", page_size, server_limit)
 
     async def fetch_page(token: str | None) -> Page[T]:
-        at = _Cursor() if token is None else tokens.read(token, _Cursor)
+        at = _OffsetCursor() if token is None else tokens.read(token, _OffsetCursor)
         size = page_size if at.since is None else server_limit if at.offset else _FIRST_CATCH_UP
         reader = _PageReader(fetch, key, lambda item: with_zone(time(item)), label, server_limit)
         items, following = await reader.page(at, size)

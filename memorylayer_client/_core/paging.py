@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 DEFAULT_MAX_ITEMS = 100_000
 # A filtered listing may have many empty pages, but not endlessly many.
-_MAX_FRUITLESS_PAGES = 1000
+_MAX_EMPTY_PAGES = 1000
 _MAX_TOKEN_LENGTH = 16_384
 
 
@@ -63,41 +63,45 @@ class Pager(Generic[T]):
         return [item async for item in self]
 
     def __aiter__(self) -> AsyncIterator[T]:
-        return _Walk(self)
+        return _PagerIterator(self, self._key, self._label, self._max_items)
 
 
-class _Walk(AsyncIterator[T]):
+class _PagerIterator(AsyncIterator[T]):
     # A class, because trio warns about an async generator that a loop breaks out of.
-    def __init__(self, pager: Pager[T]) -> None:
+    def __init__(
+        self, pager: Pager[T], key: Callable[[T], Hashable], label: str, max_items: int | None
+    ) -> None:
         self._pager = pager
+        self._key = key
+        self._label = label
+        self._max_items = max_items
         self._ready: deque[T] = deque()
         self._keys: set[Hashable] = set()
         self._tokens: set[str | None] = set()
         self._token: str | None = None
-        self._fruitless = 0
+        self._empty_pages = 0
 
     async def __anext__(self) -> T:
-        pager = self._pager
         while True:
             while self._ready:
                 item = self._ready.popleft()
-                if pager._key(item) not in self._keys:
-                    self._keys.add(pager._key(item))
-                    self._fruitless = 0
-                    check_bound(pager._label, len(self._keys), pager._max_items)
+                if self._key(item) not in self._keys:
+                    self._keys.add(self._key(item))
+                    self._empty_pages = 0
+                    check_bound(self._label, len(self._keys), self._max_items)
                     return item
             if self._tokens and self._token is None:
                 raise StopAsyncIteration
             if self._token in self._tokens:
-                raise PageLimitError(f"{pager._label}: the server repeated a page token")
-            if self._fruitless >= _MAX_FRUITLESS_PAGES:
+                raise PageLimitError(f"{self._label}: the server repeated a page token")
+            if self._empty_pages >= _MAX_EMPTY_PAGES:
                 raise PageLimitError(
-                    f"{pager._label}: {self._fruitless} pages in a row held nothing new"
+                    f"{self._label}: {self._empty_pages} pages in a row held nothing new"
                 )
-            page = await pager.page(self._token)
+            page = await self._pager.page(self._token)
             self._tokens.add(self._token)
             self._token = page.next_token
-            self._fruitless += 1
+            self._empty_pages += 1
             self._ready.extend(page.items)
 
 

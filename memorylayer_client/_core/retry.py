@@ -24,7 +24,15 @@ _not_negative = attrs.validators.ge(0.0)
 
 @attrs.frozen(kw_only=True)
 class Retry:
-    """How hard a client tries before it raises the last error. Times are in seconds."""
+    """How hard a client tries before it raises the last error. Times are in seconds.
+
+    Transport failures, 408, 429 and any 5xx but 501 are retried. A certificate that does not verify
+    and a proxy that refuses the connection are not. With the defaults, the waits add up to about
+    8 s. A delay in `Retry-After` or in a 429's body is kept to, with one second added.
+
+    The policy applies to each request, or to a save as a whole, whose budget starts afresh whenever
+    it makes progress. A conditional write that loses a race is repeated until `total_time`.
+    """
 
     attempts: int = attrs.field(default=8, validator=attrs.validators.ge(1))
     """The number of tries in all, so 1 turns retries off."""
@@ -41,7 +49,7 @@ class Retry:
 DEFAULT_RETRY = Retry()
 
 
-def brisk(policy: Retry) -> Retry:
+def with_short_waits(policy: Retry) -> Retry:
     """Return the policy with short waits, for failures that do not mean the server is unwell."""
     return attrs.evolve(
         policy, initial_delay=min(policy.initial_delay, 0.01), max_delay=min(policy.max_delay, 0.3)

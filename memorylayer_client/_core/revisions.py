@@ -1,4 +1,9 @@
-"""The protocol that the server's revisioned resources share: keys, ETags, replays and tokens."""
+"""The protocol that the server's revisioned resources share.
+
+A resource's present state is its head, and each earlier state is a revision. A write names the ETag
+that it expects, and carries an idempotency key. If the server has seen the key, it replays its
+first answer, so a write whose reply was lost can simply be sent again.
+"""
 
 import logging
 import re
@@ -90,7 +95,7 @@ class Collection:
 
     async def create(self, body: Mapping[str, Any], *, key: str) -> Written:
         # The answer is read after the commit, and is a 500 if there is nothing to read.
-        return await self._send(self._creation(body, key))
+        return await self.send(self._creation(body, key))
 
     async def change(
         self,
@@ -112,7 +117,7 @@ class Collection:
 
     async def _change(self, item_id: str, request: Request) -> Written:
         async def attempt() -> Written:
-            written = await self._send(request)
+            written = await self.send(request)
             # The answer is read after the commit, so it has the old ETag if the write was undone.
             if written.resource["etag"] == request.headers.get("if-match"):
                 raise RolledBackError(request)
@@ -136,7 +141,7 @@ class Collection:
         route, headers = self._item_route(suffix), _conditions(key, etag)
         return self.api.request(method, route, *self.ids, item_id, body=body, headers=headers)
 
-    async def _send(
+    async def send(
         self, request: Request, when: Callable[[BaseException], bool] = is_transient
     ) -> Written:
         """Return an answer that the server gave after a commit."""

@@ -9,6 +9,7 @@ from .._transport.protocol import Request
 from .confirming import RolledBackError, until_kept
 from .ids import digest
 from .quirks import is_refused_workspace
+from .replies import ignore
 from .retry import is_transient
 
 if TYPE_CHECKING:
@@ -34,11 +35,11 @@ def adds_to_workspace(request: Request) -> bool:
 
 
 async def workspace_exists(api: "Api") -> bool:
-    """Ask a single time."""
-    return await _absence(api) is None
+    """Whether the workspace exists. The request is not retried."""
+    return await _error_if_missing(api) is None
 
 
-async def _absence(api: "Api") -> NotFoundError | None:
+async def _error_if_missing(api: "Api") -> NotFoundError | None:
     try:
         await api.once(api.request("GET", ROUTE, api.workspace), lambda reply: reply["workspace"])
     except NotFoundError as error:
@@ -48,14 +49,16 @@ async def _absence(api: "Api") -> NotFoundError | None:
 
 async def create_if_missing(api: "Api") -> None:
     """Make one attempt. Raise `NotFoundError` if the workspace is missing and stays so."""
-    named = api.request("POST", "/v1/workspaces", body={"id": api.workspace, "name": api.workspace})
-    plain = attrs.evolve(named, query=())
+    naming_itself = api.request(
+        "POST", "/v1/workspaces", body={"id": api.workspace, "name": api.workspace}
+    )
+    plain = attrs.evolve(naming_itself, query=())
     # A grant's scope is checked against the workspace in the query, or else `_default`. Naming the
     # new one helps only on a server that creates whatever a write names, and then fails the POST
     # itself. A refusal and a passing fault are the same 500, so the usual form is tried twice.
-    creations = [plain, named, plain]
+    creations = [plain, naming_itself, plain]
     # On PostgreSQL a POST resets an existing workspace's name, settings and tags: look before each.
-    while (absence := await _absence(api)) is not None:
+    while (absence := await _error_if_missing(api)) is not None:
         if not creations:
             detail = (
                 f"workspace {api.workspace!r} does not exist, and the server refused to create it. "
@@ -63,7 +66,7 @@ async def create_if_missing(api: "Api") -> None:
             )
             raise NotFoundError(absence.status, detail, absence.method, absence.path)
         try:
-            await api.once(creations.pop(0), lambda _reply: None)
+            await api.once(creations.pop(0), ignore)
         except APIError as error:
             if not is_refused_workspace(error):
                 raise

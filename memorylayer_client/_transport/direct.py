@@ -1,4 +1,4 @@
-"""All that the transports that speak HTTP have in common, whatever their library."""
+"""The base of the httpx and aiohttp transports: credentials, pools, deadlines and errors."""
 
 import abc
 import functools
@@ -13,15 +13,15 @@ import attrs
 
 from .._errors import TransportError
 from .credentials import ApiKey, Credentials, checked_headers
+from .endpoint import Endpoint
 from .pools import Connections, Pools
 from .protocol import Authority, Request, Response, with_advice
-from .route import Route
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 30.0
-# A reply that trickles never runs into the timeout, so a whole exchange may take this many.
+# A reply that trickles never runs into the timeout, so a request gets this many timeouts in all.
 _TIMEOUTS_PER_EXCHANGE = 4
 
 
@@ -50,7 +50,7 @@ class DirectTransport(abc.ABC):
 
     def __init__(
         self,
-        route: Route,
+        endpoint: Endpoint,
         *,
         api_key: ApiKey,
         headers: Mapping[str, str] | None,
@@ -62,8 +62,8 @@ class DirectTransport(abc.ABC):
             raise ValueError("max_connections and max_reply_bytes must be at least 1")
         if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
             raise ValueError("timeout must be a number of seconds above 0, or None")
-        self._route = route
-        self._credentials = Credentials(api_key, route.basic_auth | dict(headers or {}), timeout)
+        self._endpoint = endpoint
+        self._credentials = Credentials(api_key, endpoint.basic_auth | dict(headers or {}), timeout)
         self._deadline = _TIMEOUTS_PER_EXCHANGE * (timeout or math.inf)
         self._max_reply_bytes = max_reply_bytes
         self._pools = Pools(self._connect, max_connections)
@@ -73,7 +73,7 @@ class DirectTransport(abc.ABC):
     def _connect(self) -> Connections: ...
 
     @abc.abstractmethod
-    def _judge(self, error: Exception) -> Failure: ...
+    def _classify(self, error: Exception) -> Failure: ...
 
     @classmethod
     def from_env(cls: Callable[Concatenate[str, P], T], /, *args: P.args, **options: P.kwargs) -> T:
@@ -90,7 +90,7 @@ class DirectTransport(abc.ABC):
     @property
     def base_url(self) -> str:
         """The server's address, without any user name or password."""
-        return self._route.base
+        return self._endpoint.base
 
     async def send(self, request: Request) -> Response:
         """Return the reply, error statuses included, or raise `TransportError`."""
@@ -115,13 +115,13 @@ class DirectTransport(abc.ABC):
             except Exception as error:
                 cause = _system_error(error) if self._exceptions_hold_credentials else error
                 raise self._error(request, self._explain(error)) from cause
-            if response.status == 407 and self._route.proxy_setting:
-                return with_advice(response, f"check the proxy in {self._route.proxy_setting}")
+            if response.status == 407 and self._endpoint.proxy_setting:
+                return with_advice(response, f"check the proxy in {self._endpoint.proxy_setting}")
             return response
         raise self._error(request, Failure(reason=f"no whole reply within {self._deadline:g} s"))
 
     def _explain(self, error: Exception) -> Failure:
-        failure, root = self._judge(error), _system_error(error)
+        failure, root = self._classify(error), _system_error(error)
         kind, reason = type(error).__name__.lstrip("_"), failure.reason
         if isinstance(root, ConnectionError):
             reason = os.strerror(root.errno or 0)  # asyncio says only "Connect call failed".
@@ -134,7 +134,7 @@ class DirectTransport(abc.ABC):
         )
 
     def _error(self, request: Request, failure: Failure) -> TransportError:
-        setting = self._route.proxy_setting
+        setting = self._endpoint.proxy_setting
         through = f", through the proxy in {setting}" if setting else ""
         return TransportError(
             f"{request.method} {self.base_url}{request.path}{through}: {failure.reason}",

@@ -35,7 +35,7 @@ class Connections(Protocol):
 
 
 def here() -> tuple[int, object]:
-    """The running process and event loop."""
+    """Return a value that identifies the running process and event loop."""
     token = anyio.lowlevel.current_token()
     return os.getpid(), getattr(token, "native_token", token)  # anyio 4.10 does not wrap it.
 
@@ -45,11 +45,14 @@ class Pool:
 
     def __init__(self, connections: Connections, size: int) -> None:
         self.connections = connections
-        self.home = here()
+        self._owner = here()
         self.retired = False
         self._slots = anyio.Semaphore(size, fast_acquire=True)
         self._borrowers = 0
         _every_pool[id(self)] = self
+
+    def is_on_this_loop(self) -> bool:
+        return self._owner == here()
 
     async def __aenter__(self) -> Connections:
         self._borrowers += 1
@@ -72,20 +75,21 @@ class Pool:
     async def retire(self) -> None:
         """Close the connections, now or when the last request has finished."""
         self.retired = True
-        if not self._borrowers and self.home == here():
+        if not self._borrowers and self.is_on_this_loop():
             with anyio.CancelScope(shield=True):
                 await self.connections.aclose()
 
-    def abandon(self, _keeper: object) -> None:
+    def abandon(self, _finaliser: object) -> None:
         """Close the sockets if their loop is gone. A loop that is open may still be using them."""
-        _, loop = self.home
+        _, loop = self._owner
         if hasattr(loop, "is_closed") and loop.is_closed():
             for sock in self.connections.sockets():
                 # asyncio hands out its sockets in a wrapper that cannot close them.
                 getattr(sock, "_sock", sock).close()
 
 
-async def _keep(pool: Pool) -> AsyncGenerator[None, None]:
+async def _retire_with_loop(pool: Pool) -> AsyncGenerator[None, None]:
+    """Once started, this generator is closed by its event loop as that shuts down."""
     try:
         yield
     finally:
@@ -102,17 +106,17 @@ class Pools:
 
     async def current(self) -> Pool:
         pool: Pool | None = getattr(self._thread, "pool", None)
-        if pool is None or pool.retired or pool.home != here():
+        if pool is None or pool.retired or not pool.is_on_this_loop():
             pool = Pool(self._connect(), self._size)
-            keeper = _keep(pool)
+            finaliser = _retire_with_loop(pool)
             # The loop's own finaliser would close sockets that the collector has closed already.
             hooks = sys.get_asyncgen_hooks()
             sys.set_asyncgen_hooks(hooks.firstiter, pool.abandon)
             try:
-                await anext(keeper)
+                await anext(finaliser)
             finally:
                 sys.set_asyncgen_hooks(*hooks)
-            self._thread.pool, self._thread.keeper = pool, keeper
+            self._thread.pool, self._thread.finaliser = pool, finaliser
         return pool
 
     async def aclose(self) -> None:

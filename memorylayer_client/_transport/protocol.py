@@ -17,12 +17,12 @@ def plain_text(value: object) -> str:
 
 
 @functools.lru_cache(256)
-def _encode_usual_query(query: tuple[tuple[str, str], ...]) -> str:
+def _encode_cached_query(query: tuple[tuple[str, str], ...]) -> str:
     return urlencode([(name, plain_text(value)) for name, value in query])
 
 
 def _encode_query(query: tuple[tuple[str, str], ...]) -> str:
-    return _encode_usual_query(query) if type(query) is tuple else urlencode(query)
+    return _encode_cached_query(query) if type(query) is tuple else urlencode(query)
 
 
 def _printable(_instance: object, field: "attrs.Attribute[str]", value: str) -> None:
@@ -32,14 +32,32 @@ def _printable(_instance: object, field: "attrs.Attribute[str]", value: str) -> 
 
 @attrs.frozen(kw_only=True)
 class Authority:
-    """A grant that lets the caller act on behalf of a subject, usually a user."""
+    """A grant that lets the caller act on behalf of a subject, usually a user.
+
+    Over HTTP it travels in `X-Aether-*` headers, for your proxy to check. Over a `ProxyTransport`
+    or Aether it travels in the envelope.
+
+    A grant that is scoped to some workspaces must list each one that the clients use:
+
+    | For | Workspace |
+    |---|---|
+    | Threads, memories, the catalog and views | The client's workspace |
+    | Named memory | `<workspace>.named-memory` |
+    | LangGraph's checkpoints, and ADK's `user:` state | `<workspace>.checkpoints` |
+    | Recalling distilled memories, and deleting text that was distilled | `<workspace>.deletions` |
+    | `ownership="user"` | `_user_chat` |
+    | `include_global=True` | `_global` and `_global_user` |
+
+    On the PostgreSQL edition, a scoped grant can create a workspace only if it covers `_default`.
+    Otherwise call `Store.ensure_workspace()` beforehand, as a caller who may.
+    """
 
     grant_id: str = attrs.field(repr=False, validator=_printable)
     """The grant, for the proxy or gateway to check. It is kept out of reprs and errors."""
     subject_id: str = attrs.field(validator=_printable)
     """Whom the calls are for. The server takes this as the user id."""
     subject_type: str = attrs.field(default="user", validator=_printable)
-    """The kind of subject, such as `user` or `agent`."""
+    """The kind of subject, such as `user` or `agent`. Owners are told apart by their id alone."""
 
 
 @attrs.frozen

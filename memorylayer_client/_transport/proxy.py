@@ -36,8 +36,14 @@ class ProxyRequest:
 class ProxyTransport:
     """Hands each request to `call`, which delivers it to `target` and returns the reply.
 
-    A call that raises, or outlasts `timeout`, counts as perhaps delivered. One that knows better
-    raises `TransportError` itself. The tunnel stays the caller's to close.
+    `call` must carry the request's `authority`, send the request only once, and return error
+    statuses with their bodies unchanged. `memorylayer_client.testing.check_transport` tests that.
+
+    A call that raises, or outlasts `timeout`, counts as perhaps delivered. If it knows that nothing
+    was sent, it can raise `TransportError("why", maybe_delivered=False)`, which saves a read.
+
+    The tunnel is yours to close, and is no safer on another event loop or after a fork than its
+    connection is. `api_key`, `headers` and `max_reply_bytes` are as for `HttpTransport`.
     """
 
     def __init__(

@@ -105,7 +105,9 @@ def _json(response: Response, status: int, doing: str) -> Any:
     try:
         return json.loads(response.body)
     except ValueError:
-        raise _CheckFailed(f"the reply to {doing} is cut short or altered: it is not JSON") from None
+        raise _CheckFailed(
+            f"the reply to {doing} is cut short or altered: it is not JSON"
+        ) from None
 
 
 @attrs.define
@@ -157,7 +159,10 @@ class _TransportChecks:
         # The server quotes a value that it refuses, which shows how it arrived.
         response = await self.send("GET", _MESSAGES, thread_id, query={"order": _NEEDS_ESCAPING})
         arrived = _json(response, 422, "a bad query value")["detail"][0]["input"]
-        _expect(arrived == _NEEDS_ESCAPING, f"the query value {_NEEDS_ESCAPING!r} arrived as {arrived!r}")
+        _expect(
+            arrived == _NEEDS_ESCAPING,
+            f"the query value {_NEEDS_ESCAPING!r} arrived as {arrived!r}",
+        )
 
     async def path_encoding(self) -> None:
         # Refusing such an id is fine. Reaching another thread is not.

@@ -90,7 +90,9 @@ async def test_a_message_that_loses_a_chunk_on_its_way_is_stored_once(
 ):
     transport = shedding(aether_client, chunk, is_append)
     store = Store(transport, workspace=workspace, retry=QUICK)
-    await store.save_history("t", sent := numbered(1, text=letter * (500_000 // len(letter.encode()))))
+    await store.save_history(
+        "t", sent := numbered(1, text=letter * (500_000 // len(letter.encode())))
+    )
     assert transport.failures == [chunk.startswith("reply")]
     assert await store.load_history("t") == sent
 

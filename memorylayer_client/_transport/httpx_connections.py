@@ -9,10 +9,10 @@ import anyio
 import httpx
 
 from .._errors import ReplyTooLargeError, TransportError
+from .endpoint import Endpoint
 from .inflating import ACCEPT_ENCODING, inflated
 from .pools import KEEP_ALIVE, here
 from .protocol import Request, Response
-from .route import Route
 
 _ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=KEEP_ALIVE)
 # Parsing takes a tenth of a request's time, and turns and polls repeat their URLs.
@@ -24,16 +24,18 @@ class _Socket(NamedTuple):
     raw: Any
 
 
-class Lanes:
-    """A pool made of one-connection httpx transports.
+class ConnectionStack:
+    """A pool in which each connection is an httpx transport of its own.
 
     httpx's own pool spends more CPU on each request the longer its queue is, and after a storm of
-    asyncio cancellations it can keep every slot taken for good. A lane has no queue, and is thrown
-    away after any failure. The lane used last goes out first, so light traffic stays on one.
+    asyncio cancellations it can keep every slot taken for good. Here a connection has no queue, and
+    is thrown away after any failure. The one used last goes out first, so light traffic needs one.
     """
 
-    def __init__(self, route: Route, extensions: dict[str, Any], max_reply_bytes: int) -> None:
-        self._route = route
+    def __init__(
+        self, endpoint: Endpoint, extensions: dict[str, Any], max_reply_bytes: int
+    ) -> None:
+        self._endpoint = endpoint
         self._extensions = extensions
         self._max_reply_bytes = max_reply_bytes
         self._idle: list[httpx.AsyncHTTPTransport] = []
@@ -42,33 +44,35 @@ class Lanes:
     async def exchange(self, request: Request, headers: dict[str, str]) -> Response:
         built = httpx.Request(
             request.method,
-            _parse_url(self._route.base + request.target),
-            headers=self._route.default_headers | headers,
+            _parse_url(self._endpoint.base + request.target),
+            headers=self._endpoint.default_headers | headers,
             content=request.body,
             extensions=self._extensions,
         )
-        lane = self._idle.pop() if self._idle else self._new_lane()
+        connection = self._idle.pop() if self._idle else self._new_connection()
         try:
-            reply = await lane.handle_async_request(built)
+            reply = await connection.handle_async_request(built)
             # A test library that patches httpx gives no stream.
-            stream, known = reply.extensions.get("network_stream"), self._sockets.get(lane)
+            stream, known = reply.extensions.get("network_stream"), self._sockets.get(connection)
             if stream and not (known and known.stream is stream):
-                self._sockets[lane] = _Socket(stream, stream.get_extra_info("socket"))
+                self._sockets[connection] = _Socket(stream, stream.get_extra_info("socket"))
             response = await _read(reply, self._max_reply_bytes)
         except BaseException:
-            await self._discard(lane)
+            await self._discard(connection)
             raise
-        self._idle.append(lane)
+        self._idle.append(connection)
         return response
 
-    def _new_lane(self) -> httpx.AsyncHTTPTransport:
-        route = self._route
-        return httpx.AsyncHTTPTransport(verify=route.tls, limits=_ONE_CONNECTION, proxy=route.proxy)
+    def _new_connection(self) -> httpx.AsyncHTTPTransport:
+        endpoint = self._endpoint
+        return httpx.AsyncHTTPTransport(
+            verify=endpoint.tls, limits=_ONE_CONNECTION, proxy=endpoint.proxy
+        )
 
-    async def _discard(self, lane: httpx.AsyncHTTPTransport) -> None:
-        self._sockets.pop(lane, None)
+    async def _discard(self, connection: httpx.AsyncHTTPTransport) -> None:
+        self._sockets.pop(connection, None)
         with anyio.CancelScope(shield=True):
-            await lane.aclose()
+            await connection.aclose()
 
     def sockets(self) -> list[Any]:
         return [sock for _, sock in self._sockets.values() if sock and sock.fileno() >= 0]
@@ -78,10 +82,10 @@ class Lanes:
             await self._discard(self._idle.pop())
 
 
-_homes: weakref.WeakKeyDictionary[httpx.AsyncClient, object] = weakref.WeakKeyDictionary()
+_first_used_on: weakref.WeakKeyDictionary[httpx.AsyncClient, object] = weakref.WeakKeyDictionary()
 
 
-class CallersClient:
+class BorrowedClient:
     """A borrowed httpx client, which is held to the loop and process where it was first used."""
 
     def __init__(
@@ -93,16 +97,17 @@ class CallersClient:
         self._max_reply_bytes = max_reply_bytes
         self._given_in = os.getpid()
 
-    def _is_at_home(self) -> bool:
-        if self._client not in _homes and self._given_in != os.getpid():
-            # The caller may have used it before the fork, which only its private state shows.
-            state = getattr(self._client, "_state", None)
-            if getattr(state, "name", None) != "UNOPENED":
+    async def _is_usable_here(self) -> bool:
+        if self._client not in _first_used_on and self._given_in != os.getpid():
+            # The caller may have used it before the fork. Only an unused client can be opened.
+            try:
+                await self._client.__aenter__()
+            except RuntimeError:
                 return False
-        return _homes.setdefault(self._client, here()) == here()
+        return _first_used_on.setdefault(self._client, here()) == here()
 
     async def exchange(self, request: Request, headers: dict[str, str]) -> Response:
-        if not self._is_at_home():
+        if not await self._is_usable_here():
             raise TransportError(
                 "the httpx client given as client= was used on another event loop or in another "
                 "process, and its connections there could deliver someone else's reply. Leave "

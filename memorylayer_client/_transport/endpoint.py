@@ -1,4 +1,4 @@
-"""The way to the server: its address, its certificates, and any proxy in between."""
+"""Where the server is: its address, its certificates, and any proxy in between."""
 
 import base64
 import contextlib
@@ -13,8 +13,8 @@ from .inflating import ACCEPT_ENCODING
 _NO_PROXY = None, None
 
 
-class Route:
-    """Holds no connection, so every loop and process can share it."""
+class Endpoint:
+    """The settings for reaching a server. It holds no connection, so any loop may use it."""
 
     def __init__(self, base_url: str, *, verify: ssl.SSLContext | bool, trust_env: bool) -> None:
         url = _parse(base_url)
