@@ -8,8 +8,8 @@ from .._records import ThreadKey, ThreadRecord
 
 
 @attrs.define
-class Contents:
-    """What an import must know before it reaches the line that says it."""
+class Outline:
+    """The threads and owners of a file, which an import needs before it reaches their lines."""
 
     exported_at: datetime | None = None
     threads: dict[ThreadKey, ThreadRecord] = attrs.Factory(dict)
