@@ -1,5 +1,6 @@
 """The program that `LocalServer` runs, perhaps under an interpreter without this package."""
 
+import gc
 import importlib
 import os
 import signal
@@ -43,6 +44,8 @@ def main() -> None:
     if sys.version_info < (3, 12):
         sys.exit("memorylayer-server needs Python 3.12 or later; pass LocalServer(python=...)")
     threading.Thread(target=_stop_with_parent, daemon=True).start()
+    # The server's imports leave a large heap, which by default is searched again and again.
+    gc.set_threshold(50_000)
     try:
         dependencies: Any = importlib.import_module("memorylayer_server.dependencies")
         lifecycle: Any = importlib.import_module("memorylayer_server.lifecycle.fastapi")

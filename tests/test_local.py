@@ -61,7 +61,7 @@ async def test_a_port_in_use_is_refused_rather_than_mistaken_for_the_server():
 def wait_until_stopped(url):
     with pytest.raises(httpx.TransportError):
         for _ in range(600):
-            httpx.get(f"{url}/v1/workspaces")
+            httpx.get(f"{url}/v1/workspaces", verify=False)
             time.sleep(0.1)
 
 
@@ -115,7 +115,7 @@ def test_a_server_outlasts_a_forked_worker_but_not_its_killed_parent(tmp_path):
         env={**os.environ, "TMPDIR": str(tmp_path)},
     ) as parent:
         url = parent.stdout.readline().strip()
-        assert httpx.get(f"{url}/v1/workspaces").status_code == 200
+        assert httpx.get(f"{url}/v1/workspaces", verify=False).status_code == 200
         assert list(tmp_path.glob("*/memorylayer.db"))
         parent.kill()
         wait_until_stopped(url)
