@@ -93,9 +93,14 @@ def _application(name: str, url: str, thread_ids: Sequence[str], seconds: float)
 async def _runs(server: Server, names: Sequence[str], options: Options) -> dict[str, Run]:
     """The first of the clients writes the threads, and then each has them to itself for a run."""
     thread_ids = [f"thread-{number}" for number in range(options.scaled(CONVERSATIONS))]
-    async with connected(names[0], server.url) as client, asyncio.TaskGroup() as tasks:
-        for thread_id in thread_ids:
-            tasks.create_task(write_long_thread(client, thread_id, in_bulk=range(THREAD_LENGTH)))
+    unwritten = iter(thread_ids)
+
+    async def write(client: Client) -> None:
+        for thread_id in unwritten:
+            await write_long_thread(client, thread_id, in_bulk=range(THREAD_LENGTH))
+
+    async with connected(names[0], server.url) as client:
+        await asyncio.gather(write(client), write(client))  # Two keep the server busy.
     runs, seconds = {}, options.scaled(SECONDS)
     for name in names:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
