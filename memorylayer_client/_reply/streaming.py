@@ -1,5 +1,6 @@
 """A reply's text in memory, and the background task that keeps the draft up to date with it."""
 
+import asyncio
 import contextlib
 import io
 from collections.abc import Callable
@@ -101,9 +102,17 @@ class ReplyStream:
         finally:
             if not self._task_is_done.is_set():
                 self.cancel()
-                self._task_scope.deadline = anyio.current_time() + _TIME_AFTER_CANCELLATION
-                with anyio.CancelScope(deadline=self._task_scope.deadline, shield=True):
-                    await self._task_is_done.wait()
+                await self._wait_through_cancellation()
+
+    async def _wait_through_cancellation(self) -> None:
+        deadline = self._task_scope.deadline = anyio.current_time() + _TIME_AFTER_CANCELLATION
+        while not self._task_is_done.is_set() and anyio.current_time() < deadline:
+            # A further `Task.cancel` passes through the shield. The caller is unwinding already.
+            with (
+                contextlib.suppress(asyncio.CancelledError),
+                anyio.CancelScope(deadline=deadline, shield=True),
+            ):
+                await self._task_is_done.wait()
 
     def _check_that_it_is_open(self) -> None:
         if self._has_ended and not self.is_stopped:

@@ -20,6 +20,7 @@ async def test_a_cancelled_task_keeps_the_text(new_store, transport, moment, lef
     async def send(request):
         if is_append(request) and b"half" in request.body:
             task.cancel()
+            await asyncio.sleep(0.1)  # The task must not end before this save does.
         return await transport.send(request)
 
     async def work():
