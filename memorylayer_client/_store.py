@@ -76,38 +76,15 @@ class Store(Client):
     ) -> None:
         super().__init__(transport, workspace=workspace, authority=authority, retry=retry)
         self._window = None if window is None else check_count("window", window)
-        self._own = Home(self._api, ownership, verify, extract_memories)
+        self._home = Home(self._api, ownership, verify, extract_memories)
 
     def using(
         self, *, workspace: str | None = None, authority: Authority | Unset | None = Unset.UNSET
     ) -> Self:
         """Return a cheap copy for another workspace or user. `authority=None` drops the user."""
         clone = super().using(workspace=workspace, authority=authority)
-        clone._own = attrs.evolve(self._own, caller=clone._api)
+        clone._home = attrs.evolve(self._home, caller=clone._api)
         return clone
-
-    # OLD-BEGIN
-    def _source(self, thread_id: str) -> Any:
-        return self._own.source(thread_id)
-
-    def _changes(self, thread_id: str) -> Any:
-        return self._own.changes(thread_id)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "_home":
-            return self._own.api
-        if name == "_scope":
-            return self._own._key(self._own.api.workspace)
-        if name in ("_cache", "_snapshots", "_verify", "_extract_memories", "_snapshot"):
-            return getattr(self._own, name[1:])
-        raise AttributeError(name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("_ownership", "_extract_memories"):
-            name, value = "_own", attrs.evolve(self._own, **{name[1:]: value})
-        object.__setattr__(self, name, value)
-
-    # OLD-END
 
     @property
     def window(self) -> int | None:
@@ -132,7 +109,7 @@ class Store(Client):
         whose call was cut off. A row that cannot be decoded raises `UnreadableMessageError`,
         unless `skip_unreadable` is set.
         """
-        source, size = self._own.source(thread_id), self._window_or(window)
+        source, size = self._home.source(thread_id), self._window_or(window)
         return await read_history(source, size, skip_unreadable=skip_unreadable)
 
     async def load_context(
@@ -159,7 +136,7 @@ class Store(Client):
         if max_tokens is not None:
             check_count("max_tokens", max_tokens)
         return await read_context(
-            self._own.source(thread_id), max_tokens, count_tokens or estimate_tokens
+            self._home.source(thread_id), max_tokens, count_tokens or estimate_tokens
         )
 
     def messages(
@@ -176,7 +153,7 @@ class Store(Client):
         It gives each message once, also while others write. A page token works in any process.
         """
         return message_pager(
-            self._own.source(thread_id),
+            self._home.source(thread_id),
             newest_first=newest_first,
             page_size=page_size,
             max_items=max_items,
@@ -211,8 +188,8 @@ class Store(Client):
         `strict=False` also takes roles and statuses that the messaging spec does not list, to copy
         what another client stored. A save to an expired thread raises `NotFoundError`.
         """
-        await records.check_new_thread_id(self._own.api, thread_id)
-        async with self._own.writing(thread_id) as changes:
+        await records.check_new_thread_id(self._home.api, thread_id)
+        async with self._home.writing(thread_id) as changes:
             return await changes.save(
                 message_list(messages), update=update, exclusive=exclusive, strict=strict
             )
@@ -223,8 +200,8 @@ class Store(Client):
         Unlike a save, it stores a message anew that was removed or cleared. A message that was
         replaced stays out.
         """
-        await records.check_new_thread_id(self._own.api, thread_id)
-        async with self._own.writing(thread_id) as changes:
+        await records.check_new_thread_id(self._home.api, thread_id)
+        async with self._home.writing(thread_id) as changes:
             return await changes.append(message_list(messages))
 
     async def update_message(self, thread_id: str, message: ChatMessage) -> SaveResult:
@@ -237,7 +214,7 @@ class Store(Client):
         `meta`, and the model's spelling of a call's arguments in `extra`. All else is stored as you
         give it, such as your own `meta`, a result's `output_text` and a provider's citations.
         """
-        async with self._own.writing(thread_id) as changes:
+        async with self._home.writing(thread_id) as changes:
             return await changes.update(message)
 
     async def replace_messages(
@@ -250,8 +227,8 @@ class Store(Client):
         thread holds is updated in its place. Only this method brings a replaced message back.
         """
         old = [name for name in text_list("old_ids", old_ids) if name]
-        await records.check_new_thread_id(self._own.api, thread_id)
-        async with self._own.writing(thread_id) as changes:
+        await records.check_new_thread_id(self._home.api, thread_id)
+        async with self._home.writing(thread_id) as changes:
             return await changes.replace(old, message_list(new_messages))
 
     def reply(
@@ -279,8 +256,8 @@ class Store(Client):
         return await stop(self._handle(thread_id))
 
     def _handle(self, thread_id: str) -> ThreadHandle:
-        note = functools.partial(self._own.note_append, records.check_thread_id(thread_id))
-        return ThreadHandle(self._own.api, functools.partial(self._own.changes, thread_id), note)
+        note = functools.partial(self._home.note_append, records.check_thread_id(thread_id))
+        return ThreadHandle(self._home.api, functools.partial(self._home.changes, thread_id), note)
 
     async def compact(
         self,
@@ -309,13 +286,13 @@ class Store(Client):
             covered: list[ChatMessage] | str = _message_id("through", through)
         elif through is not None or not (covered := distinct(message_list(covering or ()))):
             raise ValueError("pass either covering, with at least one message, or through")
-        async with self._own.writing(thread_id) as changes:
+        async with self._home.writing(thread_id) as changes:
             return await compact(changes, summary_text, covered)
 
     async def remove_messages(self, thread_id: str, message_ids: Iterable[str]) -> list[str]:
         """Remove these messages for good, and return the ids of those that this call removed."""
         wanted = [name for name in text_list("message_ids", message_ids) if name]
-        async with self._own.writing(thread_id) as changes:
+        async with self._home.writing(thread_id) as changes:
             return await changes.remove(wanted)
 
     async def delete_history(self, thread_id: str) -> None:
@@ -325,7 +302,7 @@ class Store(Client):
         then deletes the old rows, with one request each. If it is killed, the next write to the
         thread deletes the rest.
         """
-        async with self._own.writing(thread_id) as changes:
+        async with self._home.writing(thread_id) as changes:
             await changes.clear()
 
     @overload
@@ -372,10 +349,10 @@ class Store(Client):
         followers of one Store share their polls if they have the same workspace and authority.
         """
         return follow_thread(
-            self._own.cache,
-            self._own.api,
+            self._home.cache,
+            self._home.api,
             records.check_thread_id(thread_id),
-            lambda api: self._own.source(thread_id, api),
+            lambda api: self._home.source(thread_id, api),
             interval=interval,
             max_interval=max_interval,
             window=self._window,
@@ -391,7 +368,7 @@ class Store(Client):
         It keeps `threads` current for as long as it is iterated. In a list of 20 threads or more,
         another process's delete or archive of an older thread can take six polls to show.
         """
-        home = self._own
+        home = self._home
         return follow_thread_list(
             home.cache, home.api, home.snapshot, interval=interval, max_interval=max_interval
         )
@@ -412,16 +389,16 @@ class Store(Client):
         The PostgreSQL edition cannot store NUL in a title or in metadata, and the call then raises
         `ValueError`.
         """
-        return await lifecycle.create_thread(self._own, title, parent_id, metadata, expires_at)
+        return await lifecycle.create_thread(self._home, title, parent_id, metadata, expires_at)
 
     async def fork_thread(self, thread_id: str, *, through: str | None = None) -> Thread:
         """Return a copy of the thread under a new id, with its messages up to `through`."""
         last_id = None if through is None else _message_id("through", through)
-        return await lifecycle.fork_thread(self._own, thread_id, last_id)
+        return await lifecycle.fork_thread(self._home, thread_id, last_id)
 
     async def get_thread(self, thread_id: str) -> Thread | None:
         """Return the thread's record, or None if there is no such thread."""
-        return await self._own.get_thread(thread_id)
+        return await self._home.get_thread(thread_id)
 
     def list_threads(
         self,
@@ -443,26 +420,26 @@ class Store(Client):
         `max_items` is larger or None.
         """
         return listing.list_threads(
-            self._own.api,
+            self._home.api,
             parent_id=parent_id,
             include_archived=include_archived,
             page_size=page_size,
             max_items=max_items,
             all_users=all_users,
-            on_page=self._own.snapshot.note_users_threads if all_users else None,
+            on_page=self._home.snapshot.note_users_threads if all_users else None,
         )
 
     async def rename_thread(self, thread_id: str, title: str) -> Thread:
         """Set the title and return the thread. A missing thread raises `NotFoundError`."""
         if not isinstance(title, str):
             raise ValueError(f"title must be text, not {type(title).__name__}")
-        return self._own.note(await records.rename_thread(self._own.api, thread_id, title))
+        return self._home.note(await records.rename_thread(self._home.api, thread_id, title))
 
     async def update_thread(self, thread_id: str, *, metadata: Mapping[str, Any]) -> Thread:
         """Replace the thread's metadata whole, and return the thread."""
         body = {"metadata": _metadata(metadata)}
-        return self._own.note(
-            await records.change_thread(self._own.api, "PUT", thread_id, body=body)
+        return self._home.note(
+            await records.change_thread(self._home.api, "PUT", thread_id, body=body)
         )
 
     async def touch_thread(self, thread_id: str, first_user_text: str = "") -> Thread:
@@ -470,18 +447,20 @@ class Store(Client):
 
         A thread that has no title yet, or Go's "New chat", gets up to 60 characters of the text.
         """
-        return self._own.note(await records.touch_thread(self._own.api, thread_id, first_user_text))
+        return self._home.note(
+            await records.touch_thread(self._home.api, thread_id, first_user_text)
+        )
 
     async def archive_thread(self, thread_id: str) -> Thread:
         """Hide the thread from lists until it is restored or written to."""
-        return self._own.note(
-            await records.change_thread(self._own.api, "POST", thread_id, "/archive")
+        return self._home.note(
+            await records.change_thread(self._home.api, "POST", thread_id, "/archive")
         )
 
     async def restore_thread(self, thread_id: str) -> Thread:
         """Bring an archived thread back."""
-        return self._own.note(
-            await records.change_thread(self._own.api, "POST", thread_id, "/restore")
+        return self._home.note(
+            await records.change_thread(self._home.api, "POST", thread_id, "/restore")
         )
 
     async def delete_thread(self, thread_id: str) -> None:
@@ -489,7 +468,7 @@ class Store(Client):
 
         A missing one is no error, unless `list_threads(all_users=True)` has shown it as a user's.
         """
-        await lifecycle.delete_thread(self._own, thread_id)
+        await lifecycle.delete_thread(self._home, thread_id)
 
     @property
     def threads(self) -> tuple[Thread, ...]:
@@ -499,13 +478,13 @@ class Store(Client):
         has its own, which lasts while you hold its Store or is among the 256 used last. Between
         refreshes it grows by at most 1,000 threads, and then the least recently changed drop out.
         """
-        return self._own.snapshot.visible()
+        return self._home.snapshot.visible()
 
     async def refresh(self) -> None:
         """Ensure the workspace, where the caller may, and fill `threads` from the server."""
         with contextlib.suppress(NotFoundError, PermissionDeniedError):
             await self.ensure_workspace()
-        await self._own.snapshot.fill(self.list_threads().collect)
+        await self._home.snapshot.fill(self.list_threads().collect)
 
     async def ensure_workspace(self) -> None:
         """Create the workspace unless it exists. Any number of clients may do so at once."""
@@ -524,25 +503,25 @@ class Store(Client):
         try:
             await delete_workspace(self._api)
         finally:
-            self._own.cache.forget()
-            self._own.snapshots.empty(self._api.workspace)
+            self._home.cache.forget()
+            self._home.snapshots.empty(self._api.workspace)
 
     async def ping(self) -> None:
         """Return if this Store can read its threads, or else raise what a real call would.
 
         It makes one small request, with no retries, and changes nothing.
         """
-        once = attrs.evolve(self._own.api, retry=attrs.evolve(self._own.api.retry, attempts=1))
+        once = attrs.evolve(self._home.api, retry=attrs.evolve(self._home.api.retry, attempts=1))
         await listing.ThreadList(once).slice(0, 1)
 
 
 def home_of(store: Store) -> Home:
     """Return a Store's state, for the parts of this package that are built on a Store."""
-    return store._own
+    return store._home
 
 
 def with_options(store: Store, **options: Any) -> Store:
     """Return a copy with another `ownership`, `verify` or `extract_memories`. It shares caches."""
     clone = store.using()
-    clone._own = attrs.evolve(clone._own, **options)
+    clone._home = attrs.evolve(clone._home, **options)
     return clone

@@ -534,7 +534,8 @@ async def test_a_loaded_message_that_was_changed_in_place_is_noticed(wire):
 async def test_a_torn_winner_is_mended_though_others_have_gone_on(wire):
     history = numbered(3)
     await wire.other.save_history("t", history[:1])
-    await wire.other.save_history("t", history, exclusive=True)
+    # A torn save never returns, so it sets no revision on the list that is saved again.
+    await wire.other.save_history("t", list(map(attrs.evolve, history)), exclusive=True)
     await wire.other.append_messages("t", numbered(1, "x"))
     wire.model._delete(next(r for r in wire.model.rows.values() if r.json["message_index"] == 1))
     await wire.store().save_history("t", history, exclusive=True)

@@ -41,7 +41,7 @@ class Source:
     def __init__(self, api: Api, thread_id: str, cache: Cache, key: Hashable) -> None:
         self.reader = Reader(api, thread_id)
         self.api, self.thread_id, self.cached = api, thread_id, cache.get(key)
-        self.home = self.address = api.workspace, thread_id
+        self.address = api.workspace, thread_id
         self._cache, self._key = cache, key
 
     async def read(self, need: Need, *, expects_no_change: bool = False) -> Copy:

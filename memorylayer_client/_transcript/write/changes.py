@@ -64,6 +64,8 @@ class Changes:
         self.source, self._cached, self._address = source, source.cached, source.address
         self._origin, self._verify, self._extract_memories = origin, verify, extract_memories
         self.receipt: Receipt | None = None
+        # A copy that the caller has just brought up to date, which spares the write its first poll.
+        self.just_read: Copy | None = None
         self._given: dict[str, ChatMessage] = {}  # The caller's objects that `_as_edited` copied.
 
     async def save(
@@ -194,6 +196,9 @@ class Changes:
         batcher = Batcher(self._origin, strict, await exposes_text(api, self._extract_memories))
         distilled = Deletion(api, self.source.thread_id)
         call = Progress(self._verify, CatchUp.IN_FULL if cached.needs_full_read else first)
+        if call.pending_read is CatchUp.IF_CHANGED and cached.end is self.just_read:
+            call = Progress(self._verify, is_current=True, has_had_a_reply=True)
+        self.just_read = None
         call.has_start = cached.start_is_current
         loop = WriteLoop(self.source, wanted, cached.end, call, batcher, distilled)
         try:
@@ -210,8 +215,8 @@ class Changes:
             if call.standings[row] is Standing.SAME:
                 self._note_stored(message, row)
             elif message.id in call.appended:  # Another has changed it since.
-                first = Mark(row.mark.life)
-                self._note_made(message, Revision.of(as_stored(message), row.place, first))
+                as_sent = Revision.of(as_stored(message), row.place, Mark(row.mark.life))
+                self._note_made(message, as_sent)
         await distilled.finish(loop.copy.next_index)
         self._warn(done.result)
         return done, call
