@@ -11,6 +11,7 @@ import trio
 
 from memorylayer_client import ChatMessage, MemoryLayerError, TransportError
 from memorylayer_client._messages import unfinished
+from memorylayer_client._transcript.rows.revisions import was_loaded
 from tests.simulator import checks
 from tests.simulator.model import EPOCH
 from tests.simulator.schedule import Call, Schedule, Worker, scaled
@@ -19,7 +20,7 @@ from tests.support import Via
 # A reply's times are a hundredth of the real ones, to be near those of the model's requests.
 QUICKER = {
     "_REQUESTS_A_SECOND": 450,
-    "_LOOK_INTERVAL": 0.01,
+    "_CHECK_INTERVAL": 0.01,
     "_RENEWAL_INTERVAL": 0.03,
     "_WATCH_INTERVAL": 0.005,
     "_FIRST_SPACING": 0.0,
@@ -213,8 +214,6 @@ class ReplyHistory:
         if self.may_be_gone(names, call.started):
             return
         stored = {message.id: message for message in self.final}
-        if reply.id not in stored and self.was_finished_late(reply.id):
-            return
         if lost := [m.id for m in reply.messages if m.id not in stored]:
             yield f"{call.tag} has stored {lost}, which are lost"
         for message in [m for m in reply.messages if not m.id.startswith("step")]:
@@ -222,6 +221,8 @@ class ReplyHistory:
             status = "failed" if call.outcome.endswith("Error") else status  # Its `finish` has.
             status = "stopped" if reply.stopped else status
             text = f"{call.tag}whole" if call.ending == "finish" and not status else reply.text
+            if reply.stopped and self.gave_up_on_whole_messages(reply.id):
+                text = text[: len(message.text)]  # The stop's own row stays, to refuse those.
             if (message.text, message.meta.get("reply_status")) != (text, status):
                 yield f"{call.tag} has left {message}, for {text!r} and {status}"
             if stored.get(message.id) != message:
@@ -234,8 +235,7 @@ class ReplyHistory:
         if had_text_to_keep and not (reply.messages or call.names):
             yield f"the text of {call.tag} is lost"
 
-    def was_finished_late(self, name):
-        """A request with whole messages was given up on, and landed after a stop."""
+    def gave_up_on_whole_messages(self, name):
         return any(
             exchange.doubtful and f'"retires":{{"{name}"'.encode() in exchange.request.body
             for exchange in self.exchanges
@@ -252,7 +252,7 @@ class ReplyHistory:
         for stop in self.calls:
             is_within = call.entered < stop.started and stop.ended < call.left
             if stop.kind == "stop" and stop.outcome == "ok" and is_within:
-                if not stop.result or self.was_finished_late(call.result.id):
+                if not stop.result:
                     continue
                 statuses = [message.meta.get("reply_status") for message in self.left_by(call)]
                 if statuses not in ([], ["stopped"]):
@@ -264,7 +264,7 @@ class ReplyHistory:
         if self.left_by(call) and not stored.isdisjoint(call.names):
             yield f"{call.tag} stands beside {call.names}"
         rivals = [one for one in self.calls if one is not call and set(one.names) & set(call.names)]
-        is_an_edit = any(not message.revision for message in call.messages)
+        is_an_edit = any(not was_loaded(message) for message in call.messages)
         has_spoken = call.result.text or call.ending == "finish"
         may_go = rivals or is_an_edit or has_spoken or self.may_be_gone([], 0)
         if not (may_go or stored.issuperset(call.names)):
@@ -273,7 +273,7 @@ class ReplyHistory:
     def one_winner(self):
         """No two replies that are there went on from the same stored message."""
         for a, b in combinations(filter(self.left_by, self.replies), 2):
-            ends = [[m.id for m in call.messages if m.revision][-1:] for call in (a, b)]
+            ends = [[m.id for m in call.messages if was_loaded(m)][-1:] for call in (a, b)]
             drafts = any(unfinished.is_draft(self.left_by(call)[0]) for call in (a, b))
             if ends[0] == ends[1] and not drafts:
                 yield f"{a.tag} and {b.tag} both follow {ends[0]}"
