@@ -5,7 +5,7 @@ with what it meant to store. A rollback in between can leave:
 
 - A key that replays a write which the head never got. So only a read of the head is proof.
 - A key without its revision, which fails every write that uses it. Another key takes its place.
-- A revision that is ahead of the head, which fails every later change. `mend` finishes that write.
+- A revision that is ahead of the head, which fails every later change until `mend` is run.
 """
 
 import contextlib

@@ -61,7 +61,7 @@ def _conditions(key: str, etag: str | None) -> dict[str, str]:
 class Collection:
     """One kind of resource. `ids` fill the route's placeholders; `item` names its members' own.
 
-    Its writes are confirmed. Memories and skills need more for that, and have `Journaled`.
+    Its writes are confirmed. Memories and skills need more for that: see `journaled.py`.
     """
 
     api: Api
