@@ -6,10 +6,13 @@ and cannot read other scripts, so a search has to make up for each of those. No 
 embedder, but its vectors give it away, because a model's vectors also have negative numbers.
 """
 
+from collections.abc import Sequence
+
 import attrs
 
 from .._core.api import Api
 from .._core.retry import logger
+from .._core.revisions import Json
 from .._errors import NotFoundError, UnknownRouteError
 from .requests import list_active, memories
 
@@ -21,10 +24,16 @@ class Embedder:
     _counts_words: bool | None = None
     _has_warned: bool = False
 
-    async def counts_words(self, api: Api) -> bool:
-        """Whether the server has its default embedder, which is assumed until a vector is seen."""
-        if self._counts_words is None and (vector := await _newest_vector(api)):
-            self._counts_words = all(number >= 0 for number in vector)
+    async def counts_words(self, api: Api, hits: Sequence[Json] = ()) -> bool:
+        """Whether the server has its default embedder, which is assumed until a vector is seen.
+
+        The vector is that of one of `hits`, or else of the workspace's newest memory.
+        """
+        if self._counts_words is None and (samples := hits or await _newest(api)):
+            # The list leaves vectors out, even when it is asked for them.
+            head = await memories(api).find(samples[0]["id"])
+            if head and (vector := head.get("embedding")):
+                self._counts_words = all(number >= 0 for number in vector)
         return self._counts_words is not False
 
     def explain_no_hits(self) -> None:
@@ -37,11 +46,8 @@ class Embedder:
             )
 
 
-async def _newest_vector(api: Api) -> list[float]:
-    # The list leaves vectors out, even when it is asked for them.
+async def _newest(api: Api) -> Sequence[Json]:
     try:
-        listed = (await list_active(api, page_size=1).page()).items
+        return (await list_active(api, page_size=1).page()).items
     except (NotFoundError, UnknownRouteError):
-        return []
-    head = await memories(api).find(listed[0]["id"]) if listed else None
-    return (head or {}).get("embedding") or []
+        return ()

@@ -49,8 +49,9 @@ async def search(
     if counts_words:
         query = keywords_of(query) or query
     rows = await _Recall(wanted, home, query, limit, min_relevance, lineage, counts_words).find()
-    if strict:
-        rows = _without_chance_hits(query, rows, counts_words)
+    if strict and rows:
+        # If all the memories are archived, only a hit can show which embedder the server has.
+        rows = _without_chance_hits(query, rows, await embedder.counts_words(home, rows))
     if not rows:
         embedder.explain_no_hits()
     found = [to_hit(raw, archived=await lineage.is_archived(raw)) for raw in rows]

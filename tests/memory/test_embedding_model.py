@@ -1,7 +1,9 @@
 """The manual's settings for an embedding model, with a script in the model's place."""
 
+import contextlib
 import json
 import re
+import sqlite3
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -40,17 +42,17 @@ class ScriptedEmbedder(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def url():
+def url(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), ScriptedEmbedder) as model:
         threading.Thread(target=model.serve_forever, daemon=True).start()
         page = PAGE.read_text().replace(":8081/", f":{model.server_port}/")
         env = dict(re.findall(r'"(MEMORYLAYER_\w+)": "(.*)"', page))
-        with local_server(env=env | {"NO_PROXY": "127.0.0.1"}) as server:
+        with local_server(tmp_path, env=env | {"NO_PROXY": "127.0.0.1"}) as server:
             yield server.url
         model.shutdown()
 
 
-async def test_a_model_matches_by_meaning_and_spares_a_listing_of_the_workspace(url):
+async def test_a_model_matches_by_meaning_and_spares_a_listing_of_the_workspace(url, tmp_path):
     async with HttpTransport(url) as transport:
         recaller = Recaller(meter := Meter(transport), workspace="w")
         for text in ("drives a 2019 Honda", "likes tea"):
@@ -59,5 +61,9 @@ async def test_a_model_matches_by_meaning_and_spares_a_listing_of_the_workspace(
         meter.reset()
         assert await texts(recaller, "машина") == ["drives a 2019 Honda"]
         assert len(meter.requests) <= 3
-        context = await recaller.context("What car does she have?", max_tokens=100)
-        assert context.splitlines()[2:-1] == ['"drives a 2019 Honda"']
+        for status in ("active", "archived"):
+            with contextlib.closing(sqlite3.connect(tmp_path / "memorylayer.db")) as db, db:
+                db.execute("UPDATE memories SET status = ?", [status])
+            fresh = Recaller(transport, workspace="w")
+            context = await fresh.context("What car does she have?", max_tokens=100)
+            assert context.splitlines()[2:-1] == ['"drives a 2019 Honda"']

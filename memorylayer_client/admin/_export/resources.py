@@ -7,7 +7,7 @@ from ..._core.create_mark import without_create_mark
 from ..._core.ids import is_addressable
 from ..._core.revisions import Json
 from ..._errors import NotFoundError, ReplyTooLargeError
-from ..._resources.refinement.records import _owner as record_owner
+from ..._resources.refinement.records import owner_of
 from ..._resources.views import claims, routes
 from .. import _collections, _skill_files
 from .._records import (
@@ -62,7 +62,7 @@ async def refinement_records(scope: ExportScope) -> AsyncIterator[RefinementStep
     """Yield the records oldest first, so that each follows those that it refers to."""
     records = _collections.refinement_records(scope.caller.api)
     for raw in reversed(await _collections.all_heads(records)):
-        owner = record_owner(raw)
+        owner = owner_of(raw)
         if isinstance(owner, str | None) and scope.covers(owner):
             yield RefinementStep(**_fields(RefinementStep, raw | {"user_id": owner}, "key"))
 
