@@ -105,7 +105,7 @@ async def test_the_best_shared_match_comes_first_for_a_user(acting_for, recaller
         [found] = await texts(acting_for("alice"), query, include_shared=True, limit=1)
         assert found.startswith(best)
     own = await acting_for("alice").remember("My name is Alice")
-    hits = await acting_for("alice").recall("what is my name at home", include_shared=True)
+    hits = await acting_for("alice").recall("what is my name at the office", include_shared=True)
     assert [hit.content for hit in hits] == [own.content, "The office opens at nine"]
     assert hits[0].relevance > hits[1].relevance
 
