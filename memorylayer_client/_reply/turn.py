@@ -15,6 +15,7 @@ from .._messages.message import ChatMessage
 from .._messages.parts import ToolCallPart
 from .._messages.unfinished import STATUS_KEY, is_abandoned, is_draft
 from .._threads.records import check_new_thread_id
+from .._transcript.read.copy import Copy
 from .._transcript.rows.ordering import Transcript
 from .._transcript.rows.revisions import read_revision, was_loaded
 from .._transcript.rows.roles import keeps_its_place
@@ -36,7 +37,8 @@ async def take_turn(
     await check_new_thread_id(thread.api, thread_id)
     context = [message for message in distinct(context) if not is_draft(message)]
     last = next((message for message in reversed(context) if message.role != "system"), None)
-    now = await _when_nobody_is_replying(thread, writer.old_ids)
+    copy = await _when_nobody_is_replying(thread, writer.old_ids)
+    now = copy.transcript
     # A frontend may keep a question's id when it is edited. Then it changes in its place.
     edited = None
     if last and last.role == "user" and last.id in writer.old_ids:
@@ -59,6 +61,7 @@ async def take_turn(
     abandoned = None if new else _draft_to_take_over(now, context_ids, old_ids)
     draft = writer.first_version(abandoned or writer.message, lease)
     async with thread.writing() as changes:
+        changes.just_read = copy
         save = functools.partial(changes.save, exclusive=True, strict=True)
         if abandoned:
             await save(stored, update=False)
@@ -89,7 +92,7 @@ def _stored_and_new(
     return [message for message in context if not is_new(message)], new[::-1]
 
 
-async def _when_nobody_is_replying(thread: ThreadHandle, names: list[str]) -> Transcript:
+async def _when_nobody_is_replying(thread: ThreadHandle, names: list[str]) -> Copy:
     """Return the thread once it has no live draft, or raise if one proves to be live.
 
     A draft's writer may just have been killed, and only its next update or its expiry can tell.
@@ -102,7 +105,7 @@ async def _when_nobody_is_replying(thread: ThreadHandle, names: list[str]) -> Tr
         if (later and later.message != rival) or anyio.current_time() > deadline:
             reason = f"the reply {rival.id!r} has the turn"
             raise StaleHistoryError(thread.source.thread_id, reason)
-    return now.transcript
+    return now
 
 
 def _conversation(now: Transcript) -> list[tuple[Row, ChatMessage]]:
