@@ -43,7 +43,7 @@ _SESSIONS_READ_AT_ONCE = 8
 
 
 @attrs.define
-class _Writer:
+class _WriteState:
     """What this process knows of its own writes to one transcript."""
 
     last: LastAppend | None = None
@@ -70,7 +70,7 @@ class MemoryLayerSessionStore(SessionStore):
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._writers = Recent[_Writer](_TRANSCRIPTS_REMEMBERED)
+        self._writers = Recent[_WriteState](_TRANSCRIPTS_REMEMBERED)
 
     def thread_id(self, project_key: str, session_id: str) -> str:
         """Return the id of a session's thread, to load or follow it with a `Store`."""
@@ -139,7 +139,7 @@ class MemoryLayerSessionStore(SessionStore):
         """Delete a session's thread with its subagents', or with a `subpath` only that one."""
         async with self._lock(key):
             for thread_id in await self._threads_of(key):
-                self._writers.get(thread_id, _Writer).last = None
+                self._writers.get(thread_id, _WriteState).last = None
                 await self._store.delete_thread(thread_id)
 
     async def list_subkeys(self, key: SessionListSubkeysKey) -> list[str]:
@@ -192,7 +192,7 @@ class MemoryLayerSessionStore(SessionStore):
     async def _append(self, thread_id: str, entries: list[Entry], tail: TranscriptTail) -> int:
         """Return how many of the entries were new."""
         conversation = Conversation(self._store, thread_id, LINES)
-        self._writers.keep(thread_id, writer := self._writers.get(thread_id, _Writer))
+        self._writers.keep(thread_id, writer := self._writers.get(thread_id, _WriteState))
         batch = Batch(entries, writer.last)
         await tail.read_until(batch.is_far_enough)
         lines, sent = batch.place(tail)

@@ -35,7 +35,7 @@ from ..._errors import NotFoundError, StaleHistoryError
 from ..._messages.message import ChatMessage
 from ..._store import Store
 from .._conversation import logger, one_per_loop
-from ._batching import Batcher
+from ._coalescing import Coalescer
 from ._rows import Address, Entries, LogRow, SavedRecord, SegmentMark, decode, encode
 from ._segment import LogVersion, Segment, last_segment
 from ._window import LogWindow, WindowTooShortError
@@ -58,9 +58,9 @@ class LogState:
         self.segment: Segment | None = None
         self.writer_id = secrets.token_hex(8)
 
-    def batcher(self, purpose: str) -> Batcher[Any, Any]:
+    def coalescer(self, purpose: str) -> Coalescer[Any, Any]:
         # A synchronous call may be holding up another loop, so no two loops share one.
-        return one_per_loop((self, purpose), Batcher)
+        return one_per_loop((self, purpose), Coalescer)
 
 
 @attrs.frozen
@@ -88,7 +88,7 @@ class CheckpointLog:
 
     async def append(self, entries: Entries) -> None:
         if entries.records:
-            await self.state.batcher("writes").join(entries, self._append_all)
+            await self.state.coalescer("writes").join(entries, self._append_all)
 
     async def copy_to(self, target: "CheckpointLog", thread_id: str) -> None:
         copies = await self.read(lambda window: _copies(window, set()), size=None)
@@ -125,7 +125,7 @@ class CheckpointLog:
         self, ask: Callable[[LogWindow], T], size: int | None = FIRST_READ
     ) -> tuple[LogWindow, T]:
         while True:
-            window: LogWindow = await self.state.batcher("reads").join(size, self._load)
+            window: LogWindow = await self.state.coalescer("reads").join(size, self._load)
             with contextlib.suppress(WindowTooShortError):
                 return window, await to_thread.run_sync(ask, window)
             size = 2 * len(window.rows)

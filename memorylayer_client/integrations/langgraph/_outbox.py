@@ -50,7 +50,7 @@ class Outboxes:
 
 
 @attrs.frozen
-class _Call:
+class _SaverCall:
     record: SavedRecord
     released: asyncio.Event = attrs.Factory(asyncio.Event)
 
@@ -64,14 +64,14 @@ class _Outbox:
         self._config = config  # While this is held, no other run can get the same `run_of`.
         self._append = append
         self._queued = Entries()
-        self._waiting: list[_Call] = []
+        self._waiting: list[_SaverCall] = []
         self._sender: asyncio.Task[None] | None = None
         self._error: BaseException | None = None
 
     async def send(self, entries: Entries) -> None:
         if self._error is None:
             self._queued.add(entries)
-            self._waiting.append(call := _Call(entries.records[0]))
+            self._waiting.append(call := _SaverCall(entries.records[0]))
             self._sender = self._sender or asyncio.create_task(self._send_until_empty())
             self._release_early()
             await call.released.wait()

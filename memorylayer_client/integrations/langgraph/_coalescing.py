@@ -17,7 +17,7 @@ class _Waiter(Generic[Item, Result]):
     error: Exception | None = None
 
 
-class Batcher(Generic[Item, Result]):
+class Coalescer(Generic[Item, Result]):
     """Serves the calls of one event loop in batches. The first caller in line does the work."""
 
     def __init__(self) -> None:
