@@ -2,12 +2,11 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
 
-from .._core.api import Api
 from .._errors import MemoryLayerError
+from .._transcript.home import Home
 from .._transcript.read.copy import BATCH_ROWS
-from .._transcript.read.source import Source, own_copy, scope_of
+from .._transcript.read.source import own_copy, scope_of
 from .._transcript.read.window import need_for_window, originals_need, window_of
 from .._transcript.rows.marks import Place
 from .cursors import WindowStart, read_cursor, recover
@@ -15,7 +14,7 @@ from .events import EventStream, FollowReset, MessageAdded, MessageRemoved
 from .poller import PollInterval
 from .reading import REMEMBERED_MESSAGES
 from .reported import PendingEvent, ReportedMessages
-from .sharing import FollowerGroup
+from .sharing import shared
 from .state import MessageVersion, ThreadState, reaches
 from .thread_poller import FollowedThreads, ThreadPoller
 
@@ -33,21 +32,21 @@ class Follower(EventStream[MessageEvent]):
 
     def __init__(
         self,
-        group: FollowerGroup,
+        home: Home,
         thread_id: str,
-        source_on: Callable[[Api], Source],
-        interval: PollInterval,
         *,
         window: int | None,
         cursor: str | None,
+        interval: float,
+        max_interval: float,
         skip_unreadable: bool,
     ) -> None:
         if cursor is not None and not isinstance(cursor, str):
             raise ValueError(f"cursor must be text, not {type(cursor).__name__}")
-        self._group, self._thread_id = group, thread_id
-        self._source_on, self._interval, self._window = source_on, interval, window
+        self._home, self._thread_id, self._window = home, thread_id, window
+        self._interval = PollInterval(interval, max_interval)
         self._skip_unreadable = skip_unreadable
-        self._scope = scope_of(group.api, thread_id)
+        self._scope = scope_of(home.api, thread_id)
         self._cursor = None if cursor is None else read_cursor(cursor, self._scope)
         self._must_send_reset = cursor is not None  # Until the cursor has proved usable.
         self._poller: ThreadPoller | None = None
@@ -80,8 +79,8 @@ class Follower(EventStream[MessageEvent]):
 
     def _current_poller(self) -> ThreadPoller:
         """Return the poller on this event loop, which need not be the loop of the last call."""
-        threads = self._group.shared(FollowedThreads)
-        poller = threads.poller_for(self._thread_id, self._source_on, self._window)
+        threads = shared(FollowedThreads, self._home)
+        poller = threads.poller_for(self._home, self._thread_id, self._window)
         if poller is not self._poller:
             # What the poller has read so far may be from before this caller's last write.
             self._poller, self._first_poll = poller, poller.add_follower()

@@ -11,6 +11,7 @@ from .._core.api import Api
 from .._core.per_loop import one_per_loop
 from .._core.retry import Retry, is_transient, retrying
 from .._errors import MemoryLayerError
+from .._transcript.home import Home
 from .._transport.protocol import Request
 from .rate_limit import RateLimiter, rate_limiter_for
 
@@ -55,23 +56,17 @@ class PollingApi(Api):
         return result
 
 
-@attrs.frozen
-class FollowerGroup:
-    """The followers that may share what they read: those of one Store, workspace and authority.
+def shared(kind: Callable[[PollingApi], T], home: Home) -> T:
+    """Return the one `kind` that the followers of a Store, workspace and authority share.
 
-    A user's followers with different grants share nothing, since only the server can tell whether
-    a grant is still valid.
+    It belongs to the running event loop, and lasts while a follower holds it. A user's followers
+    with different grants share nothing, since only the server can tell whether a grant is valid.
     """
+    api = home.api
 
-    store_key: object
-    api: Api
-
-    def shared(self, kind: Callable[[PollingApi], T]) -> T:
-        """Return the group's one `kind` on this event loop. It lasts while a follower holds it."""
-        key = kind, self.store_key, self.api.workspace, self.api.authority
-        return one_per_loop(key, lambda: kind(self._polling_api()))
-
-    def _polling_api(self) -> PollingApi:
-        api = self.api
+    def make() -> T:
         transport = rate_limiter_for(api)
-        return PollingApi(transport, api.workspace, api.authority, api.retry, api.caller)
+        return kind(PollingApi(transport, api.workspace, api.authority, api.retry, api.caller))
+
+    # A Store and its `using` copies have one cache.
+    return one_per_loop((kind, home.cache, api.workspace, api.authority), make)

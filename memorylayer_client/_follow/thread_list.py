@@ -16,9 +16,10 @@ from collections.abc import Awaitable, Callable, Iterable
 from .._threads.listing import MAX_PAGE, SAMPLE, Order, ThreadList, by_last_update, thread_key
 from .._threads.records import Thread
 from .._threads.snapshot import Snapshot
+from .._transcript.home import Home
 from .events import EventStream, ThreadRemoved, ThreadUpdated
 from .poller import Poller, PollInterval
-from .sharing import FollowerGroup, PollingApi
+from .sharing import PollingApi, shared
 
 _PAGE = SAMPLE
 
@@ -32,7 +33,7 @@ def _merged(fresh: Iterable[Thread], old: Iterable[Thread]) -> list[Thread]:
 
 
 class ThreadListPoller(Poller):
-    """Polls the top-level threads for a group, and keeps the Store's `snapshot` current.
+    """Polls the top-level threads, and keeps the Store's `snapshot` current.
 
     `latest` has the threads by id, newest first. It is replaced whenever they change.
     """
@@ -148,8 +149,8 @@ def _ids(threads: Iterable[Thread]) -> set[str]:
 class ThreadListFollower(EventStream[ThreadEvent]):
     """The iterator that `Store.follow_threads` returns."""
 
-    def __init__(self, group: FollowerGroup, snapshot: Snapshot, interval: PollInterval) -> None:
-        self._group, self._snapshot, self._interval = group, snapshot, interval
+    def __init__(self, home: Home, *, interval: float, max_interval: float) -> None:
+        self._home, self._interval = home, PollInterval(interval, max_interval)
         self._poller: ThreadListPoller | None = None
         self._first_poll = 0
         self._reported: dict[str, Thread] = {}
@@ -161,12 +162,12 @@ class ThreadListFollower(EventStream[ThreadEvent]):
     async def _next(self) -> ThreadEvent | None:
         if self._events:
             return self._events.popleft()
-        poller = self._group.shared(ThreadListPoller)
+        poller = shared(ThreadListPoller, self._home)
         if poller is not self._poller:
             self._poller, self._first_poll, poller.snapshot = (
                 poller,
                 poller.request_poll(),
-                self._snapshot,
+                self._home.snapshot,
             )
         if poller.latest is self._reported or not poller.has_finished(self._first_poll):
             await poller.wait_and_poll(self._interval)

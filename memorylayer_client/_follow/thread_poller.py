@@ -1,6 +1,6 @@
 """When each followed thread is polled.
 
-While a group follows only a few threads, each is polled on `Poller`'s own schedule. With more, a
+While only a few threads are followed, each is polled on `Poller`'s own schedule. With more, a
 `WriteDetector` polls the thread list instead, and requests a poll of each thread that was written
 to. Another client's delete of a row does not show in that list, so every thread is still polled
 now and then. That is called its sweep.
@@ -8,13 +8,11 @@ now and then. That is called its sweep.
 
 import math
 import weakref
-from collections.abc import Callable
 
 import anyio
 
-from .._core.api import Api
 from .._threads.records import get_thread
-from .._transcript.read.source import Source
+from .._transcript.home import Home
 from .poller import Poller, PollInterval
 from .reading import PollReader
 from .sharing import PollingApi
@@ -28,7 +26,7 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2  # Its multiples spread evenly, however many ar
 
 
 class FollowedThreads:
-    """The pollers of one `FollowerGroup`. Each lasts for as long as a follower holds it."""
+    """The pollers that a Store's followers share. Each lasts while a follower holds it."""
 
     def __init__(self, api: PollingApi) -> None:
         self.api = api
@@ -36,13 +34,11 @@ class FollowedThreads:
         self._detectors = weakref.WeakValueDictionary[str | None, WriteDetector]()
         self._pollers_made = 0
 
-    def poller_for(
-        self, thread_id: str, source_on: Callable[[Api], Source], window: int | None
-    ) -> "ThreadPoller":
+    def poller_for(self, home: Home, thread_id: str, window: int | None) -> "ThreadPoller":
         if (poller := self._pollers.get(thread_id)) is None:
             self._pollers_made += 1
             phase = self._pollers_made * _GOLDEN_RATIO % 1
-            reader = PollReader(source_on(self.api), window)
+            reader = PollReader(home.source(thread_id, self.api), window)
             poller = self._pollers[thread_id] = ThreadPoller(self, reader, phase)
         return poller
 

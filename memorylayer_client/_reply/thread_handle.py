@@ -1,42 +1,37 @@
 """What a reply reads of its thread, and how it writes to it."""
 
-import contextlib
 import functools
-from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from typing import Self
 
 import attrs
 
 from .._core.api import Api
 from .._messages.message import ChatMessage
+from .._transcript.home import Home
 from .._transcript.read.copy import BATCH_ROWS, SPARE_ROWS, Copy
 from .._transcript.read.source import Source, own_copy
 from .._transcript.rows.row import Row
 from .._transcript.write.changes import Changes
-from .._transcript.write.requests import Receipt
 
 
 @attrs.frozen(eq=False, repr=False)
 class ThreadHandle:
-    """One thread of a Store. `on_append` keeps that Store's list of threads current."""
+    """One thread of a Store, and the `Api` that its requests are sent through."""
 
-    api: Api
-    _changes_on: Callable[[Api], Changes]
-    _on_append: Callable[[Receipt | None], Awaitable[None]]
+    _home: Home
+    _thread_id: str
+    api: Api = attrs.Factory(lambda self: self._home.api, takes_self=True)
 
     def through(self, api: Api) -> Self:
-        """Return the same thread, with its requests sent through another `Api`."""
         return attrs.evolve(self, api=api)
 
     @property
     def source(self) -> Source:
-        return self._changes_on(self.api).source
+        return self._home.source(self._thread_id, self.api)
 
-    @contextlib.asynccontextmanager
-    async def writing(self) -> AsyncIterator[Changes]:
-        changes = self._changes_on(self.api)
-        yield changes
-        await self._on_append(changes.receipt)
+    def writing(self) -> AbstractAsyncContextManager[Changes]:
+        return self._home.writing(self._thread_id, self.api)
 
     async def read(self, *names: str) -> Copy:
         """Return the thread's end as it is now, back past the named messages."""
