@@ -13,13 +13,15 @@ from ._codec import LangChainCodec, source_of, unanswered_calls
 from ._ledger import FIRST_KEPT, LINEAGE, SHELVED, THROUGH, Ledger, State, fingerprint, own_names
 
 # The end of a thread by id, newest first.
-Tail = dict[str, ChatMessage]
+NewestRows = dict[str, ChatMessage]
 
 _DROPPED_KEPT = 200
 
 
 @attrs.frozen
 class Writes:
+    """The changes to make to a thread."""
+
     updated: list[ChatMessage]
     appended: list[ChatMessage]
     # A change of branch: the rows that go, and those that take their place.
@@ -27,7 +29,7 @@ class Writes:
     instead: list[ChatMessage]
 
 
-class Changes:
+class StateDiff:
     """What became of the messages since a ledger. `after` is the ledger once that is stored.
 
     `waiting` has the ids of messages that are on this branch, but are not to be stored yet.
@@ -58,12 +60,15 @@ class Changes:
         return self._dropped if self._new_summaries() else {}
 
     def withhold_summary(self) -> None:
-        """Count it as stored and then removed, so that the messages which it stood for return."""
+        """Treat the new summary as stored and then removed, so that what it covered returns."""
         summaries = self._new_summaries()
         self._own, self._dropped = [name for name in self._own if name not in summaries], {}
 
-    def writes(self, tail: Tail) -> Writes:
-        """`tail` must reach a message of the ledger or its floor, and each edited message."""
+    def writes(self, tail: NewestRows) -> Writes:
+        """Return what the thread needs in order to show the state.
+
+        `tail` must reach a message of the ledger or its floor, and each edited message.
+        """
         absent = set(self._own) - tail.keys()
         shelves = [row for row in tail.values() if absent.intersection(row.meta.get(SHELVED, ()))]
         shelved = {name for shelf in shelves for name in shelf.meta[SHELVED]}
@@ -83,13 +88,13 @@ class Changes:
         replaced = [*abandoned, *(shelf.id for shelf in shelves)]
         return Writes(list(updated.values()), appended, replaced, instead)
 
-    def _differs(self, name: str, tail: Tail) -> bool:
-        """What someone has made of a message through the Store, such as a redaction, stays."""
+    def _differs(self, name: str, tail: NewestRows) -> bool:
+        """Whether the stored message needs an update. One edited through the Store never does."""
         stored = self._codec.json_in(tail[name]) if name in tail else None
         return stored is not None and fingerprint(stored) != self.after["seen"][name]
 
     def _new_summaries(self) -> dict[str, str]:
-        """Return for each the last row before the first message that the state has kept."""
+        """Return the id of each new summary, with the id of the last row that it covers."""
         seen = self._before["seen"]
         covered = list(itertools.takewhile(lambda name: name not in self._state, seen))
         return {
@@ -98,7 +103,8 @@ class Changes:
             if covered and name not in seen and source_of(message) == "summarization"
         }
 
-    def _abandoned(self, tail: Tail, *, is_return: bool) -> list[str]:
+    def _abandoned(self, tail: NewestRows, *, is_return: bool) -> list[str]:
+        """Return the ids of this graph's rows that are on a branch which time travel has left."""
         # A failed step's results are in the thread alone, and stay until the graph has others.
         open_calls = set(unanswered_calls(list(self._state.values())))
         # Other writers' messages are on every branch, so they do not show where two parted.
@@ -131,7 +137,7 @@ class Changes:
             new.insert(len(results), new.pop(0))
         return new
 
-    def _row(self, name: str, tail: Tail) -> ChatMessage:
+    def _row(self, name: str, tail: NewestRows) -> ChatMessage:
         old = tail.get(name)
         meta = {LINEAGE: self._before["lineage"]} | (old.meta if old else {})
         if name in self.after["ends"]:
