@@ -1,7 +1,6 @@
 """The client for transcripts and threads."""
 
 import contextlib
-import functools
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from datetime import datetime
 from typing import Any, Literal, Self, overload
@@ -15,7 +14,7 @@ from ._core.retry import DEFAULT_RETRY, Retry
 from ._core.workspaces import ensure_workspace
 from ._erasure.workspace import delete_workspace
 from ._errors import NotFoundError, PermissionDeniedError
-from ._follow import follow_thread, follow_thread_list
+from ._follow import Follower, ThreadListFollower
 from ._follow.events import FollowReset, MessageAdded, MessageRemoved, ThreadRemoved, ThreadUpdated
 from ._messages.message import ChatMessage
 from ._reply import Reply, ReplyBlock, ThreadHandle, stop
@@ -256,8 +255,7 @@ class Store(Client):
         return await stop(self._handle(thread_id))
 
     def _handle(self, thread_id: str) -> ThreadHandle:
-        note = functools.partial(self._home.note_append, records.check_thread_id(thread_id))
-        return ThreadHandle(self._home.api, functools.partial(self._home.changes, thread_id), note)
+        return ThreadHandle(self._home, records.check_thread_id(thread_id))
 
     async def compact(
         self,
@@ -348,11 +346,9 @@ class Store(Client):
         The time between polls grows from `interval` to `max_interval` while nothing happens. The
         followers of one Store share their polls if they have the same workspace and authority.
         """
-        return follow_thread(
-            self._home.cache,
-            self._home.api,
+        return Follower(
+            self._home,
             records.check_thread_id(thread_id),
-            lambda api: self._home.source(thread_id, api),
             interval=interval,
             max_interval=max_interval,
             window=self._window,
@@ -368,10 +364,7 @@ class Store(Client):
         It keeps `threads` current for as long as it is iterated. In a list of 20 threads or more,
         another process's delete or archive of an older thread can take six polls to show.
         """
-        home = self._home
-        return follow_thread_list(
-            home.cache, home.api, home.snapshot, interval=interval, max_interval=max_interval
-        )
+        return ThreadListFollower(self._home, interval=interval, max_interval=max_interval)
 
     async def create_thread(
         self,

@@ -74,10 +74,6 @@ class Copy:
     _earlier: tuple[Transcript, int] | None = None
 
     @property
-    def count(self) -> int:
-        return self.next_index
-
-    @property
     def is_unread(self) -> bool:
         return not self.rows and not self.is_whole
 

@@ -100,7 +100,6 @@ class Reader:
         copy: Copy,
         *,
         next_index: int | None = None,
-        count: int | None = None,
         only_the_end: bool = False,
         trusts_if_busy: bool = False,
     ) -> Copy:
@@ -110,7 +109,6 @@ class Reader:
         `next_index` is the thread's, if the caller has just seen it. `only_the_end` takes the older
         rows on trust, and so does `trusts_if_busy` if appends never leave a moment to check them.
         """
-        next_index = count if next_index is None else next_index
         for _ in range(_MAX_CATCH_UPS):
             end, joined = await self._read_the_end(copy, next_index)
             if joined is None or len(joined.rows) == len(end.rows):

@@ -29,10 +29,6 @@ class Seen(NamedTuple):
     time: datetime
     next_index: int
 
-    @property
-    def count(self) -> int:  # type: ignore[override]
-        return self.next_index
-
     def includes(self, time: datetime, next_index: int) -> bool:
         """Both must agree, since a slow clock sets the time back and a slow append the index."""
         return time <= self.time and next_index <= self.next_index
