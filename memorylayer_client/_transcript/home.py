@@ -70,7 +70,7 @@ class Home:
         """Give a block the thread's `Changes`, and then note in the snapshot what it appended."""
         changes = self.changes(thread_id, api)
         yield changes
-        await self.note_append(thread_id, changes.receipt)
+        await self._note_append(thread_id, changes.receipt)
 
     async def get_thread(self, thread_id: str) -> Thread | None:
         """Read a thread's record, and note it in the snapshot."""
@@ -83,7 +83,7 @@ class Home:
         self.snapshot.put(thread.id, thread)
         return thread
 
-    async def note_append(self, thread_id: str, receipt: Receipt | None) -> None:
+    async def _note_append(self, thread_id: str, receipt: Receipt | None) -> None:
         if receipt is None:
             return
         if known := self.snapshot.get(thread_id):
