@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import time
+from pathlib import Path
 
 import anyio
 import attrs
@@ -20,8 +21,12 @@ SERVER_PYTHON = os.environ.get("SERVER_PYTHON")
 NO_USER = {"detail": "user-owned chat threads require an authenticated user identity"}
 
 
-def local_server(*args, **options):
-    return LocalServer(*args, **{"python": SERVER_PYTHON, "startup_timeout": 180, **options})
+def local_server(*args, env=(), **options):
+    env = dict(env)
+    folders = env.get("PYTHONPATH"), str(Path(__file__).with_name("hidden_from_servers"))
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    options = {"python": SERVER_PYTHON, "startup_timeout": 180, **options}
+    return LocalServer(*args, env=env, **options)
 
 
 running_server = local_server
