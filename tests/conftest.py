@@ -12,7 +12,7 @@ from tests.cores import keep_to_one_core
 from tests.memory.helpers import known_to_proxy
 from tests.postgresql import cluster
 from tests.postgresql.stand_in import running_stand_in
-from tests.support import QUICK, Via, create_workspace, plain_client, running_server
+from tests.support import QUICK, Via, create_workspace, local_server, plain_client
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -97,7 +97,7 @@ def edition(request):
 @pytest.fixture(scope="session")
 def _sqlite_server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
-    with running_server(data_dir=folder) as started:
+    with local_server(data_dir=folder) as started:
         started.database = folder / "memorylayer.db"
         yield started
 
@@ -105,7 +105,7 @@ def _sqlite_server(tmp_path_factory):
 @pytest.fixture(scope="session")
 def userless_server():
     """SQLite in the server's own default mode, which ignores every authority."""
-    with running_server(users=False) as started:
+    with local_server(users=False) as started:
         yield started
 
 
