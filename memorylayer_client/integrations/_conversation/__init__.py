@@ -1,7 +1,7 @@
 """What every adapter is built on: a framework's items, kept as the messages of one thread.
 
 An adapter subclasses `Codec` to say how its framework's items look, and does its I/O through a
-`Conversation`. Beside this package it may use only the library's public names.
+`Conversation`. Apart from this package, it may use only the library's public names.
 
     class Notes(Codec[dict[str, Any]]):
         name = "notes"
@@ -27,10 +27,13 @@ edits the parts, the message counts as another writer's, so that the old text re
 - An adapter's own bookkeeping goes in the `meta` of `encode`, and is in `StoredItem.message`.
 """
 
+from ..._core.cache import Recent
+from ..._core.exports import export_as
 from ..._core.ids import digest
 from ..._core.per_loop import one_per_loop
 from ..._core.retry import logger, summary
 from ..._extras import needs_extra
+from ..._transcript.rows.revisions import was_loaded
 from ..._transcript.rows.roles import SUMMARY_KEY
 from .codec import NOTHING_TO_SHOW, Codec, StoredItem
 from .conversation import Conversation, History
@@ -44,11 +47,14 @@ __all__ = [
     "Conversation",
     "Hiding",
     "History",
+    "Recent",
     "StoredItem",
     "digest",
+    "export_as",
     "logger",
     "needs_extra",
     "one_per_loop",
     "showable",
     "summary",
+    "was_loaded",
 ]

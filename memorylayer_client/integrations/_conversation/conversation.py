@@ -11,6 +11,7 @@ from ..._errors import PermissionDeniedError, StaleHistoryError
 from ..._messages.message import ChatMessage
 from ..._store import Store
 from ..._threads.records import check_thread_id
+from ..._transcript.rows.revisions import was_loaded
 from ..._transcript.rows.roles import keeps_its_place
 from .codec import Codec, Item, StoredItem
 from .hiding import Hiding, digest_of, outdated, visible
@@ -27,7 +28,7 @@ class History(Generic[Item]):
     stored: list[StoredItem[Item]]
     """The items, each with its message."""
     messages: list[ChatMessage]
-    """All that was read, also drafts, hidden messages and those that give no item."""
+    """Every message that was read, including drafts, hidden ones and those that give no item."""
 
     @property
     def items(self) -> list[Item]:
@@ -125,8 +126,11 @@ class Conversation(Generic[Item]):
         await self.store.delete_history(self.thread_id)
 
     async def _as_loaded(self, message: ChatMessage) -> ChatMessage:
-        """Without a revision, a save could take it for a greeting that opens the thread again."""
-        if message.revision:
+        """Return the message as read from the thread.
+
+        A save could take one that the caller made for a greeting, and open a cleared thread again.
+        """
+        if was_loaded(message):
             return message
         async for stored in self.store.messages(
             self.thread_id, newest_first=True, page_size=_SLACK
@@ -163,6 +167,7 @@ class Conversation(Generic[Item]):
         return History(self._items(context, own_only), messages)
 
     def _stands_for_others(self, message: ChatMessage, own_only: bool) -> bool:
+        """Whether it is a compaction or a summary, which takes the whole thread to check."""
         hiding = Hiding.of(message, self.codec.name)
         return bool(hiding and hiding.instead) or not (own_only or keeps_its_place(message))
 

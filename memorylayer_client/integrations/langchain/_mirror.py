@@ -10,11 +10,11 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from ..._errors import MemoryLayerError, StaleHistoryError
 from ..._messages.message import ChatMessage
 from ..._store import Store
-from .._conversation import Conversation, logger, summary
+from .._conversation import Conversation, logger, summary, was_loaded
 from ._codec import LangChainCodec, unanswered_calls
 from ._ledger import LINEAGE, SHELVED, Ledger, State, fingerprint, own_names
-from ._loading import Context, carried_over
-from ._saving import Changes, Tail, Writes
+from ._loading import ThreadContext, carried_over
+from ._saving import NewestRows, StateDiff, Writes
 
 Messages = Sequence[BaseMessage]
 
@@ -23,7 +23,11 @@ _NOTHING_LEFT = "the messages that this run would go on from have been erased; s
 
 
 class Mirror:
-    """A run's view of a thread. It may start from a named checkpoint, or be a node of a graph."""
+    """Keeps one run's messages and its thread in step, by the rules in `_ledger.py`.
+
+    `is_fork` says that the run starts from a named checkpoint, as in time travel. `is_nested` says
+    that the agent is a node of another graph.
+    """
 
     _ledger: Ledger  # Set by the first request, if the state has none.
 
@@ -43,7 +47,7 @@ class Mirror:
         self.has_loaded = bool(ledger and ledger["thread_id"] == thread_id)
         if ledger and self.has_loaded:
             self._ledger = ledger
-        self._tail: Tail | None = None  # As this run has read and written it.
+        self._tail: NewestRows | None = None  # The thread's end, as this run knows it.
         self._is_behind = True  # Whether the state may hold what the thread no longer does.
         self._saved: Messages = []
         self._turns = anyio.Lock()  # For tools that run at once.
@@ -129,7 +133,7 @@ class Mirror:
             # The caller is about to get the run's own error, which this one must not replace.
             logger.warning("the last step of a failed run was not stored: %s", summary(error))
 
-    async def _begin(self, state: State) -> Context:
+    async def _begin(self, state: State) -> ThreadContext:
         context = await self._context(state, None)
         self._ledger = context.first_ledger(self._thread_id, state, is_fork=self.is_fork)
         return context
@@ -137,8 +141,8 @@ class Mirror:
     async def _save(
         self, state: State, waiting: Collection[str] = (), *, is_opening: bool = False
     ) -> bool:
-        """Return False, having stored nothing, if the thread has been erased."""
-        changes = Changes(state, self._ledger, self._codec, waiting)
+        """Store the state's changes. If the thread was erased, store nothing and return False."""
+        changes = StateDiff(state, self._ledger, self._codec, waiting)
         if self._is_behind and not is_opening:
             await self._check_summary(changes)
         tail, is_fresh = self._tail, False
@@ -152,8 +156,8 @@ class Mirror:
                 if not is_opening:
                     return False
                 # The input opens the thread again, but not the results that a failed run left.
-                said = itertools.dropwhile(lambda row: row.role == "tool", writes.appended)
-                writes = attrs.evolve(writes, updated=[], appended=list(said))
+                inputs = itertools.dropwhile(lambda row: row.role == "tool", writes.appended)
+                writes = attrs.evolve(writes, updated=[], appended=list(inputs))
             try:
                 tail = await self._write(writes, tail)
                 break
@@ -166,15 +170,18 @@ class Mirror:
         self._ledger, self._tail = changes.after, tail
         return True
 
-    async def _check_summary(self, changes: Changes) -> None:
+    async def _check_summary(self, changes: StateDiff) -> None:
         """Keep out a summary that was made from text which the thread no longer has."""
         if covered := changes.summarised():
             context = await self._context(self._ledger["seen"], self._ledger["lineage"])
             if not context.still_has(covered):
                 changes.withhold_summary()
 
-    async def _write(self, writes: Writes, tail: Tail) -> Tail:
-        """Return the tail as it then is. Revisions refuse what another's change has overtaken."""
+    async def _write(self, writes: Writes, tail: NewestRows) -> NewestRows:
+        """Carry out the writes, and return the thread's new end.
+
+        It raises `StaleHistoryError` if another writer has changed one of the messages meanwhile.
+        """
         for row in writes.updated:
             await self._store.save_history(self._thread_id, [row], update=True)
         tail = tail | {row.id: row for row in writes.updated}
@@ -183,17 +190,18 @@ class Mirror:
             tail = _ending_with(writes.instead, tail, without=writes.replaced)
         # A replacement would bring back a message that someone has removed. An append does not.
         new, stored = {row.id: row for row in reversed(writes.appended)}, list[str]()
-        said = [name for name, row in tail.items() if SHELVED not in row.meta]
-        if list(new) != said[: len(new)]:
-            earlier = [tail[name] for name in said if name not in new]
-            after = next((row for row in earlier if row.revision), earlier[0] if earlier else None)
+        shown = [name for name, row in tail.items() if SHELVED not in row.meta]
+        if list(new) != shown[: len(new)]:
+            earlier = [tail[name] for name in shown if name not in new]
+            after = next((row for row in earlier if was_loaded(row)), next(iter(earlier), None))
             stored = await self._conversation.append(writes.appended, after=after)
         # The others were stored by the run that this one replays, and may have changed since.
         self._is_behind |= len(stored) < len(new)
         return _ending_with(writes.appended, tail)
 
-    async def _read_tail(self, edited: list[str]) -> Tail:
-        rows, is_met = Tail(), False
+    async def _read_tail(self, edited: list[str]) -> NewestRows:
+        """Read back to a message that the ledger knows, and to each of the edited ones."""
+        rows, is_met = NewestRows(), False
         # A shelf may lie before other writers' messages, but not before the graph's own.
         known = own_names(self._ledger) or self._ledger["seen"]
         async for row in self._store.messages(self._thread_id, newest_first=True, page_size=_PAGE):
@@ -203,7 +211,7 @@ class Mirror:
                 break
         return rows
 
-    async def _context(self, state: Collection[str], lineage: str | None) -> Context:
+    async def _context(self, state: Collection[str], lineage: str | None) -> ThreadContext:
         """Return the Store's window of the thread, widened by what the graph has already had."""
 
         def count(row: ChatMessage) -> int:
@@ -214,9 +222,9 @@ class Mirror:
         rows = await store.load_context(
             self._thread_id, max_tokens=store.window, count_tokens=count
         )
-        return Context(rows, self._codec)
+        return ThreadContext(rows, self._codec)
 
-    def _is_erased(self, tail: Tail, also: Collection[str]) -> bool:
+    def _is_erased(self, tail: NewestRows, also: Collection[str]) -> bool:
         """Whether the thread has lost all that the graph had seen in it, even from its shelves."""
         ledger = self._ledger
         seen = [*ledger["seen"], *also]
@@ -225,7 +233,9 @@ class Mirror:
         return bool(seen) and known.isdisjoint([*tail, *shelved])
 
 
-def _ending_with(rows: list[ChatMessage], tail: Tail, without: Sequence[str] = ()) -> Tail:
+def _ending_with(
+    rows: list[ChatMessage], tail: NewestRows, without: Sequence[str] = ()
+) -> NewestRows:
     new = {row.id: row for row in reversed(rows)}
     gone = {*new, *without}
     return new | {name: row for name, row in tail.items() if name not in gone}
