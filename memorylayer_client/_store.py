@@ -1,7 +1,6 @@
 """The client for transcripts and threads."""
 
 import contextlib
-import functools
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from datetime import datetime
 from typing import Any, Literal, Self, overload
@@ -15,14 +14,10 @@ from ._core.retry import DEFAULT_RETRY, Retry
 from ._core.workspaces import ensure_workspace
 from ._erasure.workspace import delete_workspace
 from ._errors import NotFoundError, PermissionDeniedError
+from ._follow import Follower, ThreadListFollower
 from ._follow.events import FollowReset, MessageAdded, MessageRemoved, ThreadRemoved, ThreadUpdated
-from ._follow.follower import Follower
-from ._follow.polling import Circle, Pace
-from ._follow.thread_list import ThreadFollower
 from ._messages.message import ChatMessage
-from ._reply.access import ThreadAccess
-from ._reply.block import Reply, replying
-from ._reply.stopping import stop
+from ._reply import Reply, ReplyBlock, ThreadHandle, stop
 from ._threads import listing, records
 from ._threads.records import Thread
 from ._transcript import lifecycle
@@ -31,7 +26,7 @@ from ._transcript.read.context import read_context
 from ._transcript.read.history import read_history
 from ._transcript.read.pages import message_pager
 from ._transcript.read.selection import estimate_tokens
-from ._transcript.write.changes import message_list
+from ._transcript.write.changes import distinct, message_list
 from ._transcript.write.compacting import compact
 from ._transcript.write.result import SaveResult
 from ._transport.protocol import Authority, Transport
@@ -52,12 +47,18 @@ def _metadata(metadata: Mapping[str, Any]) -> Mapping[str, Any]:
 class Store(Client):
     """Threads and their messages, each message stored once and in order.
 
+    Share one Store among tasks, loops and threads. It and its `using` copies remember what they
+    have read, so that a turn reads only what is new.
+
     `window` is how many messages a load returns. `ownership="user"` keeps threads in the calling
-    user's own home, the same from every workspace. Each write is read back; `verify=False` saves
-    that request on the PostgreSQL edition, which undoes none. The server's LLM distils memories
-    from threads that have no owner, and not from a user's; `extract_memories` overrides either.
-    Share one Store among tasks, loops and threads: it and its `using` copies remember what threads
-    hold.
+    user's own home, which is the same from every workspace.
+
+    Each write is read back, because the SQLite edition can undo one that it has acknowledged.
+    `verify=False` saves that request on the PostgreSQL edition, which undoes none. The Store then
+    notices a removal that overlapped its own append only at its next read.
+
+    The server's LLM distils memories from threads that have no owner, and not from a user's.
+    `extract_memories` turns that on or off for all that this Store writes.
     """
 
     def __init__(
@@ -74,38 +75,15 @@ class Store(Client):
     ) -> None:
         super().__init__(transport, workspace=workspace, authority=authority, retry=retry)
         self._window = None if window is None else check_count("window", window)
-        self._own = Home(self._api, ownership, verify, extract_memories)
+        self._home = Home(self._api, ownership, verify, extract_memories)
 
     def using(
         self, *, workspace: str | None = None, authority: Authority | Unset | None = Unset.UNSET
     ) -> Self:
         """Return a cheap copy for another workspace or user. `authority=None` drops the user."""
         clone = super().using(workspace=workspace, authority=authority)
-        clone._own = attrs.evolve(self._own, caller=clone._api)
+        clone._home = attrs.evolve(self._home, caller=clone._api)
         return clone
-
-    # OLD-BEGIN
-    def _source(self, thread_id: str) -> Any:
-        return self._own.source(thread_id)
-
-    def _changes(self, thread_id: str) -> Any:
-        return self._own.changes(thread_id)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "_home":
-            return self._own.api
-        if name == "_scope":
-            return self._own._key(self._own.api.workspace)
-        if name in ("_cache", "_snapshots", "_verify", "_extract_memories", "_snapshot"):
-            return getattr(self._own, name[1:])
-        raise AttributeError(name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("_ownership", "_extract_memories"):
-            name, value = "_own", attrs.evolve(self._own, **{name[1:]: value})
-        object.__setattr__(self, name, value)
-
-    # OLD-END
 
     @property
     def window(self) -> int | None:
@@ -130,7 +108,7 @@ class Store(Client):
         whose call was cut off. A row that cannot be decoded raises `UnreadableMessageError`,
         unless `skip_unreadable` is set.
         """
-        source, size = self._own.source(thread_id), self._window_or(window)
+        source, size = self._home.source(thread_id), self._window_or(window)
         return await read_history(source, size, skip_unreadable=skip_unreadable)
 
     async def load_context(
@@ -142,14 +120,22 @@ class Store(Client):
     ) -> list[ChatMessage]:
         """Return the opening system messages, the latest summary and what follows, for a model.
 
-        To fit `max_tokens` the oldest are left out, but never the latest user message, the last
-        exchange or half of a tool exchange. `count_tokens` measures one message. The default is an
-        estimate: a token for three bytes, four more for the message, and 1,500 for an attachment.
+        The Store's `window` does not apply. Unfinished replies are left out, and a message whose
+        `ref.edits_id` names another stands in that one's place.
+
+        To fit `max_tokens`, the oldest messages after the summary are left out. A tool call and its
+        result stay or go together. The opening, the latest user message and the last exchange stay
+        even if they do not fit, which logs a warning. The summary goes only if nothing else can.
+        Messages go several turns at a time, so that a provider's prompt cache keeps working. A
+        trimmed context therefore usually fills three quarters of `max_tokens` or more.
+
+        `count_tokens` measures one message. The default is an estimate: a token for three bytes,
+        four more for the message, and 1,500 for an image or a file.
         """
         if max_tokens is not None:
             check_count("max_tokens", max_tokens)
         return await read_context(
-            self._own.source(thread_id), max_tokens, count_tokens or estimate_tokens
+            self._home.source(thread_id), max_tokens, count_tokens or estimate_tokens
         )
 
     def messages(
@@ -161,9 +147,12 @@ class Store(Client):
         skip_unreadable: bool = False,
         newest_first: bool = False,
     ) -> Pager[ChatMessage]:
-        """Return a pager over the whole thread, from its start or back from its end."""
+        """Return a pager over the whole thread, from its start or back from its end.
+
+        It gives each message once, also while others write. A page token works in any process.
+        """
         return message_pager(
-            self._own.source(thread_id),
+            self._home.source(thread_id),
             newest_first=newest_first,
             page_size=page_size,
             max_items=max_items,
@@ -181,33 +170,50 @@ class Store(Client):
     ) -> SaveResult:
         """Append those of `messages` that are new, creating the thread if need be.
 
-        What others have changed or removed stays so. If you have changed a stored message, it
-        raises `ValueError`, unless `update` is True to store that or False to leave it.
-        `StaleHistoryError` says that the thread was cleared or deleted, that another has changed
-        the same message, or with `exclusive` that the thread no longer ends as `messages` did.
-        All input is checked before the first write. After an error or a cancellation, call it
-        again with the same messages. `strict=False` also takes roles and statuses that the spec
-        does not list, to copy what another client stored.
+        All input is checked before the first write. After an error or a cancellation, call it again
+        with the same messages. A save sets `revision` on the objects that you pass.
+
+        What others have changed or removed stays so. If you have changed a stored message, the save
+        raises `ValueError`, unless `update` is True to store the change or False to leave it.
+
+        `StaleHistoryError` says that the thread was cleared or deleted, or that someone else has
+        changed a message that you changed too. Messages that you made and that come before the
+        first user message, such as a prompt and a greeting, may open a cleared thread again.
+
+        With `exclusive`, it also raises that error if someone has added a message since your list,
+        or has edited or removed one in it. A new summary or new `meta` does not count. Of racing
+        saves one wins, and repeating the winner succeeds.
+
+        `strict=False` also takes roles and statuses that the messaging spec does not list, to copy
+        what another client stored. A save to an expired thread raises `NotFoundError`.
         """
-        await records.check_new_thread_id(self._own.api, thread_id)
-        async with self._own.writing(thread_id) as changes:
+        await records.check_new_thread_id(self._home.api, thread_id)
+        async with self._home.writing(thread_id) as changes:
             return await changes.save(
                 message_list(messages), update=update, exclusive=exclusive, strict=strict
             )
 
     async def append_messages(self, thread_id: str, messages: Iterable[ChatMessage]) -> SaveResult:
-        """Append the messages that the thread lacks, even removed ones. It is safe to repeat."""
-        await records.check_new_thread_id(self._own.api, thread_id)
-        async with self._own.writing(thread_id) as changes:
+        """Append the messages that the thread lacks. It is safe to repeat.
+
+        Unlike a save, it stores a message anew that was removed or cleared. A message that was
+        replaced stays out.
+        """
+        await records.check_new_thread_id(self._home.api, thread_id)
+        async with self._home.writing(thread_id) as changes:
             return await changes.append(message_list(messages))
 
     async def update_message(self, thread_id: str, message: ChatMessage) -> SaveResult:
         """Give the stored message with this id new content or `meta`, in its old place.
 
-        It overwrites whatever is stored. The old text leaves the server, with any summary of it.
-        `StaleHistoryError` says that the thread lacks the message.
+        It overwrites whatever is stored, and raises `StaleHistoryError` if the thread lacks the
+        message. The old text leaves the server, with any summary of it.
+
+        An update also drops the copies that no longer match the parts: a framework's own JSON in
+        `meta`, and the model's spelling of a call's arguments in `extra`. All else is stored as you
+        give it, such as your own `meta`, a result's `output_text` and a provider's citations.
         """
-        async with self._own.writing(thread_id) as changes:
+        async with self._home.writing(thread_id) as changes:
             return await changes.update(message)
 
     async def replace_messages(
@@ -215,56 +221,86 @@ class Store(Client):
     ) -> SaveResult:
         """Put `new_messages` where the old ones stand, to regenerate or to edit and resend.
 
-        Of racing calls one wins, and it may be repeated. If an old message has gone otherwise, it
-        raises `StaleHistoryError` and stores nothing. A new message whose id the thread holds is
-        updated in its place.
+        Of racing calls one wins, and it may be repeated. If someone else has taken an old message
+        out, the call raises `StaleHistoryError` and stores nothing. A new message whose id the
+        thread holds is updated in its place. Only this method brings a replaced message back.
         """
         old = [name for name in text_list("old_ids", old_ids) if name]
-        await records.check_new_thread_id(self._own.api, thread_id)
-        async with self._own.writing(thread_id) as changes:
+        await records.check_new_thread_id(self._home.api, thread_id)
+        async with self._home.writing(thread_id) as changes:
             return await changes.replace(old, message_list(new_messages))
 
     def reply(
         self, thread_id: str, context: Iterable[ChatMessage], *, replacing: Iterable[str] = ()
     ) -> contextlib.AbstractAsyncContextManager[Reply]:
-        """Take the thread's turn, for a block in which a reply grows for every follower.
+        """Return a block that stores an answer while it is written, for every follower to see.
 
-        `context` is what the model is given, and new messages at its end are saved. It raises
-        `StaleHistoryError` if the thread has moved on from that, or another reply is being
-        written. It takes over the draft of a worker that has died. `replacing` has the ids of
-        messages to regenerate, which stay until the reply has some text.
+        `context` is what the model is given. Entering saves the new messages at its end, other than
+        system messages, and an empty draft. It raises `StaleHistoryError` and stores nothing if the
+        thread has moved on from `context`, or if another reply is being written, which can take a
+        few seconds to tell. The draft of a worker that has died is taken over and begun afresh.
+
+        `replacing` has the ids of the messages to regenerate, which stay until the reply has some
+        text. To edit a question, end `context` with the new one, and name the old one and all that
+        follows it. Those go at once.
         """
         old = [name for name in text_list("replacing", replacing) if name]
-        return replying(self._access(thread_id), message_list(context), old)
+        return ReplyBlock(self._handle(thread_id), message_list(context), old)
 
     async def stop_reply(self, thread_id: str) -> bool:
-        """End the reply that any process is writing, and keep its text. Say if there was one."""
-        return await stop(self._access(thread_id))
+        """Stop the reply that any process is writing, and return whether there was one.
 
-    def _access(self, thread_id: str) -> ThreadAccess:
-        note = functools.partial(self._own.note_append, records.check_thread_id(thread_id))
-        return ThreadAccess(self._own.api, functools.partial(self._own.changes, thread_id), note)
+        The thread keeps the text so far, with "stopped" in `meta["reply_status"]`.
+        """
+        return await stop(self._handle(thread_id))
 
-    async def compact(self, thread_id: str, summary_text: str, *, through: str) -> ChatMessage:
-        """Store and return a summary of the thread up to and including the message `through`.
+    def _handle(self, thread_id: str) -> ThreadHandle:
+        return ThreadHandle(self._home, records.check_thread_id(thread_id))
 
-        `load_context` then starts from it. No message is removed, and the summary goes when one
-        that it covers is changed or removed.
+    async def compact(
+        self,
+        thread_id: str,
+        summary_text: str,
+        *,
+        covering: Iterable[ChatMessage] | None = None,
+        through: str | None = None,
+    ) -> ChatMessage:
+        """Store and return a summary, from which `load_context` then starts.
+
+        `covering` is the messages that you made the summary from, in order. The summary stands for
+        the thread up to the last of them. If one has been removed or edited since you loaded it,
+        the call stores nothing and raises `StaleHistoryError`. A later change to one removes the
+        summary.
+
+        In place of `covering`, `through` can give the id of the last covered message. The summary
+        is then checked against this Store's latest load of the thread, if that had the message.
+
+        No message is removed. The summary is a system message whose `meta["summary_through"]` is
+        the id of the last message that it covers. A new summary takes over from the old one.
         """
         if not isinstance(summary_text, str) or not summary_text.strip():
             raise ValueError("summary_text must be text and not blank")
-        async with self._own.writing(thread_id) as changes:
-            return await compact(changes, summary_text, _message_id("through", through))
+        if covering is None and through is not None:
+            covered: list[ChatMessage] | str = _message_id("through", through)
+        elif through is not None or not (covered := distinct(message_list(covering or ()))):
+            raise ValueError("pass either covering, with at least one message, or through")
+        async with self._home.writing(thread_id) as changes:
+            return await compact(changes, summary_text, covered)
 
     async def remove_messages(self, thread_id: str, message_ids: Iterable[str]) -> list[str]:
         """Remove these messages for good, and return the ids of those that this call removed."""
         wanted = [name for name in text_list("message_ids", message_ids) if name]
-        async with self._own.writing(thread_id) as changes:
+        async with self._home.writing(thread_id) as changes:
             return await changes.remove(wanted)
 
     async def delete_history(self, thread_id: str) -> None:
-        """Remove every message at one instant, and keep the thread and what is sent meanwhile."""
-        async with self._own.writing(thread_id) as changes:
+        """Remove every message, and keep the thread.
+
+        The thread is empty for every reader at once, and what is sent after that stays. The call
+        then deletes the old rows, with one request each. If it is killed, the next write to the
+        thread deletes the rest.
+        """
+        async with self._home.writing(thread_id) as changes:
             await changes.clear()
 
     @overload
@@ -298,17 +334,23 @@ class Store(Client):
         max_interval: float = 0.75,
         skip_unreadable: bool = False,
     ) -> AsyncGenerator[MessageAdded | MessageRemoved | FollowReset, None]:
-        """Yield the current window, then every change, until the loop ends or access is refused.
+        """Yield the thread's current window, and then every change, until you leave the loop.
 
-        `cursor`, from an earlier event, gives what has changed since that event instead, or else
-        `FollowReset` and the window. The time between polls grows from `interval` to
-        `max_interval` while nothing happens. A Store's followers share their polls.
+        A thread that does not exist yet is waited for. A clear or a delete removes each message.
+        Outages are waited out with a logged warning, and any other error ends the loop. Cancelling
+        a wait loses no event, and the iterator needs no closing.
+
+        `cursor`, from an earlier event, gives only what has changed since that event. If it cannot
+        tell, as after a clear or for another thread's cursor, `FollowReset` and the window come.
+
+        The time between polls grows from `interval` to `max_interval` while nothing happens. The
+        followers of one Store share their polls if they have the same workspace and authority.
         """
         return Follower(
-            Circle(self._own.cache, self._own.api),
+            self._home,
             records.check_thread_id(thread_id),
-            lambda api: self._own.source(thread_id, api),
-            Pace(interval, max_interval),
+            interval=interval,
+            max_interval=max_interval,
             window=self._window,
             cursor=cursor,
             skip_unreadable=skip_unreadable,
@@ -317,12 +359,12 @@ class Store(Client):
     def follow_threads(
         self, *, interval: float = 0.1, max_interval: float = 0.75
     ) -> AsyncGenerator[ThreadUpdated | ThreadRemoved, None]:
-        """Yield each thread that `threads` would list, newest first, then every change to those.
+        """Yield each thread that `threads` would list, newest first, and then every change.
 
-        It keeps `threads` current for as long as it is iterated.
+        It keeps `threads` current for as long as it is iterated. In a list of 20 threads or more,
+        another process's delete or archive of an older thread can take six polls to show.
         """
-        circle = Circle(self._own.cache, self._own.api)
-        return ThreadFollower(circle, self._own.snapshot, Pace(interval, max_interval))
+        return ThreadListFollower(self._home, interval=interval, max_interval=max_interval)
 
     async def create_thread(
         self,
@@ -334,19 +376,22 @@ class Store(Client):
     ) -> Thread:
         """Return a new thread, or a sub-thread of `parent_id`. The server chooses its id.
 
-        At `expires_at`, which cannot be changed, the server hides the thread. Later it deletes it.
-        A sub-thread expires no later than its parent.
+        After `expires_at` the thread cannot be read, and the server deletes it within an hour. An
+        expiry cannot be set or changed later, and a sub-thread expires no later than its parent.
+
+        The PostgreSQL edition cannot store NUL in a title or in metadata, and the call then raises
+        `ValueError`.
         """
-        return await lifecycle.create_thread(self._own, title, parent_id, metadata, expires_at)
+        return await lifecycle.create_thread(self._home, title, parent_id, metadata, expires_at)
 
     async def fork_thread(self, thread_id: str, *, through: str | None = None) -> Thread:
         """Return a copy of the thread under a new id, with its messages up to `through`."""
         last_id = None if through is None else _message_id("through", through)
-        return await lifecycle.fork_thread(self._own, thread_id, last_id)
+        return await lifecycle.fork_thread(self._home, thread_id, last_id)
 
     async def get_thread(self, thread_id: str) -> Thread | None:
         """Return the thread's record, or None if there is no such thread."""
-        return await self._own.get_thread(thread_id)
+        return await self._home.get_thread(thread_id)
 
     def list_threads(
         self,
@@ -359,47 +404,56 @@ class Store(Client):
     ) -> Pager[Thread]:
         """Return a pager of the top-level threads, or one thread's sub-threads, newest first.
 
-        It lists the caller's own, which with no user are those that have no owner. With
-        `all_users`, a caller with no user lists everyone's, but can read or delete no user's.
-        A thread that is updated during the walk comes once, in its old place or at the end.
+        It lists the caller's own threads. For a caller with no user, those are the ones that have
+        no owner. With `all_users`, such a caller lists everyone's, but cannot read or delete a
+        user's. A thread that is updated during the walk comes once, in its old place or at the end.
+
+        The PostgreSQL edition lists threads by creation, so there each walk and each `page()` reads
+        the whole list and sorts it. That read raises `PageLimitError` past 100,000 threads, unless
+        `max_items` is larger or None.
         """
         return listing.list_threads(
-            self._own.api,
+            self._home.api,
             parent_id=parent_id,
             include_archived=include_archived,
             page_size=page_size,
             max_items=max_items,
             all_users=all_users,
-            on_page=self._own.snapshot.note_users_threads if all_users else None,
+            on_page=self._home.snapshot.note_users_threads if all_users else None,
         )
 
     async def rename_thread(self, thread_id: str, title: str) -> Thread:
-        """Set the title, and return the thread."""
+        """Set the title and return the thread. A missing thread raises `NotFoundError`."""
         if not isinstance(title, str):
             raise ValueError(f"title must be text, not {type(title).__name__}")
-        return self._own.note(await records.rename_thread(self._own.api, thread_id, title))
+        return self._home.note(await records.rename_thread(self._home.api, thread_id, title))
 
     async def update_thread(self, thread_id: str, *, metadata: Mapping[str, Any]) -> Thread:
         """Replace the thread's metadata whole, and return the thread."""
         body = {"metadata": _metadata(metadata)}
-        return self._own.note(
-            await records.change_thread(self._own.api, "PUT", thread_id, body=body)
+        return self._home.note(
+            await records.change_thread(self._home.api, "PUT", thread_id, body=body)
         )
 
     async def touch_thread(self, thread_id: str, first_user_text: str = "") -> Thread:
-        """Move the thread to the top, and title it from the text if it has no title yet."""
-        return self._own.note(await records.touch_thread(self._own.api, thread_id, first_user_text))
+        """Move the thread to the top of the list, and return it.
+
+        A thread that has no title yet, or Go's "New chat", gets up to 60 characters of the text.
+        """
+        return self._home.note(
+            await records.touch_thread(self._home.api, thread_id, first_user_text)
+        )
 
     async def archive_thread(self, thread_id: str) -> Thread:
         """Hide the thread from lists until it is restored or written to."""
-        return self._own.note(
-            await records.change_thread(self._own.api, "POST", thread_id, "/archive")
+        return self._home.note(
+            await records.change_thread(self._home.api, "POST", thread_id, "/archive")
         )
 
     async def restore_thread(self, thread_id: str) -> Thread:
         """Bring an archived thread back."""
-        return self._own.note(
-            await records.change_thread(self._own.api, "POST", thread_id, "/restore")
+        return self._home.note(
+            await records.change_thread(self._home.api, "POST", thread_id, "/restore")
         )
 
     async def delete_thread(self, thread_id: str) -> None:
@@ -407,21 +461,23 @@ class Store(Client):
 
         A missing one is no error, unless `list_threads(all_users=True)` has shown it as a user's.
         """
-        await lifecycle.delete_thread(self._own, thread_id)
+        await lifecycle.delete_thread(self._home, thread_id)
 
     @property
     def threads(self) -> tuple[Thread, ...]:
         """The top-level threads that are not archived, newest first, with no I/O.
 
-        `refresh` fills it, and this Store's own changes keep it current.
+        `refresh` fills it, and this Store's own changes keep it current. Each workspace and user
+        has its own, which lasts while you hold its Store or is among the 256 used last. Between
+        refreshes it grows by at most 1,000 threads, and then the least recently changed drop out.
         """
-        return self._own.snapshot.visible()
+        return self._home.snapshot.visible()
 
     async def refresh(self) -> None:
         """Ensure the workspace, where the caller may, and fill `threads` from the server."""
         with contextlib.suppress(NotFoundError, PermissionDeniedError):
             await self.ensure_workspace()
-        await self._own.snapshot.fill(self.list_threads().collect)
+        await self._home.snapshot.fill(self.list_threads().collect)
 
     async def ensure_workspace(self) -> None:
         """Create the workspace unless it exists. Any number of clients may do so at once."""
@@ -430,30 +486,35 @@ class Store(Client):
     async def delete_workspace(self) -> None:
         """Erase the workspace for every user, with its named memory and checkpoints.
 
-        If the server keeps anything, the rest is erased and a `MemoryLayerError` names it.
+        Threads that are kept with `ownership="user"` are in no workspace, and stay.
+
+        The PostgreSQL edition cannot delete a workspace. There the call deletes item by item, and
+        raises a `MemoryLayerError` that names what stays: revisions, refinement records, entities,
+        articles and other users' threads. Call `erase_user` for each of those users, and then
+        repeat this call with no user.
         """
         try:
             await delete_workspace(self._api)
         finally:
-            self._own.cache.forget()
-            self._own.snapshots.empty(self._api.workspace)
+            self._home.cache.forget()
+            self._home.snapshots.empty(self._api.workspace)
 
     async def ping(self) -> None:
         """Return if this Store can read its threads, or else raise what a real call would.
 
         It makes one small request, with no retries, and changes nothing.
         """
-        once = attrs.evolve(self._own.api, retry=attrs.evolve(self._own.api.retry, attempts=1))
+        once = attrs.evolve(self._home.api, retry=attrs.evolve(self._home.api.retry, attempts=1))
         await listing.ThreadList(once).slice(0, 1)
 
 
 def home_of(store: Store) -> Home:
     """Return a Store's state, for the parts of this package that are built on a Store."""
-    return store._own
+    return store._home
 
 
 def with_options(store: Store, **options: Any) -> Store:
     """Return a copy with another `ownership`, `verify` or `extract_memories`. It shares caches."""
     clone = store.using()
-    clone._own = attrs.evolve(clone._own, **options)
+    clone._home = attrs.evolve(clone._home, **options)
     return clone
