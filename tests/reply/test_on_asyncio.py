@@ -20,6 +20,7 @@ async def test_a_cancelled_task_keeps_the_text(new_store, transport, moment, lef
     async def send(request):
         if is_append(request) and b"half" in request.body:
             task.cancel()
+            await asyncio.sleep(0.1)  # The task must not end before this save does.
         return await transport.send(request)
 
     async def work():
@@ -40,7 +41,9 @@ async def test_a_stop_ends_a_generator_and_leaves_its_task_usable(store, new_sto
         async with store.reply("t", [question()]) as reply:
             await reply.write("half")
             yield "half"
-            await asyncio.sleep(60)
+            for _ in range(600):
+                await asyncio.sleep(0.1)
+                await reply.write("")
         yield "stopped" if reply.stopped else "done"
 
     got = []

@@ -63,7 +63,7 @@ def originals_need(copy: Copy, rows: Sequence[Row], most: int = ROWS_SEARCHED_FO
         oldest = min(row.time for row in [copy.rows[-1], *copy.fringe])
         if any(row.saw_only_before(oldest) for row in rows):
             return max(len(copy.rows), SPARE_ROWS)
-    if more := copy.shortfall(_late_places(copy, rows), wary=True):
+    if more := copy.shortfall(_late_places(copy, rows), with_margin=True):
         return more
     if not copy.fringe or len(copy.rows) >= len(rows) + most or unread_part(copy).is_plain:
         return 0
@@ -78,8 +78,8 @@ def _late_places(copy: Copy, rows: Sequence[Row]) -> Iterator[Place]:
     """Yield where rows landed that came after others which the copy may lack, such as a mark."""
     for row in rows:
         seen = row.mark.seen
-        is_late = seen is not None and seen.count < row.index - row.mark.number
-        if seen and is_late and (seen.count < copy.floor or not copy.is_calm):
+        is_late = seen is not None and seen.next_index < row.index - row.mark.number
+        if seen and is_late and (seen.next_index < copy.floor or not copy.is_gapless):
             yield Place(row.time, row.index)
 
 

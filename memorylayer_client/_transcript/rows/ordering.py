@@ -1,6 +1,6 @@
 """From rows as the server lists them to a transcript. Every reader and the writer use this.
 
-Overlapping appends share indexes, and a slow one sets the thread's count back, so the order is by
+Overlapping appends share indexes, and a slow one sets the next index back, so the order is by
 time. It depends on each row alone: removing one never makes the others change places.
 """
 
@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import attrs
 
+from .late_rows import is_cleared, orphans, was_sent_before
 from .marks import CLOCK_SLACK, Seen
 from .row import Row, is_older
-from .sweeping import is_cleared, orphans, was_sent_before
 
 by_index = attrgetter("index")
 _by_time = attrgetter("time", "index")
@@ -34,9 +34,12 @@ class Retirement(NamedTuple):
         return self.life, self.by.mark.seen or Seen(self.by.time, self.by.index)
 
     def kills(self, row: Row) -> bool:
-        """It spares a row that was appended on purpose by a writer that had not read this far."""
+        """Whether this retirement covers the row, which is one of its message's.
+
+        It spares a row that was appended on purpose, by a writer that had not read this far back.
+        """
         (life, knew), seen = self.strength, row.mark.seen
-        is_later = seen is not None and seen.time > knew.time and seen.count > knew.count
+        is_later = seen is not None and seen.time > knew.time and seen.next_index > knew.next_index
         is_meant = is_later and (self.is_removal or not is_older(row.message, knew.time))
         return row.mark.life <= life and not (is_meant and row.position != self.position)
 
@@ -49,7 +52,7 @@ class Transcript:
     dead: list[tuple[Row, Row]] = attrs.Factory(list)
     retired: dict[str, Retirement] = attrs.Factory(dict)
     live: dict[str, Row] = attrs.field()  # By message id.
-    is_in_turn: bool = False  # No row changes another, and their indexes rise with their times.
+    is_sequential: bool = False  # No row changes another, and their indexes rise with their times.
     cleared: Seen | None = None  # What the latest clear had seen.
     tombstones: list[Row] = attrs.Factory(list)
     orphans: list[Row] = attrs.Factory(list)  # They are also dead, each as its own successor.
@@ -67,7 +70,7 @@ class Transcript:
         return message_id in self.live or message_id in self.retired
 
     def followed_by(self, rows: list[Row]) -> "Transcript | None":
-        """Return it with these rows at its end, or None unless that is all that they do."""
+        """Return the transcript with these rows at its end, or None if they change any other."""
         new = {row.message_id: row for row in rows if row.id and row.mark.changes_nothing}
         if len(new) < len(rows) or any(map(self.knows, new)):
             return None
@@ -79,12 +82,12 @@ class Transcript:
         return attrs.evolve(self, rows=self.rows + rows, live=self.live | new)
 
 
-def is_regular(rows: Sequence[Row], count: int) -> bool:
+def is_regular(rows: Sequence[Row], next_index: int) -> bool:
     """Whether the rows show no sign of overlap: indexes rise with time, and none will be reused."""
     for a, b in pairwise(rows):
         if a.index >= b.index or a.time > b.time:
             return False
-    return not rows or rows[-1].index < count
+    return not rows or rows[-1].index < next_index
 
 
 def is_steady(rows: Sequence[Row]) -> bool:
@@ -97,11 +100,11 @@ def by_place(row: Row) -> tuple[object, ...]:
     return row.mark.place or (row.time, row.index, 0.0), not row.message_id, row.message_id
 
 
-def resolve(listed: Iterable[Row], count: int, *, is_whole: bool = False) -> Transcript:
-    """Return the transcript of these rows. `count` is the index that the server gives out next."""
+def resolve(listed: Iterable[Row], next_index: int, *, is_whole: bool = False) -> Transcript:
+    """Return the transcript of these rows. `is_whole` says that they are all of the thread."""
     rows = sorted(listed, key=by_index)
-    strays = orphans(rows, is_whole=is_whole)
-    dead = [(row, row) for row in strays]
+    orphaned = orphans(rows, is_whole=is_whole)
+    dead = [(row, row) for row in orphaned]
     rows = _without(rows, dead)
     witnesses, cleared = rows, None
     if clears := {row.mark.cleared: row for row in reversed(rows) if row.mark.cleared}:
@@ -110,9 +113,9 @@ def resolve(listed: Iterable[Row], count: int, *, is_whole: bool = False) -> Tra
         dead += [(row, clears[cleared]) for row in rows if is_cleared(row, cleared)]
         rows = _without(rows, dead)
     plain = {row.message_id: row for row in rows if row.mark.changes_nothing}
-    if not dead and len(plain) == len(rows) and is_regular(rows, count):
-        return Transcript(rows, live=plain, is_in_turn=True, cleared=cleared)
-    steps = [] if is_steady(rows) else _clock_steps(rows, count)
+    if not dead and len(plain) == len(rows) and is_regular(rows, next_index):
+        return Transcript(rows, live=plain, is_sequential=True, cleared=cleared)
+    steps = [] if is_steady(rows) else _clock_steps(rows, next_index)
     written = sorted((row for row in rows if not row.mark.is_tombstone), key=_by_time)
     if steps:
         written.sort(key=lambda row: bisect_right(steps, row.index))
@@ -135,12 +138,12 @@ def resolve(listed: Iterable[Row], count: int, *, is_whole: bool = False) -> Tra
         elif row.message_id and best[row.message_id].id != row.id:
             dead.append((row, best[row.message_id]))
     tombstones = [row for row in rows if row.mark.is_tombstone]
-    return Transcript(live, dead, retired, cleared=cleared, tombstones=tombstones, orphans=strays)
+    return Transcript(live, dead, retired, cleared=cleared, tombstones=tombstones, orphans=orphaned)
 
 
 def _without(rows: list[Row], dead: list[tuple[Row, Row]]) -> list[Row]:
-    gone = {row for row, _ in dead}
-    return [row for row in rows if row not in gone] if gone else rows
+    dead_rows = {row for row, _ in dead}
+    return [row for row in rows if row not in dead_rows] if dead_rows else rows
 
 
 def _retirements(rows: list[Row]) -> dict[str, Retirement]:
@@ -153,11 +156,11 @@ def _retirements(rows: list[Row]) -> dict[str, Retirement]:
     return retired
 
 
-def _clock_steps(rows: list[Row], count: int) -> list[int]:
+def _clock_steps(rows: list[Row], next_index: int) -> list[int]:
     """Return the indexes at which the server's clock was set back."""
     times = [(index, [row.time for row in group]) for index, group in groupby(rows, by_index)]
     return [
         index
         for (_, below), (index, above) in pairwise(times)
-        if index < count and min(below) - max(above) > CLOCK_SLACK
+        if index < next_index and min(below) - max(above) > CLOCK_SLACK
     ]

@@ -11,11 +11,11 @@ from ..._core.ids import digest
 from ..._messages.message import ChatMessage
 from ..._messages.parts import ControlPart
 from ..read.copy import OVERLAP_ROWS
+from ..rows.late_rows import is_cleared, was_sent_before
 from ..rows.marks import Mark, Seen
 from ..rows.ordering import Transcript
 from ..rows.roles import covered_id
 from ..rows.row import Row
-from ..rows.sweeping import is_cleared, was_sent_before
 from .situation import Situation
 from .steps import NewRow
 from .versions import next_version
@@ -36,7 +36,7 @@ def clearing(now: Situation) -> list[NewRow]:
     if any(is_cleared(row, through) for row in thread.rows) or any(
         was_sent_before(row, through) for row in marks
     ):
-        name = ["clear", through.time.isoformat(), through.count]
+        name = ["clear", through.time.isoformat(), through.next_index]
         return [_tombstone("cleared", name, Mark(seen=through, cleared=through))]
     return []
 
@@ -47,8 +47,8 @@ def _all_seen(now: Situation) -> Seen:
     for row in now.copy.rows:
         points += [Seen(max(row.time, row.place.time), row.index + 1), row.mark.seen or points[0]]
     if earlier := now.thread.cleared:
-        points.append(Seen(earlier.time, earlier.count + 1))
-    return Seen(max(point.time for point in points), max(point.count for point in points))
+        points.append(Seen(earlier.time, earlier.next_index + 1))
+    return Seen(max(point.time for point in points), max(point.next_index for point in points))
 
 
 def stale_summaries(now: Situation) -> list[Row]:
@@ -67,19 +67,19 @@ def stale_summaries(now: Situation) -> list[Row]:
     return found
 
 
-def retiring(now: Situation, found: list[NewRow], victims: list[Row]) -> list[NewRow]:
+def retiring(now: Situation, found: list[NewRow], to_retire: list[Row]) -> list[NewRow]:
     """Return the new rows with a mark for the victims, and for those that the victims had marked.
 
     It is on the last row if the call replaces, so that old messages go only once all new ones are
     stored. Otherwise it is on the first, so that no summary outlives a change.
     """
-    retires = {row.message_id: (row.mark.life, row.position) for row in victims}
-    retires = {**retires, **unkept(now.thread, victims)}
+    retires = {row.message_id: (row.mark.life, row.position) for row in to_retire}
+    retires = {**retires, **unkept(now.thread, to_retire)}
     if not found:
-        last = victims[-1]
-        return _carrying(now, None, retires, victims, ["retires", last.id, last.time.isoformat()])
-    at = len(found) - 1 if now.victims else 0
-    rows = _carrying(now, found[at], retires, victims, None)
+        last = to_retire[-1]
+        return _carrying(now, None, retires, to_retire, ["retires", last.id, last.time.isoformat()])
+    at = len(found) - 1 if now.to_retire else 0
+    rows = _carrying(now, found[at], retires, to_retire, None)
     return found[:at] + rows + found[at + 1 :]
 
 
@@ -121,6 +121,7 @@ def keepers(thread: Transcript, going: Collection[Row] = ()) -> dict[str, Row]:
 
 
 def unkept(thread: Transcript, going: Collection[Row]) -> Retires:
+    """Return the retirements that no row would record once the rows `going` have been deleted."""
     kept = keepers(thread, going)
     return {n: (one.life, one.position) for n, one in thread.retired.items() if n not in kept}
 
@@ -140,7 +141,7 @@ def _survivor(now: Situation, going: Collection[Row]) -> NewRow | None:
 def _may_be_taken_back(now: Situation, row: Row) -> bool:
     """Whether it is an exclusive save's or a replacement's, and another append slipped in first."""
     seen, first_index = row.mark.seen, row.index - row.mark.number
-    if seen is None or seen.count == first_index or row.mark.version:
+    if seen is None or seen.next_index == first_index or row.mark.version:
         return False
     batch = (one for one in now.copy.rows[:OVERLAP_ROWS] if one.time == row.time)
     return any(one.id.startswith(("mlr2_", "mlo2_")) for one in batch)

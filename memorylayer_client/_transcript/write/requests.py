@@ -12,10 +12,10 @@ from ..rows.row import Row
 
 
 class Receipt(NamedTuple):
-    """An append's rows, and the count afterwards. PostgreSQL gives none if the thread vanished."""
+    """The reply to an append. PostgreSQL's has no rows if the thread vanished meanwhile."""
 
     rows: list[Row]
-    total: int
+    next_index: int
 
 
 def _parse_receipt(reply: Any) -> Receipt:
