@@ -4,13 +4,14 @@ import functools
 from collections.abc import Hashable
 
 from ..._core.api import Api
+from ..._core.identity import calling_user
 from ..._core.ids import digest
 from ..._core.retry import logger
 from ..._errors import UnreadableMessageError
 from ..._messages.copying import detached
 from ..._messages.message import ChatMessage
 from ..rows.ordering import by_index
-from ..rows.revisions import Revision, write_revision
+from ..rows.revisions import Revision, Scopes, write_revision
 from ..rows.row import Row
 from .cache import Cache
 from .copy import UNREAD, Copy
@@ -73,6 +74,10 @@ class Source:
     @functools.cached_property
     def scope(self) -> str:
         return scope_of(self.api, self.thread_id)
+
+    async def scopes(self) -> Scopes:
+        user_id = self.api.user_id or await calling_user(self.api)
+        return Scopes(self.scope, digest(self.api.workspace, user_id, self.thread_id))
 
     async def messages_of(
         self, copy: Copy, rows: list[Row], *, skip_unreadable: bool = False

@@ -44,6 +44,17 @@ class Revision(NamedTuple):
         return row.message is not None and content_hash(row.message) == self.content
 
 
+class Scopes(NamedTuple):
+    """What stands for one thread in revisions. The two differ where only a proxy knows the user.
+
+    A load does not ask who that is. A save does, since one message object may be saved for many
+    users under one thread id, and must count as new for each.
+    """
+
+    of_loaded: str
+    of_made: str
+
+
 def _edits(mark: Mark) -> int:
     return ((mark.life << 12) + mark.version - mark.unedited) & 0xFFFF
 
@@ -78,15 +89,18 @@ def write_revision(revision: Revision, scope: str, message_id: str) -> str:
     return _pack(_hash(scope + message_id), revision)
 
 
-def read_any_revision(message: ChatMessage, scope: str) -> Revision | None:
+def read_any_revision(message: ChatMessage, scopes: Scopes) -> Revision | None:
     """Return None unless the message has a revision that was written for it and this thread."""
-    found = _unpack(message.revision)
-    return found[1] if found and found[0] == _hash(scope + message.id) else None
+    if (found := _unpack(message.revision)) is None:
+        return None
+    check, revision = found
+    scope = scopes.of_made if revision.is_made_by_caller else scopes.of_loaded
+    return revision if check == _hash(scope + message.id) else None
 
 
 def read_revision(message: ChatMessage, scope: str) -> Revision | None:
     """Like `read_any_revision`, but only for a message that was loaded from this thread."""
-    revision = read_any_revision(message, scope)
+    revision = read_any_revision(message, Scopes(scope, scope))
     return None if revision and revision.is_made_by_caller else revision
 
 

@@ -17,6 +17,7 @@ from ..rows.codec import as_stored
 from ..rows.marks import Mark
 from ..rows.revisions import (
     Revision,
+    Scopes,
     read_any_revision,
     read_revision,
     revision_for,
@@ -76,16 +77,17 @@ class Changes:
             return SaveResult()
         cached = self._cached
         async with cached.writing():
+            scopes = await self.source.scopes()
             said = [] if exclusive else _repeated_part(cached, transcript)
             new = distinct(transcript[len(said) :])
             if said and _any_held(cached.end, new):
                 said, new = [], distinct(transcript)
-            transcript[len(said) :] = self._as_edited(new, overwrites=bool(update))
+            transcript[len(said) :] = await self._as_edited(new, overwrites=bool(update))
             wanted = Wanted(
                 self._address,
                 transcript,
                 is_a_list=True,
-                basis_of=functools.partial(basis_of, self.source.scope, cached.saved_versions),
+                basis_of=functools.partial(basis_of, scopes, cached.saved_versions),
                 repeated=len(said),
                 update=update,
                 exclusive=exclusive,
@@ -118,7 +120,7 @@ class Changes:
             return (await self._run(wanted, CatchUp.IN_FULL, strict=False))[0].result
 
     async def update(self, message: ChatMessage) -> SaveResult:
-        edited = self._as_edited(distinct([message]), overwrites=True)
+        edited = await self._as_edited(distinct([message]), overwrites=True)
         wanted = Wanted(self._address, edited, update=True, must_exist=True)
         if is_draft(message):  # It would overwrite all that has been written since it was read.
             reason = f"message {message.id!r} was read while it was being written"
@@ -130,7 +132,7 @@ class Changes:
             await self.remove(old_ids)
             return SaveResult()
         old = list(dict.fromkeys(old_ids))
-        edited = self._as_edited(distinct(new), overwrites=True)
+        edited = await self._as_edited(distinct(new), overwrites=True)
         # A message that the caller has made is meant as it is, so only a loaded one can conflict.
         basis = functools.partial(loaded_basis_of, self.source.scope)
         wanted = Wanted(self._address, edited, basis_of=basis, update=True, replaces=old)
@@ -160,7 +162,9 @@ class Changes:
     async def clear(self) -> None:
         await self._change(Wanted(self._address, [], clears=True))
 
-    def _as_edited(self, messages: list[ChatMessage], *, overwrites: bool) -> list[ChatMessage]:
+    async def _as_edited(
+        self, messages: list[ChatMessage], *, overwrites: bool
+    ) -> list[ChatMessage]:
         """Return the messages, those that the caller has edited without copies of their old parts.
 
         A list that is saved again after its update still has those copies, and is no new change.
@@ -168,7 +172,7 @@ class Changes:
         found = []
         for message in messages:
             if (edited := without_outdated_copies(message)) is not message:
-                basis = basis_of(self.source.scope, self._cached.saved_versions, message)
+                basis = basis_of(await self.source.scopes(), self._cached.saved_versions, message)
                 if basis.is_changed(message) if basis else overwrites:
                     self._given[message.id] = message
                 else:
@@ -194,7 +198,7 @@ class Changes:
         """Run the loop, with the thread's lock held. `first` is a read that must come first."""
         cached, api = self._cached, self.source.api
         batcher = Batcher(self._origin, strict, await exposes_text(api, self._extract_memories))
-        distilled = Deletion(api, self.source.thread_id)
+        distilled, scopes = Deletion(api, self.source.thread_id), await self.source.scopes()
         call = Progress(self._verify, CatchUp.IN_FULL if cached.needs_full_read else first)
         if call.pending_read is CatchUp.IF_CHANGED and cached.end is self.just_read:
             call = Progress(self._verify, is_current=True, has_had_a_reply=True)
@@ -213,17 +217,17 @@ class Changes:
             if message.revision is not None and message.revision == row.revision:
                 continue
             if call.standings[row] is Standing.SAME:
-                self._note_stored(message, row)
+                self._note_stored(message, row, scopes)
             elif message.id in call.appended:  # Another has changed it since.
                 as_sent = Revision.of(as_stored(message), row.place, Mark(row.mark.life))
-                self._note_made(message, as_sent)
+                self._note_made(message, as_sent, scopes)
         await distilled.finish(loop.copy.next_index)
         self._warn(done.result)
         return done, call
 
-    def _note_stored(self, message: ChatMessage, row: Row) -> None:
+    def _note_stored(self, message: ChatMessage, row: Row, scopes: Scopes) -> None:
         """Make what the row holds the basis of the caller's next change to the message."""
-        scope = self.source.scope
+        scope = scopes.of_loaded
         if old := read_revision(message, scope):
             # With its old revision, the caller's next change would conflict with this one.
             new = revision_of(row, scope)
@@ -231,17 +235,17 @@ class Changes:
                 new = revision_for(row.message, new)
             self._set_revision(message, new)
         elif row.message:
-            self._note_made(message, Revision.of(row.message, row.place, row.mark))
+            self._note_made(message, Revision.of(row.message, row.place, row.mark), scopes)
 
-    def _note_made(self, message: ChatMessage, revision: Revision) -> None:
+    def _note_made(self, message: ChatMessage, revision: Revision, scopes: Scopes) -> None:
         """Record that a message which the caller made is stored, in the Store and on the message.
 
         A message that has another thread's revision keeps it, so only the Store knows of this one.
         """
-        scope, revision = self.source.scope, revision._replace(is_made_by_caller=True)
+        revision = revision._replace(is_made_by_caller=True)
         self._cached.saved_versions.note(message, revision)
-        if message.revision is None or read_any_revision(message, scope):
-            self._set_revision(message, write_revision(revision, scope, message.id))
+        if message.revision is None or read_any_revision(message, scopes):
+            self._set_revision(message, write_revision(revision, scopes.of_made, message.id))
 
     def _set_revision(self, message: ChatMessage, revision: str | None) -> None:
         # Messages are frozen, but a revision is no part of a message's value.

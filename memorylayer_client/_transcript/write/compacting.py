@@ -39,7 +39,7 @@ async def compact(changes: Changes, text: str, covering: list[ChatMessage] | str
         # Those who repeat the call derive the same id, so the summary is stored once.
         name = f"summary_{digest(through, text, latest and latest.id)}"
         summary = ChatMessage.system(text, id=name, meta={SUMMARY_KEY: through})
-    reason = _what_has_changed(source, before, messages)
+    reason = await _what_has_changed(source, before, messages)
     if not reason and summary is not latest:
         await changes.append([summary])
         after = await source.read(functools.partial(_need, through, True), expects_no_change=True)
@@ -79,11 +79,11 @@ def _need(last_id: str, by_id: bool, copy: Copy) -> int:
     return max(len(copy.rows), 4 * SPARE_ROWS)
 
 
-def _what_has_changed(source: Source, copy: Copy, messages: Iterable[ChatMessage]) -> str:
+async def _what_has_changed(source: Source, copy: Copy, messages: Iterable[ChatMessage]) -> str:
     """Return "" unless one of these has been removed or edited since the caller had it."""
-    thread = copy.transcript
+    thread, scopes = copy.transcript, await source.scopes()
     for message in messages:
-        basis = basis_of(source.scope, source.cached.saved_versions, message)
+        basis = basis_of(scopes, source.cached.saved_versions, message)
         if row := thread.live.get(message.id):
             is_unedited = basis is not None and basis.revision.is_unedited_in(row)
             if not (is_unedited or (row.message and is_same(message, row.message))):
