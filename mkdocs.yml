@@ -61,36 +61,41 @@ plugins:
 nav:
   - Manual:
       - Start here: index.md
+      - tutorial.md
       - Conversations:
           - transcripts.md
           - messages.md
           - threads.md
           - changes.md
+      - Models:
           - context.md
-          - follow.md
-          - replies.md
-      - Building on it:
           - formats.md
-          - UI messages: ui.md
           - frameworks.md
+      - Chat UIs:
+          - replies.md
+          - follow.md
+          - ui.md
           - chat-backend.md
-          - synchronous.md
-          - scale.md
-      - Agent memory:
+      - Memory:
           - recall.md
-          - Named memory: named-memory.md
-          - Catalog: catalog.md
+          - named-memory.md
+      - Shared resources:
+          - catalog.md
           - refinements.md
-          - Workspace views: views.md
-      - Running it:
+          - views.md
+          - go-names.md
+      - Your application:
           - transports.md
           - identity.md
           - errors.md
-          - limits.md
+          - synchronous.md
+          - testing.md
+      - Operations:
+          - scale.md
           - erasure.md
           - backups.md
           - command-line.md
-          - local-server.md
+          - limits.md
   - API reference:
       - Main package:
           - reference/store.md
@@ -121,6 +126,6 @@ nav:
   - Examples: [] # The hooks fill it.
   - About:
       - performance.md
-      - go-names.md
       - architecture.md
+      - stored-formats.md
       - CHANGELOG.md

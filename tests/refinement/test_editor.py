@@ -1,4 +1,4 @@
-import re
+import runpy
 from pathlib import Path
 
 import attrs
@@ -134,7 +134,7 @@ async def test_a_bad_get_is_refused_before_any_request(make, kind, key):
 @pytest.mark.both_editions
 @pytest.mark.parametrize("kind", ["skill", "prompt_note"])
 @pytest.mark.parametrize("made_by", ["the script", "another client"])
-async def test_the_docs_script_publishes_again_and_again_and_meets_no_conflict(
+async def test_the_deploy_recipe_publishes_again_and_again_and_meets_no_conflict(
     make, transport, raw, kind, made_by
 ):
     async def send(request):
@@ -149,8 +149,7 @@ async def test_the_docs_script_publishes_again_and_again_and_meets_no_conflict(
         assert text in found.content.values()
         return f"{KINDS[kind].route}/{found.resource_id}", {"if-match": found.etag}
 
-    page, names = (Path(__file__).parents[2] / "docs" / "refinements.md").read_text(), {}
-    exec(re.search(r"## Publishing.*?```python\n(.*?)\n\n\nawait", page, re.S)[1], names)
+    names = runpy.run_path(Path(__file__).parents[2] / "examples" / "recipes" / "publish.py")
     editor = make(RefinementResourceEditor, Via(send))
     if made_by == "another client":
         body = content(kind) | {KINDS[kind].key_field: "thing"}
