@@ -201,7 +201,7 @@ async def test_a_page_whose_pieces_never_fit_is_an_error(transport, new_store, s
     await store.save_history("t", numbered(12))
     busy = in_pieces(transport, lambda: store.append_messages("t", [ChatMessage.user("more")]))
     with pytest.raises(TransportError, match="keeps changing"):
-        await new_store(busy).load_history("t")
+        await new_store(busy).load_history("t", window=12)
 
 
 @pytest.mark.parametrize("newest_first", [False, True])
