@@ -88,9 +88,7 @@ async def measure(options: Options) -> None:
                 await job()
                 traffic = str(link.requests), figure(link.bytes_received / 1000)
                 rows.append([step, *map(figure, median(timings[step])), *traffic])
-    print_table(
-        ["A turn with `reply`", "CPU, ms", "Loopback, ms", "Requests", "kB received"], rows
-    )
+    print_table(["A turn with `reply`", "CPU, ms", "Loopback, ms", "Requests", "kB received"], rows)
     print_table(
         ["Its CPU time", "Share"],
         [[area, f"{count / samples.total():.0%}"] for area, count in samples.most_common()],

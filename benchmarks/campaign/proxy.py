@@ -36,7 +36,9 @@ class FaultyProxy:
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # asyncio holds tasks weakly, and a late delivery outlives its connection.
         self.connections.add(asyncio.current_task())
-        with contextlib.closing(writer), contextlib.suppress(OSError, asyncio.IncompleteReadError):
+        # At the campaign's end, asyncio would log a cancelled connection as an error.
+        endings = OSError, asyncio.IncompleteReadError, asyncio.CancelledError
+        with contextlib.closing(writer), contextlib.suppress(*endings):
             while True:
                 request = await read_message(reader)
                 [fault] = self.chance.choices(list(ODDS), list(ODDS.values()))
