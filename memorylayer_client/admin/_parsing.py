@@ -61,7 +61,7 @@ def at_line(number: int) -> Iterator[None]:
 def read_records(file: IO[bytes]) -> Iterator[tuple[int, Record]]:
     """Yield each record with its line's number, or raise where the file breaks the format."""
     file.seek(0)
-    order, number = _Order(), 0
+    order, number = _RecordOrder(), 0
     for number, text in enumerate(iter(partial(file.readline, MAX_LINE + 1), b""), 1):
         if text.isspace():
             continue
@@ -77,7 +77,7 @@ def read_records(file: IO[bytes]) -> Iterator[tuple[int, Record]]:
 
 
 @attrs.define
-class _Order:
+class _RecordOrder:
     """Checks that records come in an order that the format allows."""
 
     version: int | None = None

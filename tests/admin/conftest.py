@@ -17,9 +17,9 @@ def copy(store, workspace):
 
 
 @pytest.fixture
-async def door(users_server, anyio_backend):
+async def door(server, anyio_backend):
     """A transport to a server with users."""
-    async with HttpTransport(users_server.url) as opened:
+    async with HttpTransport(server.url) as opened:
         yield opened
 
 

@@ -12,7 +12,7 @@ from memorylayer_client.keyvalue import RemoteMemory
 from tests import samples
 from tests.admin.helpers import authority, left_out_by
 from tests.postgresql.stand_in import running_stand_in
-from tests.support import numbered, running_server, texts
+from tests.support import local_server, numbered, texts
 
 pytestmark = pytest.mark.anyio
 
@@ -78,7 +78,7 @@ class App:
 
 @pytest.fixture
 def empty_server(edition):
-    with running_server() if edition == "sqlite" else running_stand_in() as started:
+    with local_server() if edition == "sqlite" else running_stand_in() as started:
         yield started
 
 

@@ -24,11 +24,11 @@ OWNERS = ("ingrid", "omar", None)
 
 
 @pytest.fixture
-async def door(users_server, workspace, environment, monkeypatch):
+async def door(server, workspace, environment, monkeypatch):
     """Each owner has a thread `t` with the same message ids, a sub-thread and a memory."""
-    monkeypatch.setenv("MEMORYLAYER_URL", users_server.url)
+    monkeypatch.setenv("MEMORYLAYER_URL", server.url)
     monkeypatch.setenv("MEMORYLAYER_GRANT_ID", "grant")
-    async with HttpTransport(users_server.url) as transport:
+    async with HttpTransport(server.url) as transport:
         for user in OWNERS:
             options = {"workspace": workspace, "authority": authority(user)}
             store = Store(transport, **options)

@@ -126,11 +126,11 @@ async def test_a_delete_that_was_acknowledged_and_undone_is_repeated(store, new_
     assert await new_store().load_history("t") == []
 
 
-async def test_a_companion_outside_the_grant_is_named(users_server, make, workspace):
+async def test_a_companion_outside_the_grant_is_named(server, make, workspace):
     headers = {"X-Aether-Workspace-Scope": workspace}
-    async with ml.HttpTransport(users_server.url) as transport:
+    async with ml.HttpTransport(server.url) as transport:
         await make(ml.Store, transport).ensure_workspace()
-    async with ml.HttpTransport(users_server.url, headers=headers) as transport:
+    async with ml.HttpTransport(server.url, headers=headers) as transport:
         store = make(ml.Store, transport, authority=ALICE)
         await store.save_history("t", numbered(1))
         assert f"{workspace}.checkpoints" in await remains(store)
