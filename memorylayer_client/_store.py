@@ -231,7 +231,12 @@ class Store(Client):
             return await changes.replace(old, message_list(new_messages))
 
     def reply(
-        self, thread_id: str, context: Iterable[ChatMessage], *, replacing: Iterable[str] = ()
+        self,
+        thread_id: str,
+        context: Iterable[ChatMessage],
+        *,
+        replacing: Iterable[str] = (),
+        in_generator: bool = False,
     ) -> contextlib.AbstractAsyncContextManager[Reply]:
         """Return a block that stores an answer while it is written, for every follower to see.
 
@@ -243,9 +248,12 @@ class Store(Client):
         `replacing` has the ids of the messages to regenerate, which stay until the reply has some
         text. To edit a question, end `context` with the new one, and name the old one and all that
         follows it. Those go at once.
+
+        Pass `in_generator=True` if the block has a `yield`. A stop then ends it at its next write,
+        instead of cancelling what the task awaits, which may be the generator's reader.
         """
         old = [name for name in text_list("replacing", replacing) if name]
-        return ReplyBlock(self._handle(thread_id), message_list(context), old)
+        return ReplyBlock(self._handle(thread_id), message_list(context), old, in_generator)
 
     async def stop_reply(self, thread_id: str) -> bool:
         """Stop the reply that any process is writing, and return whether there was one.

@@ -10,7 +10,7 @@ import anyio.lowlevel
 from .._core.retry import summary
 from .._messages.message import ChatMessage
 from .._transcript.write.changes import distinct, message_list
-from .generators import CooperativeScope, if_this_task_is_cancelled, is_entered_by_a_generator
+from .generators import CooperativeScope, if_this_task_is_cancelled
 from .streaming import ReplyStream
 from .thread_handle import ThreadHandle
 
@@ -25,7 +25,7 @@ class Reply:
     writer keeps about 12 seconds ahead, is then in the past.
 
     A stop ends the block as an anyio cancel scope does: whatever it awaits is cancelled, and no
-    exception comes out. In an async generator, the block ends instead at its next `write`,
+    exception comes out. With `in_generator`, the block ends instead at its next `write`,
     `save_step` or `finish`, so that the generator's reader is never cancelled. Clearing or deleting
     the thread, or removing the draft or its question, ends the block too and keeps no text.
 
@@ -93,12 +93,17 @@ class ReplyBlock:
     """The context manager that `Store.reply` returns."""
 
     def __init__(
-        self, thread: ThreadHandle, context: list[ChatMessage], old_ids: list[str]
+        self,
+        thread: ThreadHandle,
+        context: list[ChatMessage],
+        old_ids: list[str],
+        in_generator: bool,
     ) -> None:
         self._thread, self._context, self._old_ids = thread, context, old_ids
+        self._in_generator = in_generator
 
     async def __aenter__(self) -> Reply:
-        scope = CooperativeScope() if is_entered_by_a_generator() else anyio.CancelScope()
+        scope = CooperativeScope() if self._in_generator else anyio.CancelScope()
         self._stream = ReplyStream(self._thread, self._old_ids, on_stop=scope.cancel)
         await self._stream.start(self._context)
         self._open = contextlib.ExitStack()

@@ -3,16 +3,16 @@
 A generator is suspended at each `yield`, and any task may then resume it, close it or drop it. A
 task group or cancel scope that is open at that moment would belong to the generator's reader: it
 would cancel the reader's own work, and fail when another task left it. So the block opens no task
-group, and in a generator it opens no cancel scope either.
+group, and with `in_generator` it opens no cancel scope either. Python tells a context manager
+nothing of a `yield` in its block, so the caller has to say so.
 """
 
 import asyncio
 import contextlib
 import contextvars
-import inspect
 import weakref
 from collections.abc import Callable, Coroutine, Iterator
-from types import FrameType, TracebackType
+from types import TracebackType
 from typing import Any
 
 import sniffio
@@ -52,29 +52,6 @@ def if_this_task_is_cancelled(callback: Callable[[], None]) -> Iterator[None]:
     finally:
         if task := watched():
             task.remove_done_callback(on_done)
-
-
-def is_entered_by_a_generator() -> bool:
-    """Whether the `async with` that is being entered stands in an async generator.
-
-    Python tells a context manager nothing of a `yield` in its block, so only the frames can show
-    that there may be one. Context managers that wrap this one are looked through.
-    """
-    frame = inspect.currentframe()
-    frame = frame.f_back if frame else None
-    while frame and _is_part_of_a_context_manager(frame):
-        frame = frame.f_back
-    return frame is not None and _is_a_generator(frame)
-
-
-def _is_a_generator(frame: FrameType) -> bool:
-    return bool(frame.f_code.co_flags & inspect.CO_ASYNC_GENERATOR)
-
-
-def _is_part_of_a_context_manager(frame: FrameType) -> bool:
-    if _is_a_generator(frame):  # Such as one under `contextlib.asynccontextmanager`.
-        return frame.f_back is not None and frame.f_back.f_code.co_name == "__aenter__"
-    return frame.f_code.co_name in ("__aenter__", "enter_async_context")
 
 
 class _Stopped(BaseException):

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.anyio
 
 
 async def tokens(store, words=("one", " two", " three")):
-    async with store.reply("t", [question()]) as reply:
+    async with store.reply("t", [question()], in_generator=True) as reply:
         for word in words:
             await reply.write(word)
             yield word
@@ -95,7 +95,7 @@ async def test_a_browser_that_leaves_a_streaming_response_frees_the_turn(
 
 async def test_a_stop_passes_the_generators_own_handler_and_task_group(store, new_store):
     async def guarded():
-        async with store.reply("t", [question()]) as reply:
+        async with store.reply("t", [question()], in_generator=True) as reply:
             yield "begun"
             with contextlib.suppress(Exception):
                 async with anyio.create_task_group() as tasks:

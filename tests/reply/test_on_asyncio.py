@@ -41,9 +41,7 @@ async def test_a_stop_ends_a_generator_and_leaves_its_task_usable(store, new_sto
         async with store.reply("t", [question()]) as reply:
             await reply.write("half")
             yield "half"
-            for _ in range(600):
-                await asyncio.sleep(0.1)
-                await reply.write("")
+            await asyncio.sleep(60)
         yield "stopped" if reply.stopped else "done"
 
     got = []
