@@ -131,12 +131,6 @@ def server(request, edition):
     return request.getfixturevalue("_sqlite_server" if edition == "sqlite" else "_stand_in")
 
 
-@pytest.fixture(scope="session")
-def users_server(server):
-    """The server, for a test which relies on its taking a request's authority for its user."""
-    return server
-
-
 @pytest.fixture
 def workspace(request):
     """A new workspace. On the stand-in, where a write creates none, it exists already."""

@@ -29,9 +29,6 @@ def local_server(*args, env=(), **options):
     return LocalServer(*args, env=env, **options)
 
 
-running_server = local_server
-
-
 def plain_client(url, workspace=None, **options):
     """An httpx client for a server on loopback, which uses none of this package."""
     params = {"workspace_id": workspace} if workspace else {}

@@ -16,7 +16,6 @@ from .identity import check_authority, note_sent
 from .ids import check_workspace, path_segment
 from .jsonable import dump, jsonable
 from .quirks import is_missing_workspace
-from .replies import ignore as ignore
 from .replies import interpret
 from .retry import DEFAULT_RETRY, Retry, is_transient, retrying
 from .workspaces import adds_to_workspace, create_if_missing

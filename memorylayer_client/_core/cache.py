@@ -16,7 +16,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=shared_state._at_fork_reinit)  # type: ignore[attr-defined]
 
 
-class Recent(Generic[V]):
+class LruCache(Generic[V]):
     """Holds the values used last, up to a total weight. One in use stays the same object."""
 
     def __init__(self, capacity: int) -> None:

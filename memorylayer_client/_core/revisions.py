@@ -15,11 +15,11 @@ import attrs
 from .._errors import ConflictError, NotFoundError, PageLimitError
 from .._transport.protocol import Request
 from .api import Api
-from .confirming import RolledBackError, commit, until_kept
 from .ids import digest
 from .paging import Page, Pager, check_bound, check_count
 from .quirks import is_missing_workspace
 from .retry import is_transient, retrying
+from .rollbacks import RolledBackError, commit, until_kept
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -61,7 +61,7 @@ def _conditions(key: str, etag: str | None) -> dict[str, str]:
 class Collection:
     """One kind of resource. `ids` fill the route's placeholders; `item` names its members' own.
 
-    Its writes are confirmed. Memories and skills need more for that: see `journaled.py`.
+    Its writes are confirmed. Memories and skills need more for that: see `torn_writes.py`.
     """
 
     api: Api
@@ -227,7 +227,7 @@ class Collection:
         raise PageLimitError(f"{label}: they change faster than they can be listed")
 
 
-async def contend(api: Api, label: str, attempt: Callable[[], Awaitable[T]]) -> T:
+async def retry_on_conflict(api: Api, label: str, attempt: Callable[[], Awaitable[T]]) -> T:
     """Repeat a read and a conditional write until no other writer gets in between.
 
     Every lost race is someone else's progress, so only the policy's total time limits it.

@@ -6,11 +6,11 @@ import attrs
 
 from .._errors import APIError, NotFoundError
 from .._transport.protocol import Request
-from .confirming import RolledBackError, until_kept
 from .ids import digest
 from .quirks import is_refused_workspace
 from .replies import ignore
 from .retry import is_transient
+from .rollbacks import RolledBackError, until_kept
 
 if TYPE_CHECKING:
     from .api import Api

@@ -3,7 +3,8 @@
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
-from .._core.api import Api, ignore
+from .._core.api import Api
+from .._core.replies import ignore
 from .._core.revisions import Json
 from .._errors import ConflictError, MemoryLayerError, NotFoundError, PermissionDeniedError
 

@@ -13,10 +13,11 @@ import contextlib
 from datetime import UTC, datetime
 from operator import itemgetter
 
-from .._core.api import Api, ignore
-from .._core.confirming import RolledBackError, amid_commits, until_kept
+from .._core.api import Api
 from .._core.quirks import is_failed_purge
+from .._core.replies import ignore
 from .._core.retry import is_transient, retrying
+from .._core.rollbacks import RolledBackError, amid_commits, until_kept
 from .._core.workspaces import ROUTE, ensure_workspace, workspace_exists
 from .._errors import APIError, NotFoundError, PermissionDeniedError, ServerError
 

@@ -6,9 +6,10 @@ from urllib.parse import quote
 
 import attrs
 
-from .._core.api import Api, ignore
-from .._core.journaled import Journaled
-from .._core.revisions import Json, contend
+from .._core.api import Api
+from .._core.replies import ignore
+from .._core.revisions import Json, retry_on_conflict
+from .._core.torn_writes import RepairingCollection
 from .._resources.views import claims
 from .draining import describe, drain, list_by_offset
 
@@ -18,8 +19,8 @@ _FILES = _ROUTE + "/{id}/files"
 _NO_FILES = "", hashlib.sha256().hexdigest()
 
 
-def _skills(api: Api) -> Journaled:
-    return Journaled(api, _ROUTE, "skill")
+def _skills(api: Api) -> RepairingCollection:
+    return RepairingCollection(api, _ROUTE, "skill")
 
 
 async def erase_skills(api: Api, user_id: str) -> list[str]:
@@ -70,4 +71,4 @@ async def _set_deleted(api: Api, skill_id: str, is_deleted: bool) -> None:
             action = "/delete" if is_deleted else "/restore"
             await _skills(api).change("POST", skill_id, action, etag=head["etag"])
 
-    await contend(api, f"erasing skill {skill_id}", attempt)
+    await retry_on_conflict(api, f"erasing skill {skill_id}", attempt)

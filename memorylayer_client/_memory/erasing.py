@@ -16,11 +16,12 @@ import uuid
 
 import attrs
 
-from .._core.api import Api, ignore
-from .._core.confirming import RolledBackError, amid_commits, commit, until_kept
+from .._core.api import Api
 from .._core.quirks import is_failed_memory_delete
+from .._core.replies import ignore
 from .._core.retry import is_transient, retrying
-from .._core.revisions import Json, contend
+from .._core.revisions import Json, retry_on_conflict
+from .._core.rollbacks import RolledBackError, amid_commits, commit, until_kept
 from .._errors import (
     ConflictError,
     InvalidRequestError,
@@ -71,7 +72,7 @@ async def erase(api: Api, memory_id: str) -> str | None:
             return None
 
     label = f"erasing memory {memory_id}"
-    return await until_kept(api, label, lambda: contend(api, label, attempt))
+    return await until_kept(api, label, lambda: retry_on_conflict(api, label, attempt))
 
 
 async def erase_each(api: Api, memory_ids: list[str]) -> list[str]:

@@ -8,13 +8,13 @@ from typing import Any, Literal
 import attrs
 
 from .._core.api import Client
-from .._core.confirming import commit
 from .._core.identity import USER_HOME, has_user
-from .._core.journaled import UnmendedError
 from .._core.jsonable import jsonable
 from .._core.paging import DEFAULT_MAX_ITEMS, Pager, check_count
 from .._core.retry import DEFAULT_RETRY, Retry, retrying
-from .._core.revisions import Json, contend
+from .._core.revisions import Json, retry_on_conflict
+from .._core.rollbacks import commit
+from .._core.torn_writes import UnrepairedWriteError
 from .._core.workspaces import workspace_exists
 from .._errors import (
     ConflictError,
@@ -315,7 +315,7 @@ class Recaller(Client):
                 await requests.memories(self._api).confirm(memory_id, head)
             try:
                 return await writing.replace_text(self._api, head, content)
-            except UnmendedError:
+            except UnrepairedWriteError:
                 if not marks.is_remembered(head):
                     raise
             head = await Lineage(self._api).as_written(head)
@@ -324,7 +324,7 @@ class Recaller(Client):
             await self._erase(memory_id, head, owner)
             return anew
 
-        head = await contend(self._api, "updating a memory", attempt)
+        head = await retry_on_conflict(self._api, "updating a memory", attempt)
         if head is None:
             raise NotFoundError(None, f"Memory not found: {memory_id}", "GET", path)
         if (hit := await self._hit(head)).content != content:
@@ -362,7 +362,7 @@ class Recaller(Client):
         await note_holder(self._api, "memory", head["logical_key"], head)
         try:
             await unconditional.delete(self._api, memory_id)
-        except UnmendedError:
+        except UnrepairedWriteError:
             await self._erase(memory_id, head, owner)  # The one write that needs no new revision.
         return True
 

@@ -8,12 +8,12 @@ from collections.abc import Iterable
 import attrs
 
 from .._core.api import Api
-from .._core.journaled import Journaled
 from .._core.offsets import json_pager
 from .._core.paging import Pager
 from .._core.quirks import is_failed_recall
 from .._core.retry import retrying
 from .._core.revisions import Json
+from .._core.torn_writes import RepairingCollection
 from .._core.workspaces import workspace_exists
 from .._errors import NotFoundError, ServerError
 from .._transport.protocol import Request
@@ -32,8 +32,8 @@ _TERM = re.compile(r"[0-9A-Za-z]+")
 _VERBATIM_LENGTH = 500
 
 
-def memories(api: Api) -> Journaled:
-    return Journaled(api, ROUTE, "memory")
+def memories(api: Api) -> RepairingCollection:
+    return RepairingCollection(api, ROUTE, "memory")
 
 
 async def require_keyed_writes(api: Api) -> None:

@@ -4,11 +4,12 @@ import contextlib
 import math
 from collections.abc import Awaitable, Callable
 
-from .._core.api import Api, ignore
-from .._core.confirming import RolledBackError, commit, until_kept
-from .._core.journaled import MEMORY_FIELDS, is_worth_resending
+from .._core.api import Api
 from .._core.quirks import is_failed_change
+from .._core.replies import ignore
 from .._core.revisions import Json
+from .._core.rollbacks import RolledBackError, commit, until_kept
+from .._core.torn_writes import MEMORY_FIELDS, is_worth_resending
 from .._errors import NotFoundError, ServerError
 from .requests import ROUTE, memories
 
@@ -75,7 +76,7 @@ async def _write_until_kept(
             return await attempt()
         except ServerError as error:
             is_in_doubt = isinstance(error, RolledBackError) or is_failed_change(error)
-            if not (is_in_doubt and await memories(api).mend(memory_id)):
+            if not (is_in_doubt and await memories(api).repair(memory_id)):
                 raise
         head = await memories(api).get(memory_id)
         return head if shows(head) else await attempt()

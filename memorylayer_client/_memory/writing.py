@@ -16,13 +16,14 @@ import re
 import time
 import uuid
 
-from .._core.api import Api, ignore
-from .._core.confirming import RolledBackError, until_kept
+from .._core.api import Api
 from .._core.identity import calling_user, has_user
 from .._core.ids import digest
-from .._core.journaled import MEMORY_FIELDS
 from .._core.quirks import is_spent_idempotency_key
-from .._core.revisions import MAX_PAGE, Json, contend
+from .._core.replies import ignore
+from .._core.revisions import MAX_PAGE, Json, retry_on_conflict
+from .._core.rollbacks import RolledBackError, until_kept
+from .._core.torn_writes import MEMORY_FIELDS
 from .._errors import ConflictError
 from . import marks
 from .lineage import Lineage
@@ -57,7 +58,7 @@ async def store(api: Api, fields: Json, *, pinned: bool) -> Json:
             changes |= marks.sealed(head, fields["content"]) | {"tags": fields["tags"]}
         return await revise(home, head, **changes)
 
-    return await contend(api, "remembering", attempt)
+    return await retry_on_conflict(api, "remembering", attempt)
 
 
 async def _prevent_archiving(api: Api, head: Json) -> None:

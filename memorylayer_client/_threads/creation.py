@@ -11,10 +11,10 @@ from typing import Any
 import anyio
 
 from .._core.api import Api
-from .._core.confirming import RolledBackError, commit, until_kept
 from .._core.create_mark import CREATE_MARK
 from .._core.identity import USER_HOME
 from .._core.retry import is_transient, never_ran
+from .._core.rollbacks import RolledBackError, commit, until_kept
 from .._errors import MemoryLayerError
 from .listing import SAMPLE, Entry, Order, ThreadList
 from .records import (

@@ -11,11 +11,12 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from .._core.api import Api, ignore
+from .._core.api import Api
 from .._core.create_mark import CREATE_MARK
 from .._core.identity import has_user
 from .._core.offsets import offset_pager
 from .._core.paging import DEFAULT_MAX_ITEMS, Page, Pager, Tokens, check_bound
+from .._core.replies import ignore
 from .._core.retry import is_transient
 from .._errors import APIError, PageLimitError
 from .records import Thread, check_thread_id, thread_from

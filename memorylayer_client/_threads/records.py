@@ -9,15 +9,16 @@ from typing import Any
 
 import attrs
 
-from .._core.api import Api, ignore
-from .._core.confirming import RolledBackError, until_kept
+from .._core.api import Api
 from .._core.converter import structure
 from .._core.create_mark import without_create_mark
 from .._core.identity import check_owner
 from .._core.ids import path_segment
 from .._core.offsets import with_zone
 from .._core.quirks import is_missing_thread
+from .._core.replies import ignore
 from .._core.retry import is_transient, retrying
+from .._core.rollbacks import RolledBackError, until_kept
 from .._errors import NotFoundError, ServerError
 from .._transport.protocol import Request
 

@@ -4,7 +4,7 @@ import contextlib
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping
 
-from .._core.cache import Recent, shared_state
+from .._core.cache import LruCache, shared_state
 from .._core.paging import DEFAULT_MAX_ITEMS
 from .records import Thread
 
@@ -96,7 +96,7 @@ class Snapshots:
     """Keeps the snapshots that a Store still holds, and those used last."""
 
     def __init__(self) -> None:
-        self._recent: Recent[Snapshot] = Recent(_IDLE_SNAPSHOTS)
+        self._recent: LruCache[Snapshot] = LruCache(_IDLE_SNAPSHOTS)
 
     def get(self, key: tuple[str, Hashable]) -> Snapshot:
         snapshot = self._recent.get(key, Snapshot)

@@ -1,9 +1,9 @@
 """Where the server keeps each kind of resource, for both export and import."""
 
 from .._core.api import Api
-from .._core.journaled import Journaled
 from .._core.offsets import json_pager
 from .._core.revisions import MAX_PAGE, Collection, Json
+from .._core.torn_writes import RepairingCollection
 from .._resources.refinement.kinds import KINDS
 
 MCP_SERVERS = "/v1/mcp-servers"
@@ -11,7 +11,7 @@ MCP_SERVERS = "/v1/mcp-servers"
 
 def editable(api: Api, kind: str) -> Collection:
     """Return the collection for a kind, which is named as the refinement editor names it."""
-    collection_type = Journaled if kind in ("memory", "skill") else Collection
+    collection_type = RepairingCollection if kind in ("memory", "skill") else Collection
     return collection_type(api, KINDS[kind].route, KINDS[kind].envelope)
 
 

@@ -5,12 +5,12 @@ import hashlib
 
 import attrs
 
-from .._core.api import Api, ignore
-from .._core.confirming import RolledBackError, until_kept
+from .._core.api import Api
 from .._core.ids import path_segment
-from .._core.replies import refusal
+from .._core.replies import ignore, refusal
 from .._core.retry import retrying
 from .._core.revisions import Json
+from .._core.rollbacks import RolledBackError, until_kept
 from .._transport.protocol import Request
 
 _ROUTE = "/v1/skills/{skill_id}/files"

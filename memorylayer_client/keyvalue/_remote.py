@@ -15,7 +15,7 @@ import attrs
 from .._core.api import Api, Client
 from .._core.ids import digest
 from .._core.retry import DEFAULT_RETRY, Retry
-from .._core.revisions import Collection, Json, contend
+from .._core.revisions import Collection, Json, retry_on_conflict
 from .._core.workspaces import companion
 from .._errors import DecodeError, NotFoundError
 from .._resources.views.routes import observations, views
@@ -95,7 +95,7 @@ class RemoteMemory(BaseMemory, Client):
                 await self._records.confirm(digest(key), record)
             return old, new
 
-        return await contend(self._api, f"writing to memory {self._name!r}", attempt)
+        return await retry_on_conflict(self._api, f"writing to memory {self._name!r}", attempt)
 
     async def _put(self, key: str, value: str | None, record: Json | None) -> None:
         # Two racers who each add 1 send the same value, and neither must count as a replay.

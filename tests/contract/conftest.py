@@ -15,7 +15,7 @@ from scitrera_aether_client import AsyncServiceClient
 from memorylayer_client import HttpTransport, Request, TransportError
 from memorylayer_client.aether import AetherTransport
 from memorylayer_client.aiohttp import AiohttpTransport
-from tests.support import free_port, running_server, serving
+from tests.support import free_port, local_server, serving
 
 HERE = Path(__file__).parent
 
@@ -38,7 +38,7 @@ def guarded_server(relay):
         "AETHER_AUTH": "none",
         "SCITRERA_TENANT": "acme",
     }
-    with running_server(env=env, users=False) as server:
+    with local_server(env=env, users=False) as server:
         yield server
 
 

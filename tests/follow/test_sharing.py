@@ -192,12 +192,12 @@ async def test_nothing_is_kept_once_the_last_follower_is_dropped(store):
     assert message() is None
 
 
-async def test_nothing_is_shared_between_users_grants_or_workspaces(users_server, workspace):
+async def test_nothing_is_shared_between_users_grants_or_workspaces(server, workspace):
     async def checking_grants(request):
         is_good = request.authority.grant_id == "good"
         return await transport.send(request) if is_good else reply(403, {"detail": "no"})
 
-    with blocking(users_server.url) as transport:
+    with blocking(server.url) as transport:
         store = Store(Via(checking_grants), workspace=workspace)
         alice, bob, revoked = (
             store.using(authority=Authority(grant_id=grant, subject_id=user))

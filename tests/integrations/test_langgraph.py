@@ -407,14 +407,14 @@ async def test_the_workspace_is_created_where_a_write_does_not_do_it(new_saver, 
 
 
 @pytest.mark.parametrize("known_by", ["client", "proxy"])
-async def test_users_with_one_thread_id_keep_apart(users_server, new_saver, known_by):
+async def test_users_with_one_thread_id_keep_apart(server, new_saver, known_by):
     def saver_of(user):
         authority = Authority(grant_id="g", subject_id=user)
         if known_by == "client":
             return shared.using(authority=authority)
         return new_saver(Via(lambda sent: door.send(attrs.evolve(sent, authority=authority))))
 
-    async with HttpTransport(users_server.url) as door:
+    async with HttpTransport(server.url) as door:
         shared = new_saver(door)
         savers = {user: saver_of(user) for user in ("alice", "bob")}
         for number, (user, saver) in enumerate([*savers.items()] * 2):

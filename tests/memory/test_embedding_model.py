@@ -1,17 +1,15 @@
 """The manual's settings for an embedding model, with a script in the model's place."""
 
 import contextlib
-import json
 import re
 import sqlite3
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
 from memorylayer_client import HttpTransport, Recaller
 from tests.memory.helpers import texts
+from tests.model_endpoint import model_endpoint
 from tests.support import Meter, local_server
 
 pytestmark = pytest.mark.anyio
@@ -25,31 +23,18 @@ def embed(text):
     return vector
 
 
-class ScriptedEmbedder(BaseHTTPRequestHandler):
-    def do_POST(self):
-        asked = json.loads(self.rfile.read(int(self.headers["content-length"])))["input"]
-        vectors = map(embed, [asked] if isinstance(asked, str) else asked)
-        data = [{"index": n, "embedding": vector} for n, vector in enumerate(vectors)]
-        body = json.dumps({"data": data}).encode()
-        self.send_response(200)
-        self.send_header("content-type", "application/json")
-        self.send_header("content-length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *args):
-        pass
+def embeddings(request):
+    texts = [request["input"]] if isinstance(request["input"], str) else request["input"]
+    return {"data": [{"index": n, "embedding": embed(text)} for n, text in enumerate(texts)]}
 
 
 @pytest.fixture
 def url(tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), ScriptedEmbedder) as model:
-        threading.Thread(target=model.serve_forever, daemon=True).start()
-        page = PAGE.read_text().replace(":8081/", f":{model.server_port}/")
+    with model_endpoint(embeddings) as port:
+        page = PAGE.read_text().replace(":8081/", f":{port}/")
         env = dict(re.findall(r'"(MEMORYLAYER_\w+)": "(.*)"', page))
         with local_server(tmp_path, env=env | {"NO_PROXY": "127.0.0.1"}) as server:
             yield server.url
-        model.shutdown()
 
 
 async def test_a_model_matches_by_meaning_and_spares_a_listing_of_the_workspace(url, tmp_path):

@@ -21,10 +21,10 @@ import attrs
 
 from ..._core.create_mark import CREATE_MARK
 from ..._core.ids import digest
-from ..._core.journaled import stands_for
 from ..._core.quirks import is_spent_idempotency_key
 from ..._core.retry import is_transient
-from ..._core.revisions import MAX_PAGE, Collection, Json, Written, contend
+from ..._core.revisions import MAX_PAGE, Collection, Json, Written, retry_on_conflict
+from ..._core.torn_writes import stands_for
 from ..._errors import APIError, ConflictError, InvalidRequestError, ServerError
 from ..._memory.requests import require_keyed_writes
 from ..views.claims import Claim, note_holder
@@ -54,7 +54,7 @@ class Creation:
         await require_keyed_writes(api)
         if self._is_users_skill and (replayed := await self._replay_as_shared_skill()):
             return replayed
-        claim = await contend(api, f"claiming {self._kind} {self.key!r}", self._claim_key)
+        claim = await retry_on_conflict(api, f"claiming {self._kind} {self.key!r}", self._claim_key)
         if isinstance(claim, str):
             return await self._replay(taken_by=claim)
         try:

@@ -5,8 +5,8 @@ import re
 import attrs
 
 from ..._core.api import Client
-from ..._core.journaled import Journaled
 from ..._core.revisions import Collection, Json, Written, idempotency_key
+from ..._core.torn_writes import RepairingCollection
 from ..._memory.lineage import Lineage
 from ..ownership import writing_user
 from .changing import ResourceChange
@@ -86,7 +86,7 @@ class RefinementResourceEditor(Client):
         return Mutation(edit=done, before=before, after=after, replayed=written.replayed)
 
     def _collection(self, rules: KindRules) -> Collection:
-        collection_type = Journaled if rules.has_owner else Collection
+        collection_type = RepairingCollection if rules.has_owner else Collection
         return collection_type(self._api, rules.route, rules.envelope)
 
     async def _snapshot(self, rules: KindRules, raw: Json) -> ResourceSnapshot:

@@ -40,9 +40,6 @@ def owner_of(raw: Json) -> object:
     return (raw.get("metadata") or {}).get(_OWNER_KEY)
 
 
-_owner = owner_of
-
-
 async def _is_visible(api: Api, raw: Json) -> bool:
     return owner_of(raw) is None or owner_of(raw) == await reading_user(api)
 

@@ -20,7 +20,7 @@ import attrs
 
 from ..._core.api import Api
 from ..._core.ids import digest
-from ..._core.revisions import Json, contend
+from ..._core.revisions import Json, retry_on_conflict
 from ..._errors import NotFoundError, PermissionDeniedError
 from .routes import observations, views
 
@@ -81,7 +81,7 @@ async def note_holder(api: Api, kind: str, key: str, resource: Json) -> None:
         if claim.state.get("holder") != resource["id"]:
             await claim.write(holder=resource["id"])
 
-    await contend(api, f"noting the holder of {kind} {key!r}", attempt)
+    await retry_on_conflict(api, f"noting the holder of {kind} {key!r}", attempt)
 
 
 async def holders(api: Api) -> list[str]:
@@ -100,7 +100,7 @@ async def note_lead(api: Api, kind: str, item_id: str, user_id: str) -> bool:
             await claim.write(lead=item_id)
         return claim.record is not None
 
-    return await contend(api, f"noting {kind} {item_id}", attempt)
+    return await retry_on_conflict(api, f"noting {kind} {item_id}", attempt)
 
 
 async def leads(api: Api, kind: str, user_id: str) -> list[str]:

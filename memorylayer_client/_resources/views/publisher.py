@@ -9,7 +9,7 @@ from ..._core.converter import decode, structure
 from ..._core.ids import digest, path_segment
 from ..._core.jsonable import MAX_INT64, jsonable
 from ..._core.quirks import is_stale_sequence
-from ..._core.revisions import MAX_PAGE, Collection, Json, contend
+from ..._core.revisions import MAX_PAGE, Collection, Json, retry_on_conflict
 from ..._errors import (
     BindingError,
     ConflictError,
@@ -131,7 +131,7 @@ class WorkspaceViewPublisher(Client):
             await _upsert_view(views(api), view_fields)
             await _put_observation(observations(api, view.view_id), fields, seen)
 
-        await contend(api, f"publishing view {view.view_id!r}", attempt)
+        await retry_on_conflict(api, f"publishing view {view.view_id!r}", attempt)
 
     async def authorize_binding(self, binding: ExecutionBinding, *, requester: str) -> None:
         """Raise `BindingError` unless the binding is valid and `requester` is its tool host.

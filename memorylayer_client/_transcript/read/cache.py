@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import anyio
 
-from ..._core.cache import Recent, shared_state
+from ..._core.cache import LruCache, shared_state
 from ..._core.per_loop import one_per_loop
 from ..rows.row import Owner, Row
 from .copy import UNREAD, Copy
@@ -118,7 +118,7 @@ class Cache:
     """The threads used last, up to `CACHE_BYTES` in all."""
 
     def __init__(self) -> None:
-        self._threads: Recent[CachedThread] = Recent(CACHE_BYTES)
+        self._threads: LruCache[CachedThread] = LruCache(CACHE_BYTES)
 
     def get(self, key: Hashable) -> CachedThread:
         return self._threads.get(key, CachedThread)

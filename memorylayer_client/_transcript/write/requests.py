@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from ..._core.api import Api, ignore
+from ..._core.api import Api
 from ..._core.quirks import is_missing_row, is_missing_thread
+from ..._core.replies import ignore
 from ..._errors import NotFoundError
 from ..._transport.protocol import Request
 from ..read.listing import MESSAGES_ROUTE, parse_rows

@@ -5,8 +5,8 @@ import attrs
 from ..._core.api import Api
 from ..._core.create_mark import without_create_mark
 from ..._core.ids import digest, is_addressable
-from ..._core.journaled import MEMORY_FIELDS
 from ..._core.revisions import Collection, Json
+from ..._core.torn_writes import MEMORY_FIELDS
 from ..._memory.listing import list_all
 from ..._memory.requests import stored_user
 from ..._resources.refinement.kinds import KINDS

@@ -6,11 +6,12 @@ from typing import Any
 
 import attrs
 
-from ..._core.api import Api, ignore
-from ..._core.confirming import RolledBackError, until_kept
+from ..._core.api import Api
 from ..._core.ids import digest
+from ..._core.replies import ignore
 from ..._core.retry import is_transient
 from ..._core.revisions import Collection, Json
+from ..._core.rollbacks import RolledBackError, until_kept
 from ..._errors import NotFoundError
 from ..._resources.views import routes
 from .. import _collections

@@ -27,7 +27,7 @@ edits the parts, the message counts as another writer's, so that the old text re
 - An adapter's own bookkeeping goes in the `meta` of `encode`, and is in `StoredItem.message`.
 """
 
-from ..._core.cache import Recent
+from ..._core.cache import LruCache
 from ..._core.exports import export_as
 from ..._core.ids import digest
 from ..._core.per_loop import one_per_loop
@@ -47,7 +47,7 @@ __all__ = [
     "Conversation",
     "Hiding",
     "History",
-    "Recent",
+    "LruCache",
     "StoredItem",
     "digest",
     "export_as",

@@ -15,7 +15,7 @@ from ..._errors import MemoryLayerError, PermissionDeniedError
 from ..._messages.message import ChatMessage
 from ..._store import Store
 from ..._threads.records import Thread
-from .._conversation import Conversation, Recent, logger, needs_extra, one_per_loop, summary
+from .._conversation import Conversation, LruCache, logger, needs_extra, one_per_loop, summary
 from ._batches import Batch, LastAppend, quoting
 from ._codec import LINES
 from ._entries import Entry
@@ -70,7 +70,7 @@ class MemoryLayerSessionStore(SessionStore):
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._writers = Recent[_WriteState](_TRANSCRIPTS_REMEMBERED)
+        self._writers = LruCache[_WriteState](_TRANSCRIPTS_REMEMBERED)
 
     def thread_id(self, project_key: str, session_id: str) -> str:
         """Return the id of a session's thread, to load or follow it with a `Store`."""

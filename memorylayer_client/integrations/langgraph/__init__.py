@@ -11,7 +11,7 @@ from ..._core.retry import Retry
 from ..._store import Store
 from ..._transport.protocol import Authority, Transport
 from .._blocking import block_on
-from .._conversation import Recent, digest, needs_extra
+from .._conversation import LruCache, digest, needs_extra
 from .._conversation.clients import Client, checkpoint_store
 
 with needs_extra("langgraph"):
@@ -75,7 +75,7 @@ class MemoryLayerSaver(BaseCheckpointSaver[Any], Client):
         Client.__init__(self, transport, workspace=workspace, authority=authority, retry=retry)
         # Copies from `using` share these three.
         self._any_store = Store(transport, workspace=workspace, retry=retry, verify=verify)
-        self._log_states = Recent[LogState](_REMEMBERED_THREADS)
+        self._log_states = LruCache[LogState](_REMEMBERED_THREADS)
         self._outboxes = Outboxes()
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:

@@ -22,7 +22,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.serde.types import ERROR
 from langgraph.runtime import Runtime
 
-from .._conversation import Recent
+from .._conversation import LruCache
 from ._rows import Entries, SavedRecord
 
 Append = Callable[[Entries], Awaitable[None]]
@@ -34,7 +34,7 @@ class Outboxes:
     """The outboxes of the runs that are using a saver."""
 
     def __init__(self) -> None:
-        self._by_run = Recent[_Outbox](_FAILED_RUNS_KEPT)
+        self._by_run = LruCache[_Outbox](_FAILED_RUNS_KEPT)
 
     async def send(self, config: RunnableConfig, entries: Entries, append: Append) -> None:
         """Store one call's record, behind the earlier records of the same run."""

@@ -3,12 +3,12 @@
 import json
 import re
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import ClassVar
 
 import pytest
 
+from tests.model_endpoint import model_endpoint
 from tests.support import local_server
 
 
@@ -23,28 +23,21 @@ def answer(instructions, prompt):
     return prompt[-200:]
 
 
-class ScriptedModel(BaseHTTPRequestHandler):
+class ScriptedModel:
     """`prompts` has all that it was asked. It answers only while `running` is set."""
 
     prompts: ClassVar = []
     running = threading.Event()
 
-    def do_POST(self):
-        messages = json.loads(self.rfile.read(int(self.headers["content-length"])))["messages"]
-        self.prompts.append(messages[-1]["content"])
-        self.running.wait(60)
+    @classmethod
+    def respond(cls, request):
+        messages = request["messages"]
+        cls.prompts.append(messages[-1]["content"])
+        cls.running.wait(60)
         text = answer(messages[0]["content"], messages[-1]["content"])
         choice = {"message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
         usage = {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2}
-        body = json.dumps({"model": "script", "choices": [choice], "usage": usage}).encode()
-        self.send_response(200)
-        self.send_header("content-type", "application/json")
-        self.send_header("content-length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *args):
-        pass
+        return {"model": "script", "choices": [choice], "usage": usage}
 
 
 @pytest.fixture
@@ -58,11 +51,10 @@ def llm():
 def server(tmp_path_factory):
     ScriptedModel.running.set()
     folder = tmp_path_factory.mktemp("llm-server")
-    with ThreadingHTTPServer(("127.0.0.1", 0), ScriptedModel) as model:
-        threading.Thread(target=model.serve_forever, daemon=True).start()
+    with model_endpoint(ScriptedModel.respond) as port:
         env = {
             "MEMORYLAYER_LLM_PROFILE_DEFAULT_PROVIDER": "openai",
-            "MEMORYLAYER_LLM_PROFILE_DEFAULT_BASE_URL": f"http://127.0.0.1:{model.server_port}",
+            "MEMORYLAYER_LLM_PROFILE_DEFAULT_BASE_URL": f"http://127.0.0.1:{port}",
             "MEMORYLAYER_LLM_PROFILE_DEFAULT_MODEL": "script",
             "MEMORYLAYER_LLM_PROFILE_DEFAULT_API_KEY": "none",
             "NO_PROXY": "127.0.0.1",
@@ -72,7 +64,6 @@ def server(tmp_path_factory):
         with local_server(folder, env=env) as started:
             started.database, started.rollbacks = folder / "memorylayer.db", folder / "rollbacks"
             yield started
-        model.shutdown()
 
 
 @pytest.fixture(autouse=True)

@@ -1,11 +1,11 @@
-"""How `confirming.until_kept` checks a write to a memory or a skill, and repairs half of one.
+"""How `rollbacks.until_kept` checks a write to a memory or a skill, and repairs half of one.
 
 The server writes the head, a revision and the idempotency key in separate statements, and answers
 with what it meant to store. A rollback in between can leave:
 
 - A key that replays a write which the head never got. So only a read of the head is proof.
 - A key without its revision, which fails every write that uses it. Another key takes its place.
-- A revision that is ahead of the head, which fails every later change until `mend` is run.
+- A revision that is ahead of the head, which fails every later change until `repair` is run.
 """
 
 import contextlib
@@ -25,11 +25,11 @@ from .._errors import (
     ServerError,
 )
 from .._transport.protocol import Request
-from .confirming import RolledBackError, amid_commits, until_kept
 from .ids import digest
 from .quirks import is_failed_change, is_spent_idempotency_key
 from .retry import is_transient
 from .revisions import Collection, Json, Written
+from .rollbacks import RolledBackError, amid_commits, until_kept
 
 MEMORY_FIELDS = ("content", "type", "subtype", "tags", "refinement_metadata", "pinned")
 _SKILL_FIELDS = (
@@ -44,7 +44,7 @@ _WAY_OUT = {
 _MAX_COMMITTERS = 32
 
 
-class UnmendedError(ServerError):
+class UnrepairedWriteError(ServerError):
     """A half-written change could not be finished, and fails every other change."""
 
 
@@ -63,7 +63,7 @@ def is_worth_resending(error: BaseException) -> bool:
 
 
 @attrs.frozen
-class Journaled(Collection):
+class RepairingCollection(Collection):
     """The memories or the skills of a workspace: a `Collection` that reads each write back."""
 
     async def create_once(self, body: Mapping[str, Any], key: str) -> tuple[Written, Json | None]:
@@ -97,7 +97,7 @@ class Journaled(Collection):
         label = f"{request.method} {request.path}"
         return await until_kept(self.api, label, change.attempt, is_failed_change)
 
-    async def mend(self, item_id: str) -> bool:
+    async def repair(self, item_id: str) -> bool:
         """Bring the head up to a revision that is ahead of it, and say whether there was one.
 
         The server answers that write too with a rollback, since the revision exists. But it writes
@@ -129,7 +129,7 @@ class Journaled(Collection):
                 "server refuses any other until that one is finished. Make the same call again, "
                 f"or {_WAY_OUT[self.envelope]}"
             )
-            raise UnmendedError(None, detail, request.method, request.path) from None
+            raise UnrepairedWriteError(None, detail, request.method, request.path) from None
         return True
 
     async def _unfinished_change(self, item_id: str) -> tuple[Json, Json] | None:
@@ -160,7 +160,7 @@ class Journaled(Collection):
 class _ConditionalChange:
     """One conditional change to a memory or a skill, over all its attempts."""
 
-    def __init__(self, collection: Journaled, item_id: str, request: Request) -> None:
+    def __init__(self, collection: RepairingCollection, item_id: str, request: Request) -> None:
         self._collection, self._item_id, self._request = collection, item_id, request
         self._key, self._etag = request.headers["idempotency-key"], request.headers["if-match"]
         # The history does not show what was asked, so a key in this one's place must say it.
@@ -188,7 +188,7 @@ class _ConditionalChange:
                 self._acknowledged.append(written.resource)
             if done := await self._outcome():
                 return done
-        if await self._collection.mend(self._item_id) and (done := await self._outcome()):
+        if await self._collection.repair(self._item_id) and (done := await self._outcome()):
             return done
         raise failure
 

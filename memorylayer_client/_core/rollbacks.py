@@ -10,7 +10,7 @@ far, any request's rollback undoes it, and a read sees it either way. Two rules 
 There is one loop for this, `until_kept`. Each kind of write gives it an attempt, which sends the
 write, checks the result by those rules, and raises `RolledBackError` if it was undone. The attempts
 differ because the proofs do: `revisions.py` has the one for resources that are written in a single
-statement, and `journaled.py` the one for memories and skills, which can be left half written.
+statement, and `torn_writes.py` the one for memories and skills, which can be left half written.
 """
 
 import contextlib
