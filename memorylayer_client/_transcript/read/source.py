@@ -11,7 +11,7 @@ from ..._errors import UnreadableMessageError
 from ..._messages.copying import detached
 from ..._messages.message import ChatMessage
 from ..rows.ordering import by_index
-from ..rows.revisions import Revision, Scopes, write_revision
+from ..rows.revisions import Revision, ThreadScopes, write_revision
 from ..rows.row import Row
 from .cache import Cache
 from .copy import UNREAD, Copy
@@ -75,9 +75,9 @@ class Source:
     def scope(self) -> str:
         return scope_of(self.api, self.thread_id)
 
-    async def scopes(self) -> Scopes:
+    async def scopes(self) -> ThreadScopes:
         user_id = self.api.user_id or await calling_user(self.api)
-        return Scopes(self.scope, digest(self.api.workspace, user_id, self.thread_id))
+        return ThreadScopes(self.scope, digest(self.api.workspace, user_id, self.thread_id))
 
     async def messages_of(
         self, copy: Copy, rows: list[Row], *, skip_unreadable: bool = False

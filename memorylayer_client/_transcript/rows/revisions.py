@@ -44,7 +44,7 @@ class Revision(NamedTuple):
         return row.message is not None and content_hash(row.message) == self.content
 
 
-class Scopes(NamedTuple):
+class ThreadScopes(NamedTuple):
     """What stands for one thread in revisions. The two differ where only a proxy knows the user.
 
     A load does not ask who that is. A save does, since one message object may be saved for many
@@ -89,7 +89,7 @@ def write_revision(revision: Revision, scope: str, message_id: str) -> str:
     return _pack(_hash(scope + message_id), revision)
 
 
-def read_any_revision(message: ChatMessage, scopes: Scopes) -> Revision | None:
+def read_any_revision(message: ChatMessage, scopes: ThreadScopes) -> Revision | None:
     """Return None unless the message has a revision that was written for it and this thread."""
     if (found := _unpack(message.revision)) is None:
         return None
@@ -100,7 +100,7 @@ def read_any_revision(message: ChatMessage, scopes: Scopes) -> Revision | None:
 
 def read_revision(message: ChatMessage, scope: str) -> Revision | None:
     """Like `read_any_revision`, but only for a message that was loaded from this thread."""
-    revision = read_any_revision(message, Scopes(scope, scope))
+    revision = read_any_revision(message, ThreadScopes(scope, scope))
     return None if revision and revision.is_made_by_caller else revision
 
 

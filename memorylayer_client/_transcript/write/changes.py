@@ -17,7 +17,7 @@ from ..rows.codec import as_stored
 from ..rows.marks import Mark
 from ..rows.revisions import (
     Revision,
-    Scopes,
+    ThreadScopes,
     read_any_revision,
     read_revision,
     revision_for,
@@ -225,7 +225,7 @@ class Changes:
         self._warn(done.result)
         return done, call
 
-    def _note_stored(self, message: ChatMessage, row: Row, scopes: Scopes) -> None:
+    def _note_stored(self, message: ChatMessage, row: Row, scopes: ThreadScopes) -> None:
         """Make what the row holds the basis of the caller's next change to the message."""
         scope = scopes.of_loaded
         if old := read_revision(message, scope):
@@ -237,7 +237,7 @@ class Changes:
         elif row.message:
             self._note_made(message, Revision.of(row.message, row.place, row.mark), scopes)
 
-    def _note_made(self, message: ChatMessage, revision: Revision, scopes: Scopes) -> None:
+    def _note_made(self, message: ChatMessage, revision: Revision, scopes: ThreadScopes) -> None:
         """Record that a message which the caller made is stored, in the Store and on the message.
 
         A message that has another thread's revision keeps it, so only the Store knows of this one.

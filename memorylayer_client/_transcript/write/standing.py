@@ -9,7 +9,7 @@ from ..._messages.message import ChatMessage
 from ..._messages.parts import ApprovalRequestPart, Part, ToolCallPart
 from ..read.saved_versions import SavedVersions
 from ..rows.codec import as_stored
-from ..rows.revisions import Revision, Scopes, content_hash, read_any_revision, read_revision
+from ..rows.revisions import Revision, ThreadScopes, content_hash, read_any_revision, read_revision
 
 _role_and_content = attrgetter("role", "content")
 compared_fields = attrgetter("id", "role", "content", "meta", "ref")
@@ -37,7 +37,9 @@ class Basis(NamedTuple):
         return content_hash(as_stored(message)) not in (self.revision.content, *self.saved_as)
 
 
-def basis_of(scopes: Scopes, saved_versions: SavedVersions, message: ChatMessage) -> Basis | None:
+def basis_of(
+    scopes: ThreadScopes, saved_versions: SavedVersions, message: ChatMessage
+) -> Basis | None:
     """Return None for a message that is not known ever to have been in this thread."""
     revision = read_any_revision(message, scopes)
     if revision and not revision.is_made_by_caller:
