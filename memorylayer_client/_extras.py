@@ -9,5 +9,5 @@ def needs_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        advice = f"{error}. This module needs the extra: memorylayer-async-client[{extra}]"
+        advice = f'{error}. This module needs an extra: pip install "/path/to/clone[{extra}]"'
         raise ImportError(advice, name=error.name) from error

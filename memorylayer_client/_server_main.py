@@ -52,7 +52,7 @@ def main() -> None:
         aiosqlite: Any = importlib.import_module("aiosqlite")
         uvicorn: Any = importlib.import_module("uvicorn")
     except ImportError as error:
-        sys.exit(f"{error}. Install memorylayer-async-client[server] for {sys.executable}.")
+        sys.exit(f'{error}. Run: {sys.executable} -m pip install "/path/to/clone[server]"')
     # Where this method is missing, the server reports healthy and fails every data route.
     if not hasattr(sqlite3.Connection, "enable_load_extension"):
         aiosqlite.Connection.enable_load_extension = _no_extensions

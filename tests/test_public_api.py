@@ -92,7 +92,7 @@ def test_a_missing_extra_is_named(module):
     result = python(
         f"import sys; sys.modules[{package!r}] = None; import memorylayer_client.{module}"
     )
-    assert f"memorylayer-async-client[{extra}]" in result.stderr.splitlines()[-1]
+    assert f"clone[{extra}]" in result.stderr.splitlines()[-1]
 
 
 def test_the_main_import_and_the_test_kit_load_nothing_optional():

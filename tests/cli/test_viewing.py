@@ -126,4 +126,4 @@ def test_the_missing_extra_is_named():
     code += "runpy.run_module('memorylayer_client', run_name='__main__')"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     (message,) = result.stderr.splitlines()
-    assert (result.returncode, "memorylayer-async-client[cli]" in message) == (1, True)
+    assert (result.returncode, "clone[cli]" in message) == (1, True)
