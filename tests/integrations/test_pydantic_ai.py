@@ -18,9 +18,10 @@ from pydantic_ai import (
 )
 from pydantic_ai import messages as pai
 from pydantic_ai.capabilities import ProcessHistory
-from pydantic_ai.conversation import Conversation
+from pydantic_ai.conversation import Conversation, ConversationTypeAdapter
 from pydantic_ai.conversation_store import ConversationConflict, InMemoryConversationStore
 from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.ui.vercel_ai import VercelAIAdapter
 
 from memorylayer_client import (
     ChatMessage,
@@ -572,6 +573,153 @@ async def test_a_save_that_compares_histories_does_not_bring_back_erased_text(fr
     rewritten.messages[0] = pai.ModelRequest.user_text_prompt("Secret")
     await fresh().save(rewritten)
     assert prompts(await fresh().load("c"))[0] == "Secret"
+
+
+def serialised(conversation):
+    return ConversationTypeAdapter.validate_json(ConversationTypeAdapter.dump_json(conversation))
+
+
+def without_last_turn(conversation):
+    """Cut it as Pydantic AI's UI adapters do to regenerate a turn."""
+    kept = conversation.messages[:-2]
+    return dataclasses.replace(conversation, messages=kept, new_message_index=None)
+
+
+async def a_frontend_wrote_it(conversations, store, agent):
+    await say(conversations, agent, "One")
+    said = [ChatMessage.user("Secret"), ChatMessage.assistant("Noted"), ChatMessage.user("Two")]
+    await store.append_messages("c", [*said, ChatMessage.assistant("Yes.")])
+
+
+async def a_frontend_wrote_it_before_a_turn(conversations, store, agent):
+    await say(conversations, agent, "One")
+    await store.append_messages("c", [ChatMessage.user("Secret")])
+    for prompt in ("Merged with it", "Two"):
+        await say(conversations, agent, prompt)
+
+
+async def release_0_2_wrote_it(conversations, store, agent):
+    for prompt in ("One", "Secret", "Two"):
+        await say(conversations, agent, prompt)
+    for message in await store.load_history("c"):
+        if message.id.startswith("pydantic_ai.commit"):
+            [part] = message.content
+            old = {key: part.payload[key] for key in ("format", "number", "nonce", "links")}
+            old["record"] = json.dumps(json.loads(part.payload["record"]) | {"revision": "old"})
+            content = [attrs.evolve(part, payload=old)]
+            await store.update_message("c", attrs.evolve(message, content=content))
+
+
+@pytest.mark.parametrize("how", ["remove", "redact"])
+@pytest.mark.parametrize("prepare", [serialised, without_last_turn])
+@pytest.mark.parametrize(
+    "write", [a_frontend_wrote_it, a_frontend_wrote_it_before_a_turn, release_0_2_wrote_it]
+)
+async def test_erased_text_stays_gone_whoever_wrote_it(fresh, store, write, prepare, how):
+    agent = agent_that(lambda messages: None, *["Yes."] * 5)
+    await write(fresh(), store, agent)
+    result = await agent.run("Again", conversation=prepare(await fresh().load("c")))
+    await erase(store, how, "Secret")
+    with pytest.raises(ConversationConflict, match="Load it again"):
+        await fresh().save(result)
+    assert "Secret" not in repr(await store.load_history("c"))
+    await fresh().save(await agent.run("Again", conversation=prepare(await fresh().load("c"))))
+    assert prompts(await fresh().load("c"))[-1] == "Again"
+    assert "Secret" not in repr(await store.load_history("c"))
+
+
+@pytest.mark.parametrize("how", ["remove", "redact", None])
+async def test_a_browsers_regeneration_does_not_undo_an_erasure(fresh, store, how):
+    async def stream(messages, info):
+        if how:
+            await erase(store, how, "Secret")
+        yield "Better."
+
+    async def post(agent, trigger):
+        asked = {"id": "u1", "role": "user", "parts": [{"type": "text", "text": "Three"}]}
+        body = json.dumps({"trigger": trigger, "id": "c", "messages": [asked]}).encode()
+        request = VercelAIAdapter.build_run_input(body)
+        adapter = VercelAIAdapter(
+            agent, request, manage_message_history="server", conversation_store=fresh()
+        )
+        return [chunk.type async for chunk in adapter.run_stream()]
+
+    agent = agent_that(lambda messages: None, "Yes.", "First.")
+    await a_frontend_wrote_it(fresh(), store, agent)
+    await post(agent, "submit-message")
+    sent = await post(Agent(FunctionModel(stream_function=stream)), "regenerate-message")
+    assert ("error" in sent) == (how is not None)
+    assert ("Secret" in repr(await store.load_history("c"))) == (how is None)
+    answer = "First." if how else "Better."
+    assert (await transcript(store, "c"))[-2:] == ["user: Three", f"assistant: {answer}"]
+
+
+async def test_a_summary_that_was_removed_is_not_stored_again(fresh, store):
+    for prompt in ("One", "Two"):
+        await say(fresh(), summarising([]), prompt)
+    loaded = serialised(await fresh().load("c"))
+    [summary] = filter(_codec.is_summary, await store.load_history("c"))
+    await store.remove_messages("c", [summary.id])
+    with pytest.raises(ConversationConflict):
+        await fresh().save(loaded)
+    assert prompts(await fresh().load("c")) == ["One", "Two"]
+
+
+async def test_a_conversation_saved_since_an_erasure_cannot_bring_the_text_back(fresh, store):
+    agent = agent_that(lambda messages: None, *["Yes."] * 2)
+    await a_frontend_wrote_it(fresh(), store, agent)
+    result = await agent.run("Three", conversation=await fresh().load("c"))
+    await erase(store, "remove", "Secret")
+    await fresh().save(result)
+    with pytest.raises(ConversationConflict):
+        await fresh().save(serialised(result.conversation))
+    assert "Secret" not in repr(await store.load_history("c"))
+
+
+async def test_a_branch_that_crosses_an_erasure_cannot_bring_the_text_back(fresh, store):
+    class Overtaken(MemoryLayerConversationStore):
+        async def write_record(self, record, **options):
+            await erase(store, "redact", "Secret")
+            await super().write_record(record, **options)
+
+    await a_frontend_wrote_it(fresh(), store, agent_that(lambda messages: None, "Yes."))
+    revision = (await fresh().load("c")).revision
+    branched = await Overtaken(store).branch("c", at=4, expected_revision=revision)
+    with pytest.raises(ConversationConflict):
+        await fresh().save(serialised(branched))
+    assert "Secret" not in repr(await store.load_history("c"))
+
+
+async def test_a_serialised_conversation_does_not_displace_a_frontends_new_message(fresh, store):
+    await turn(fresh())
+    result = await AGENT.run("Two", conversation=serialised(await fresh().load("c")))
+    await store.append_messages("c", [ChatMessage.user("During")])
+    with pytest.raises(ConversationConflict):
+        await fresh().save(result)
+    assert await transcript(store, "c") == [*FORECAST, "user: During"]
+
+
+@pytest.mark.parametrize("source", ["save", "branch", "fork"])
+async def test_a_conversation_can_be_rewritten_without_a_load(fresh, store, source):
+    agent = agent_that(lambda messages: None, *["Yes."] * 3)
+    await a_frontend_wrote_it(fresh(), store, agent)
+    held = (await agent.run("Three", conversation=await fresh().load("c"))).conversation
+    await fresh().save(held)
+    if source == "branch":
+        held = await fresh().branch("c", at=6, expected_revision=held.revision)
+    elif source == "fork":
+        held = await fresh().fork("c", at=6, new_conversation_id="fork")
+    result = await agent.run("Again", conversation=without_last_turn(serialised(held)))
+    await fresh().save(result)
+    assert prompts(await fresh().load(held.conversation_id)) == prompts(result.conversation)
+
+
+async def test_a_frontends_changes_leave_revisions_equal(fresh, store):
+    revision = serialised((await turn(fresh())).conversation).revision
+    await erase(store, "redact", "Weather?")
+    [listed], loaded = await fresh().list_conversations(), await fresh().load("c")
+    assert revision == loaded.revision == listed.revision
+    assert (await fresh().branch("c", at=1, expected_revision=revision)).revision != revision
 
 
 @pytest.mark.parametrize("how", ["remove", "redact"])

@@ -22,23 +22,28 @@ with needs_extra("pydantic-ai"):
         ConversationStore,
     )
     from pydantic_ai.exceptions import UserError
-    from pydantic_ai.messages import ModelMessage
     from pydantic_ai.run import AgentRunResult
 
-    from ._codec import to_messages
+    from ._codec import COVERS, to_messages
     from ._deferred import deferred_calls, with_validated_args
-    from ._log import CommitLog, Links, is_commit
+    from ._log import CommitLog, Links, digest_after, is_commit
+    from ._revision import Revision
     from ._scope import keep_scope, record_when_cleared
 
 __all__ = ["MemoryLayerConversationStore"]
 
 # How far a worker's clock, which stamps a record, may be ahead of the server's.
 _CLOCK_SKEW = timedelta(minutes=5)
+_OUT_OF_DATE = (
+    "A message of conversation {!r} was added, removed or changed since it was loaded. "
+    "Load it again before saving."
+)
 # Entries are asked for by id alone, just after their record. Frontends' ids repeat across
 # threads, so the answer must come from what this very task read.
 _last_read: ContextVar[tuple[object, CommitLog] | None] = ContextVar("last_read", default=None)
-# The messages of the conversation that is being saved. `write_record` is given only the new ones.
-_being_saved: ContextVar[Sequence[ModelMessage]] = ContextVar("being_saved", default=())
+# During a save, how many of the conversation's messages are known to be new. If `write_record` is
+# given more, Pydantic AI has compared histories and is storing loaded messages again.
+_known_new: ContextVar[int | None] = ContextVar("known_new", default=None)
 
 
 class MemoryLayerConversationStore(ConversationStore):
@@ -56,6 +61,10 @@ class MemoryLayerConversationStore(ConversationStore):
     A load includes what frontends have written, changed and removed, and deletes any summary of a
     message that was changed or removed. It does not use the summaries of `Store.compact`, so
     shorten a long history with `limit=` or a history processor.
+
+    Pydantic AI saves a regenerated turn or a serialised conversation by comparing it with the
+    stored history. If a frontend has changed that history since the load, the save raises
+    `ConversationConflict` rather than undo the change.
 
     A fork gets its own copy of the messages, and a delete removes the thread. A thread that
     something else began is in no scope until `claim` gives it one. A clear keeps the scope, by
@@ -88,7 +97,8 @@ class MemoryLayerConversationStore(ConversationStore):
     ) -> list[ConversationEntry]:
         """Store what is new, as any `ConversationStore` does. A conflict says if `claim` helps."""
         held = conversation if isinstance(conversation, Conversation) else conversation.conversation
-        token = _being_saved.set(list(held.messages))
+        index = held.new_message_index
+        token = _known_new.set(0 if index is None else len(held.messages[index:]))
         try:
             return await super().save(conversation, scope=scope)
         except ConversationConflict as conflict:
@@ -103,11 +113,14 @@ class MemoryLayerConversationStore(ConversationStore):
             )
             raise ConversationConflict(name, message=message) from None
         finally:
-            _being_saved.reset(token)
+            _known_new.reset(token)
 
     async def read_record(self, conversation_id: str) -> ConversationRecord | None:
         """Return the record, whose head takes in what frontends have written since."""
-        return (await self._read_log(conversation_id)).record()
+        log = await self._read_log(conversation_id)
+        if record := log.record():
+            record.revision = Revision(record.revision).with_history(log.digest())
+        return record
 
     async def read_records(
         self, *, scope: str | None = None, limit: int | None = None
@@ -155,7 +168,7 @@ class MemoryLayerConversationStore(ConversationStore):
         expected_revision: str | None,
     ) -> None:
         """Store the entries, and then the commit that makes them count."""
-        name = record.conversation_id
+        name, earlier = record.conversation_id, _last_read.get()
         forked_from = record.forked_from if expected_revision is None else None
         origin = await self._read_log(forked_from) if forked_from else None
         log = await self._read_log(name)
@@ -171,14 +184,19 @@ class MemoryLayerConversationStore(ConversationStore):
         messages = [source.messages[one] for one in links if origin and one in source.messages]
         system_prompt, relinked = source.system_prompt_to_add(base)
         new = to_messages(new_entries, source.messages.get(base or ""))
-        if log.repeats_an_erased_entry(new):
-            problem = (
-                f"A message of conversation {name!r} was removed or changed since it was loaded. "
-                "Load it again before saving."
-            )
-            raise ConversationConflict(name, message=problem)
-        given = _being_saved.get()[: -len(new_entries)]
-        to_store = source.with_summaries_checked(base, new, given)
+        to_store = source.with_summary_digests(base, new)
+        history: str | None = source.digest_through(base)
+        loaded = Revision(expected_revision or "").history
+        if (known_new := _known_new.get()) is None:
+            # A branch or a fork returns the messages that it read before this call.
+            history = earlier[1].digest_through(base) if earlier else history
+        elif expected_revision is not None and loaded != log.digest():
+            if len(new_entries) > known_new:
+                raise ConversationConflict(name, message=_OUT_OF_DATE.format(name))
+            # The run's summaries may hold erased text. The run after the next load makes new ones.
+            history, to_store = loaded, [one for one in new if COVERS not in one.meta]
+        # Pydantic AI copies this record's revision to the conversation once the call returns.
+        record.revision = Revision(record.revision).with_history(digest_after(history, new))
         messages += [*system_prompt, *(with_validated_args(one, record) for one in to_store)]
         links |= relinked
         for message in new:

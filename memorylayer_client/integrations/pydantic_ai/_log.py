@@ -10,31 +10,30 @@ An entry on a branch that the conversation has left is shelved: its message is r
 place, by one with no text that holds it. So frontends see only the current branch.
 
 Frontends can remove and edit messages at any time, and two things could bring the old text back:
-
-- A history processor's summary. It is stored only if the thread still has all that the run was
-  given. It carries a digest of the history before it, and is dropped once that digest differs.
-- A save that compares histories, as Pydantic AI does for a conversation that was serialised. It
-  takes the old message for a new branch. So a commit has a fingerprint of each of its entries, and
-  a save that repeats an erased one is refused.
+a history processor's summary, and a save that compares histories and takes the old message for a
+new branch. A save stores either only if the history is still the one that was loaded, which the
+digest in its `Revision` tells. A summary also carries a digest of the history before it, and is
+dropped once that digest differs.
 """
 
 import dataclasses
+import functools
 import json
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
 from pydantic import TypeAdapter
 from pydantic_ai.conversation_store import ConversationEntry, ConversationRecord
-from pydantic_ai.messages import ModelMessage
 
 from ..._errors import DecodeError
 from ..._messages.message import ChatMessage
-from ..._messages.parts import DynamicPart, Part, ToolResultPart
+from ..._messages.parts import DynamicPart, ToolResultPart
 from .._conversation import SUMMARY_KEY, digest
 from ._codec import CODEC, COVERS, RESULTS, SYSTEM, is_summary, system_prompt_of, time_of
 from ._deferred import restore_args, without_args
+from ._revision import Revision
 
 _COMMIT, _SHELVED = "pydantic_ai.commit", "pydantic_ai.shelved"
 _FORMAT = 1
@@ -64,20 +63,17 @@ def _is_another_writers_turn(message: ChatMessage) -> bool:
     return has_result or bool(CODEC.read([message]))
 
 
-def _fingerprint(entry: ChatMessage) -> str:
-    """Return a digest of an entry. It includes the timestamps, so repeated words differ."""
-    return digest(entry.meta[CODEC.name])[:16]
-
-
-def _shown_parts(messages: Iterable[ModelMessage]) -> Iterator[Part]:
-    return (part for message in messages for part in CODEC.show(message)[1])
-
-
 def _digest_with(earlier: str, message: ChatMessage | None) -> str:
     """Return the digest of a history that has gone on by this message."""
-    if message is None or not message.content:
+    # A save gives a system prompt that 0.2 stored a message of its own, which changes no history.
+    if message is None or (not message.content and message.id.endswith(SYSTEM)):
         return earlier
     return digest(earlier, message.role, message.to_dict()["content"])
+
+
+def digest_after(earlier: str | None, messages: Sequence[ChatMessage]) -> str | None:
+    """Return the digest of a history that has gone on by these messages, if it had one."""
+    return None if earlier is None else functools.reduce(_digest_with, messages, earlier)
 
 
 class CommitLog:
@@ -107,7 +103,6 @@ class CommitLog:
         self.last_commit = self.messages.get(f"{_COMMIT}.{number}")
         self.committed: Links = {k: v for commit in commits for k, v in commit["links"].items()}
         self.parents = dict(self.committed)
-        self._fingerprints = {k: v for one in commits for k, v in one.get("prints", {}).items()}
         # What frontends wrote since the last commit follows its head.
         self._head = json.loads(self.last["record"] or "{}").get("head_id") if self.last else None
         for message in messages:
@@ -115,6 +110,11 @@ class CommitLog:
                 self.parents[message.id], self._head = self._head, message.id
 
     def record(self) -> ConversationRecord | None:
+        """Return the record. Its revision has the digest that was stored with it, if any."""
+        record = self._record()
+        return record and dataclasses.replace(record, revision=Revision(record.revision))
+
+    def _record(self) -> ConversationRecord | None:
         if self.last is not None:
             if self.last["record"] is None:
                 return None
@@ -130,6 +130,10 @@ class CommitLog:
             revision=f"begun-by-{next(iter(self.parents))}",
             updated_at=time_of(self.messages[self._head]),
         )
+
+    def digest(self) -> str:
+        """Return a digest of what the current branch says."""
+        return self.digest_through(self._head)
 
     def source(self, entry_id: str) -> str | None:
         """Return the id of the stored message that an entry is, or is a piece of."""
@@ -172,7 +176,7 @@ class CommitLog:
             entries.append(ConversationEntry(id=name, parent_id=parent_id, message=message))
         return entries
 
-    def _digest_through(self, entry_id: str | None) -> str:
+    def digest_through(self, entry_id: str | None) -> str:
         """Return a digest of what the stored messages up to this one say."""
         line: dict[str, None] = {}
         while entry_id is not None and entry_id not in self._digests and entry_id not in line:
@@ -189,46 +193,25 @@ class CommitLog:
         outdated = [m.id for m in summaries if m.id in self.committed and not self._still_holds(m)]
         for name in outdated:
             del self.messages[name]
+            self._digests = {None: ""}
         return outdated
 
     def _still_holds(self, summary: ChatMessage) -> bool:
         if COVERS in summary.meta:
-            return bool(summary.meta[COVERS] == self._digest_through(summary.id))
+            return bool(summary.meta[COVERS] == self.digest_through(summary.id))
         # Release 0.2 kept no digest, so any gap or edit before it counts.
         line = map(self.messages.get, self.ancestry(summary.id))
         return all(m and (CODEC.name not in m.meta or CODEC.json_in(m)) for m in line)
 
-    def with_summaries_checked(
-        self, base: str | None, new: list[ChatMessage], given: Sequence[ModelMessage]
-    ) -> list[ChatMessage]:
-        """Return the messages to store after `base`, each summary with its digest.
-
-        `given` is the history that the run had. If the thread has since lost or changed any of it,
-        the run's summaries are left out, and the next run makes them again.
-        """
-        ordinary = [message for message in new if COVERS not in message.meta]
-        if len(ordinary) == len(new):
-            return new
-        stored = _shown_parts(entry.message for entry in self.history(base))
-        # Each search goes on where the last one ended, so this checks for a subsequence.
-        if not all(part in stored for part in _shown_parts(given)):
-            return ordinary
-        covered, checked = self._digest_through(base), []
+    def with_summary_digests(self, base: str | None, new: list[ChatMessage]) -> list[ChatMessage]:
+        """Return the messages to store after `base`, each summary with its digest."""
+        covered, checked = self.digest_through(base), []
         for message in new:
             covered = _digest_with(covered, message)
             if COVERS in message.meta:
                 message = attrs.evolve(message, meta=message.meta | {COVERS: covered})
             checked.append(message)
         return checked
-
-    def repeats_an_erased_entry(self, new: Sequence[ChatMessage]) -> bool:
-        """Whether any of these is a copy of an entry that someone has removed or edited."""
-        wanted = {_fingerprint(message) for message in new}
-        return any(
-            name not in self.messages or CODEC.json_in(self.messages[name]) is None
-            for name, fingerprint in self._fingerprints.items()
-            if fingerprint in wanted
-        )
 
     def system_prompt_to_add(self, head_id: str | None) -> tuple[list[ChatMessage], Links]:
         """Return a message for a system prompt that 0.2 stored within the user's first."""
@@ -282,7 +265,6 @@ class CommitLog:
             "record": None if record is None else _RECORD.dump_json(record).decode(),
             "links": links,
             "args_in": args_in,
-            "prints": {one.id: _fingerprint(one) for one in new if CODEC.name in one.meta},
         }
         part = DynamicPart(kind=_COMMIT, payload=payload)
         return ChatMessage.system(part, id=f"{_COMMIT}.{number}"), nonce
