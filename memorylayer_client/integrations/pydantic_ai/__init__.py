@@ -27,7 +27,7 @@ with needs_extra("pydantic-ai"):
     from ._codec import COVERS, to_messages
     from ._deferred import deferred_calls, with_validated_args
     from ._log import CommitLog, Links, digest_after, is_commit
-    from ._revision import Revision
+    from ._revision import RecordRevision
     from ._scope import keep_scope, record_when_cleared
 
 __all__ = ["MemoryLayerConversationStore"]
@@ -119,7 +119,7 @@ class MemoryLayerConversationStore(ConversationStore):
         """Return the record, whose head takes in what frontends have written since."""
         log = await self._read_log(conversation_id)
         if record := log.record():
-            record.revision = Revision(record.revision).with_history(log.digest())
+            record.revision = RecordRevision(record.revision).with_history(log.digest())
         return record
 
     async def read_records(
@@ -186,7 +186,7 @@ class MemoryLayerConversationStore(ConversationStore):
         new = to_messages(new_entries, source.messages.get(base or ""))
         to_store = source.with_summary_digests(base, new)
         history: str | None = source.digest_through(base)
-        loaded = Revision(expected_revision or "").history
+        loaded = RecordRevision(expected_revision or "").history
         if (known_new := _known_new.get()) is None:
             # A branch or a fork returns the messages that it read before this call.
             history = earlier[1].digest_through(base) if earlier else history
@@ -196,7 +196,7 @@ class MemoryLayerConversationStore(ConversationStore):
             # The run's summaries may hold erased text. The run after the next load makes new ones.
             history, to_store = loaded, [one for one in new if COVERS not in one.meta]
         # Pydantic AI copies this record's revision to the conversation once the call returns.
-        record.revision = Revision(record.revision).with_history(digest_after(history, new))
+        record.revision = RecordRevision(record.revision).with_history(digest_after(history, new))
         messages += [*system_prompt, *(with_validated_args(one, record) for one in to_store)]
         links |= relinked
         for message in new:

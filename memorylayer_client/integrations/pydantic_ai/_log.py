@@ -12,8 +12,8 @@ place, by one with no text that holds it. So frontends see only the current bran
 Frontends can remove and edit messages at any time, and two things could bring the old text back:
 a history processor's summary, and a save that compares histories and takes the old message for a
 new branch. A save stores either only if the history is still the one that was loaded, which the
-digest in its `Revision` tells. A summary also carries a digest of the history before it, and is
-dropped once that digest differs.
+digest in its `RecordRevision` tells. A summary also carries a digest of the history before it, and
+is dropped once that digest differs.
 """
 
 import dataclasses
@@ -33,7 +33,7 @@ from ..._messages.parts import DynamicPart, ToolResultPart
 from .._conversation import SUMMARY_KEY, digest
 from ._codec import CODEC, COVERS, RESULTS, SYSTEM, is_summary, system_prompt_of, time_of
 from ._deferred import restore_args, without_args
-from ._revision import Revision
+from ._revision import RecordRevision
 
 _COMMIT, _SHELVED = "pydantic_ai.commit", "pydantic_ai.shelved"
 _FORMAT = 1
@@ -112,7 +112,7 @@ class CommitLog:
     def record(self) -> ConversationRecord | None:
         """Return the record. Its revision has the digest that was stored with it, if any."""
         record = self._record()
-        return record and dataclasses.replace(record, revision=Revision(record.revision))
+        return record and dataclasses.replace(record, revision=RecordRevision(record.revision))
 
     def _record(self) -> ConversationRecord | None:
         if self.last is not None:

@@ -8,7 +8,7 @@ and serialisation, so it carries a digest of the history too: `<revision>~histor
 _SEPARATOR = "~history-"
 
 
-class Revision(str):
+class RecordRevision(str):
     """Equal to the same revision with any digest, so a frontend's change fails no plain append."""
 
     __slots__ = ()
@@ -19,8 +19,10 @@ class Revision(str):
         _, found, history = self.rpartition(_SEPARATOR)
         return history if found else None
 
-    def with_history(self, history: str | None) -> "Revision":
-        return Revision(_bare(self) if history is None else _bare(self) + _SEPARATOR + history)
+    def with_history(self, history: str | None) -> "RecordRevision":
+        return RecordRevision(
+            _bare(self) if history is None else _bare(self) + _SEPARATOR + history
+        )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, str) and _bare(self) == _bare(other)
