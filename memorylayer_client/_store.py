@@ -82,7 +82,7 @@ class Store(Client):
     ) -> Self:
         """Return a cheap copy for another workspace or user. `authority=None` drops the user."""
         clone = super().using(workspace=workspace, authority=authority)
-        clone._home = attrs.evolve(self._home, caller=clone._api)
+        clone._home = attrs.evolve(self._home, given_api=clone._api)
         return clone
 
     @property

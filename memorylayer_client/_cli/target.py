@@ -67,4 +67,4 @@ class Target:
 
     async def has_user(self) -> bool:
         """Return whether the server sees a user in this target's requests."""
-        return await has_user(home_of(self.store()).caller)
+        return await has_user(home_of(self.store()).given_api)

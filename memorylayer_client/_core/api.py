@@ -94,7 +94,7 @@ class Api:
             workspace=self.workspace,
         )
 
-    async def once(self, request: Request, parse: Callable[[Any], T]) -> T:
+    async def without_retries(self, request: Request, parse: Callable[[Any], T]) -> T:
         """Have the server run a request a single time, and return `parse` of the reply's JSON.
 
         A server that creates no workspaces by itself turns the first write away unrun. That write
@@ -122,9 +122,9 @@ class Api:
         parse: Callable[[Any], T],
         when: Callable[[BaseException], bool] = is_transient,
     ) -> Coroutine[Any, Any, T]:
-        """Like `once`, with retries. Only for requests that do no harm when repeated."""
+        """Like `without_retries`, but retried. Only for requests that do no harm when repeated."""
         label = f"{request.method} {request.path}"
-        return retrying(self.retry, label, partial(self.once, request, parse), when)
+        return retrying(self.retry, label, partial(self.without_retries, request, parse), when)
 
 
 class Client:

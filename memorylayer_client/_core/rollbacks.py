@@ -107,7 +107,7 @@ async def amid_commits(api: "Api", request: Request, committers: int = 4) -> Non
 
     async def failure_of(request: Request) -> MemoryLayerError | None:
         try:
-            await api.once(request, ignore)
+            await api.without_retries(request, ignore)
         except MemoryLayerError as error:
             return error
         return None

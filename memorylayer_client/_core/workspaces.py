@@ -41,7 +41,9 @@ async def workspace_exists(api: "Api") -> bool:
 
 async def _error_if_missing(api: "Api") -> NotFoundError | None:
     try:
-        await api.once(api.request("GET", ROUTE, api.workspace), lambda reply: reply["workspace"])
+        await api.without_retries(
+            api.request("GET", ROUTE, api.workspace), lambda reply: reply["workspace"]
+        )
     except NotFoundError as error:
         return error
     return None
@@ -66,7 +68,7 @@ async def create_if_missing(api: "Api") -> None:
             )
             raise NotFoundError(absence.status, detail, absence.method, absence.path)
         try:
-            await api.once(creations.pop(0), ignore)
+            await api.without_retries(creations.pop(0), ignore)
         except APIError as error:
             if not is_refused_workspace(error):
                 raise

@@ -102,7 +102,7 @@ async def _delete(api: Api, *, is_last: bool) -> None:
 
     async def attempt() -> None:
         try:
-            await (api.once(request, ignore) if is_last else amid_commits(api, request))
+            await (api.without_retries(request, ignore) if is_last else amid_commits(api, request))
         except ServerError as error:
             if not is_failed_purge(error):
                 raise

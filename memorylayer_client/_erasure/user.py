@@ -70,7 +70,7 @@ async def erase_user(store: Store) -> bool:
     """
     if not isinstance(store, Store):
         raise ValueError(f"store must be a Store, not {type(store).__name__}")
-    api = home_of(store).caller
+    api = home_of(store).given_api
     user_id = await calling_user(api)
     if user_id is None:
         raise ValueError("this Store has no user to erase; pass store.using(authority=...)")

@@ -3,6 +3,7 @@
 The first poll loads the window. A later one begins with a probe: one small request, which gives the
 thread's next index and the two rows at the depth where the copy ends. If both are as before, then
 nothing has changed and the poll is over. Otherwise the copy is caught up, as it is for any load.
+About two seconds after a change, one poll skips the probe and reads the end again: see `read`.
 
 A plain delete is another client's delete of a row. It leaves no mark and does not use up an index,
 so it shows only in that older rows are found at a lesser depth. That is what the probe is for.
@@ -53,7 +54,10 @@ class PollReader:
         self._rows_wanted = max(self._rows_wanted, depth)
 
     async def read(self, *, is_first: bool, has_new_follower: bool) -> bool:
-        """Replace `state` with the thread as it is now, and return whether that has changed."""
+        """Replace `state` with the thread as it is now, and return whether that has changed.
+
+        Rows that are only read further back, for a follower, do not count as a change.
+        """
         source, before, writes = self.source, self.state.copy, self.own_writes
         wanted, now = self._rows_wanted, anyio.current_time()
         if is_first:

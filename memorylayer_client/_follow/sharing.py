@@ -45,7 +45,7 @@ class PollingApi(Api):
         attempts = 1 if request.path in self._failing_paths else _ATTEMPTS
         policy = Retry(attempts=attempts, max_retry_after=self.retry.max_retry_after)
         label = f"{request.method} {request.path}"
-        attempt = functools.partial(self.once, request, parse)
+        attempt = functools.partial(self.without_retries, request, parse)
         try:
             result = await retrying(policy, label, attempt, when, logging.INFO)
         except MemoryLayerError as error:

@@ -126,7 +126,7 @@ async def _link(api: Api, head: Json) -> str | None:
     async def attempt() -> None:
         # A repeat is a 500, and the server takes a memory that has gone for bad input.
         with contextlib.suppress(ServerError, InvalidRequestError):
-            await api.once(request, ignore)
+            await api.without_retries(request, ignore)
         if not await links_of(api, head["id"]):
             await api.call(api.request("GET", ITEM, head["id"]), ignore)
             raise RolledBackError(request)
@@ -163,7 +163,9 @@ async def _drop_revisions(api: Api, memory_id: str) -> None:
     async def attempt() -> None:
         nonlocal was_undone
         try:
-            await (amid_commits(api, request) if was_undone else api.once(request, ignore))
+            await (
+                amid_commits(api, request) if was_undone else api.without_retries(request, ignore)
+            )
         except ServerError as error:
             if not is_failed_memory_delete(error):
                 raise
@@ -188,7 +190,7 @@ async def _remove_row(api: Api, memory_id: str) -> bool:
                 unlink = api.request("DELETE", LINKS + "/{link}", memory_id, link["id"])
                 await api.call(unlink, ignore)
         try:
-            await api.once(request, ignore)
+            await api.without_retries(request, ignore)
         except NotFoundError:
             await commit(api)  # Another attempt has deleted it, and may still be under way.
         except ServerError as error:

@@ -140,7 +140,7 @@ class Search:
             return found, int(reply["total_count"])
 
         try:
-            return await self.api.once(request, parse)
+            return await self.api.without_retries(request, parse)
         except ServerError as error:
             # This route hides a missing workspace, and a lack of rights, behind a 500.
             if is_failed_recall(error) and not await workspace_exists(self.api):

@@ -128,7 +128,7 @@ class ThreadList:
         """
         request = self._api.request("GET", _ROUTE, query={"parent_thread": "\0", "limit": 1})
         try:
-            await self._api.once(request, ignore)
+            await self._api.without_retries(request, ignore)
         except APIError as error:
             if error.status != 500 and is_transient(error):
                 raise

@@ -121,7 +121,7 @@ def thread_from(api: Api, raw: dict[str, Any]) -> Thread:
 async def send_record(api: Api, request: Request) -> tuple[Thread, dict[str, Any]]:
     """Send a request once, and return the thread in its reply, with the JSON of it."""
     try:
-        return await api.once(
+        return await api.without_retries(
             request, lambda reply: (thread_from(api, reply["thread"]), reply["thread"])
         )
     except ServerError as error:
@@ -272,7 +272,7 @@ async def _delete(api: Api, thread: Thread) -> None:
             return
         is_in_doubt = True
         try:
-            await api.once(request, ignore)
+            await api.without_retries(request, ignore)
         except NotFoundError as error:
             if not is_missing_thread(error):
                 raise

@@ -29,7 +29,7 @@ class Home:
     A copy that is made with `attrs.evolve` shares `cache` and `snapshots`.
     """
 
-    caller: Api  # It has the workspace that the Store was given.
+    given_api: Api  # It has the workspace that the Store was given.
     ownership: str
     verify: bool
     extract_memories: bool | None
@@ -44,7 +44,7 @@ class Home:
             raise ValueError(f"ownership must be 'workspace' or 'user', not {self.ownership!r}")
         # To the server, ownership is only a label. It is this workspace that follows a user around.
         is_users = self.ownership == "user"
-        return attrs.evolve(self.caller, workspace=USER_HOME) if is_users else self.caller
+        return attrs.evolve(self.given_api, workspace=USER_HOME) if is_users else self.given_api
 
     @snapshot.default
     def _callers_snapshot(self) -> Snapshot:
@@ -62,7 +62,7 @@ class Home:
 
     def changes(self, thread_id: str, api: Api | None = None) -> Changes:
         """Return one call's way to write to a thread. `writing` also keeps the snapshot current."""
-        origin = self.caller.workspace if self.ownership == "user" else None
+        origin = self.given_api.workspace if self.ownership == "user" else None
         return Changes(self.source(thread_id, api), origin, self.verify, self.extract_memories)
 
     @contextlib.asynccontextmanager

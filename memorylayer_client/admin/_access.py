@@ -37,7 +37,7 @@ class WorkspaceAccess:
 
     @property
     def api(self) -> Api:
-        return home_of(self.store).caller
+        return home_of(self.store).given_api
 
     def has_grant_for(self, user: str) -> bool:
         return user in self.grants or self.grant_id is not None

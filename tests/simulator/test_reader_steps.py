@@ -131,7 +131,7 @@ async def test_a_short_copy_is_simply_read_again(thread, operation):
 async def test_a_long_copy_is_checked_by_its_end_and_its_depth(thread):
     thread.add(60)
     copy = await thread.read(40)
-    assert (await thread.reader.poll(copy) is copy, thread.requests) == (True, 1)
+    assert (await thread.reader.catch_up_if_changed(copy) is copy, thread.requests) == (True, 1)
     assert (await thread.reader.catch_up(copy) is copy, thread.requests) == (True, 3)
     thread.add(2)
     found = await thread.reader.catch_up(copy, only_the_end=True)
@@ -199,7 +199,7 @@ async def test_a_large_first_message_is_not_sent_to_show_that_it_is_there(thread
     thread.add(1, text="large" * 4000)
     thread.add(20)
     copy = await thread.read(30)
-    assert await thread.reader.poll(copy) is copy and thread.meter.bytes < 2000
+    assert await thread.reader.catch_up_if_changed(copy) is copy and thread.meter.bytes < 2000
 
 
 async def test_large_rows_at_the_end_are_not_read_again(thread):

@@ -238,6 +238,8 @@ async def test_large_saves_pass_a_proxys_body_limit(transport, new_store, raw, l
 async def test_memory_levels_off_across_ten_thousand_threads(transport, new_store):
     # One real reply, replayed, because 20,000 round trips are slow.
     async def send(request):
+        if not request.path.endswith("/messages"):
+            return await transport.send(request)
         if request.method not in replies:
             replies[request.method] = await transport.send(request)
         return replies[request.method]

@@ -32,7 +32,9 @@ class LastList(NamedTuple):
     While those rows stay, a save of a list that begins with the same messages can skip them.
     """
 
-    said: list[object]  # Each message's `compared_fields`, in a copy that the caller cannot change.
+    fields: list[
+        object
+    ]  # Each message's `compared_fields`, in a copy that the caller cannot change.
     rows: list[Row]
 
 

@@ -128,7 +128,7 @@ class Reader:
             copy, only_the_end = joined, False
         return copy if trusts_if_busy else end
 
-    async def poll(self, copy: Copy) -> Copy:
+    async def catch_up_if_changed(self, copy: Copy) -> Copy:
         """Like `catch_up`, but one small request if nothing has changed, and one more if it has."""
         if _is_light(copy.rows):
             return await self.catch_up(copy)

@@ -66,8 +66,8 @@ def select(
     through = numbers[summary[0].meta[SUMMARY_KEY]] if summary else -1
     shown, has_every_target = _with_edits(messages)
     fixed = [message for n, message in shown if n < len(opening)] + summary
-    said = [(n, m) for n, m in shown if n >= len(opening) and not (is_summary(m) or is_draft(m))]
-    blocks = _exchanges(said)
+    body = [(n, m) for n, m in shown if n >= len(opening) and not (is_summary(m) or is_draft(m))]
+    blocks = _exchanges(body)
     covered = sum(block[-1][0] <= through for block in blocks)
     turns = [n for n, block in enumerate(blocks) if _is_users_turn(block[0][1])]
     spoken = [n for n, block in enumerate(blocks) if any(_is_users_turn(m) for _, m in block)]
@@ -169,5 +169,5 @@ def _has_its_calls(messages: list[ChatMessage]) -> bool:
 
 def _is_users_turn(message: ChatMessage) -> bool:
     kinds = {type(part) for part in message.content}
-    said = not kinds.isdisjoint((TextPart, ImagePart, FilePart))
-    return message.role == "user" and said and ToolResultPart not in kinds
+    has_content = not kinds.isdisjoint((TextPart, ImagePart, FilePart))
+    return message.role == "user" and has_content and ToolResultPart not in kinds

@@ -54,7 +54,9 @@ class Source:
         if copy.is_unread:
             copy, held = await self.reader.extend(UNREAD, need(UNREAD)), 0
         else:
-            copy = await (self.reader.poll if expects_no_change else self.reader.catch_up)(copy)
+            copy = await (
+                self.reader.catch_up_if_changed if expects_no_change else self.reader.catch_up
+            )(copy)
             held = len(copy.rows)
         copy = await self.reader.satisfy(copy, lambda one: 0 if one.reaches_a_clear else need(one))
         needs_all = len(copy.rows) > held or need is everything
@@ -76,6 +78,7 @@ class Source:
         return scope_of(self.api, self.thread_id)
 
     async def scopes(self) -> ThreadScopes:
+        """With no authority, the first call asks the server whom it sees."""
         user_id = self.api.user_id or await calling_user(self.api)
         return ThreadScopes(self.scope, digest(self.api.workspace, user_id, self.thread_id))
 

@@ -10,6 +10,8 @@ The server cannot update a row, so a message can have several. These are the wor
 - A row is *live* if it is the one that counts for its message, and *dead* if a mark supersedes it.
 - A *place* is where a message stands: the time and index of its first row. That index is the
   message's *position*.
+- A *signpost* is a mark on about every hundredth row that sums up the rows before it, so that a
+  reader of the thread's start need not read them all.
 - An *orphan* is a row that was written for a thread which has since been deleted.
 
 A caller *removes* or *replaces* a message, which a mark records by retiring it. Only rows and

@@ -8,7 +8,8 @@ A save goes like this, and so does every other write.
 4. The loop sends the step's requests, records the outcome in `Progress`, and goes back to 2.
 5. At `Done`, `Changes` caches the copy and gives the caller's messages their new revisions.
 
-An ordinary turn is three steps: `Append`, `CatchUp` to read it back, and `Done`.
+An ordinary turn is two steps: `Append`, which sends each batch and reads it back, and `Done`. A
+transport's first write also asks whom the server sees, and a 401 there means that it sees no user.
 
 | To change | Edit |
 |---|---|

@@ -51,29 +51,29 @@ class Batcher:
         return rows > 1
 
     def batches(
-        self, new_rows: list[NewRow], now: Situation, latest: Callable[[], Copy]
+        self, new_rows: list[NewRow], situation: Situation, latest: Callable[[], Copy]
     ) -> Iterator[Batch]:
         """Yield the batches of checked rows. Each says what `latest` shows when it is made."""
         # A racer goes in one piece where it can, so that no other can come in between.
-        limit = self._row_limit if now.wanted.races else min(self._row_limit, BATCH_ROWS)
+        limit = self._row_limit if situation.wanted.races else min(self._row_limit, BATCH_ROWS)
         batch: Batch = []
         size, seen = 0, latest().seen
         for new_row in new_rows:
-            row = self._outgoing(new_row, now, seen, len(batch))
+            row = self._outgoing(new_row, situation, seen, len(batch))
             if batch and (len(batch) == limit or size + len(row.body) > BATCH_BYTES):
                 yield batch
                 batch, size, seen = [], 0, latest().seen
-                row = self._outgoing(new_row, now, seen, 0)
+                row = self._outgoing(new_row, situation, seen, 0)
             batch.append(row)
             size += len(row.body)
         yield batch
 
-    def _outgoing(self, new_row: NewRow, now: Situation, seen: Seen, number: int) -> Outgoing:
-        mark, row_id = new_row.mark, id_for(new_row, now)
-        cleared = mark.cleared or now.thread.cleared
+    def _outgoing(self, new_row: NewRow, situation: Situation, seen: Seen, number: int) -> Outgoing:
+        mark, row_id = new_row.mark, id_for(new_row, situation)
+        cleared = mark.cleared or situation.thread.cleared
         mark = mark._replace(seen=mark.seen or seen, number=number, cleared=cleared)
         if mark.retires:
-            mark = mark._replace(removed=frozenset(filter(now.is_removal, mark.retires)))
+            mark = mark._replace(removed=frozenset(filter(situation.is_removal, mark.retires)))
         if mark.changes_nothing and not (new_row.is_copy or mark.signpost):
             body = filled_in(self._bodies[new_row.message.id], row_id, mark)
         else:

@@ -77,28 +77,30 @@ class Changes:
             return SaveResult()
         cached = self._cached
         async with cached.writing():
+            prefix = [] if exclusive else _repeated_part(cached, transcript)
+            new = distinct(transcript[len(prefix) :])
+            if prefix and _any_held(cached.end, new):
+                prefix, new = [], distinct(transcript)
+            transcript[len(prefix) :] = await self._as_edited(new, overwrites=bool(update))
             scopes = await self.source.scopes()
-            said = [] if exclusive else _repeated_part(cached, transcript)
-            new = distinct(transcript[len(said) :])
-            if said and _any_held(cached.end, new):
-                said, new = [], distinct(transcript)
-            transcript[len(said) :] = await self._as_edited(new, overwrites=bool(update))
             wanted = Wanted(
                 self._address,
                 transcript,
                 is_a_list=True,
                 basis_of=functools.partial(basis_of, scopes, cached.saved_versions),
-                repeated=len(said),
+                repeated=len(prefix),
                 update=update,
                 exclusive=exclusive,
                 seen_last={row.key for row in cached.end.rows[:OVERLAP_ROWS]} if exclusive else (),
             )
-            done, call = await self._run(wanted, CatchUp.IF_CHANGED if exclusive else None, strict)
-            result, is_exact = done.result, Standing.SIMILAR not in call.standings.values()
+            done, progress = await self._run(
+                wanted, CatchUp.IF_CHANGED if exclusive else None, strict
+            )
+            result, is_exact = done.result, Standing.SIMILAR not in progress.standings.values()
             if is_exact and not (
                 exclusive or result.changed or result.misplaced or result.replaced
             ):
-                cached.last_list = _as_last_list(transcript, said, cached.end)
+                cached.last_list = _as_last_list(transcript, prefix, cached.end)
         return result
 
     async def append(self, messages: list[ChatMessage], *, strict: bool = True) -> SaveResult:
@@ -155,9 +157,11 @@ class Changes:
         """Return the ids of the messages that this call was the first to take out."""
         if not message_ids:
             return []
-        _, call = await self._change(Wanted(self._address, [], removes=dict.fromkeys(message_ids)))
-        marks = call.first_marks.items()
-        return [name for name, row in marks if row is None or row.id in call.row_ids]
+        _, progress = await self._change(
+            Wanted(self._address, [], removes=dict.fromkeys(message_ids))
+        )
+        marks = progress.first_marks.items()
+        return [name for name, row in marks if row is None or row.id in progress.row_ids]
 
     async def clear(self) -> None:
         await self._change(Wanted(self._address, [], clears=True))
@@ -184,13 +188,13 @@ class Changes:
         self, wanted: Wanted, first: CatchUp = CatchUp.IN_FULL
     ) -> tuple[Done, Progress]:
         async with self._cached.writing():
-            done, call = await self._run(wanted, first)
+            done, progress = await self._run(wanted, first)
         if done.stuck and not done.stuck[0].id:
             raise await self.source.unreadable(self._cached.end, done.stuck[0])
         if done.stuck:
             advice = "loads leave it out, but only delete_thread can take it off the server"
             raise DecodeError(f"no URL can name the row {done.stuck[0].id!r:.80}; {advice}")
-        return done, call
+        return done, progress
 
     async def _run(
         self, wanted: Wanted, first: CatchUp | None, strict: bool = True
@@ -199,31 +203,31 @@ class Changes:
         cached, api = self._cached, self.source.api
         batcher = Batcher(self._origin, strict, await exposes_text(api, self._extract_memories))
         distilled, scopes = Deletion(api, self.source.thread_id), await self.source.scopes()
-        call = Progress(self._verify, CatchUp.IN_FULL if cached.needs_full_read else first)
-        if call.pending_read is CatchUp.IF_CHANGED and cached.end is self.just_read:
-            call = Progress(self._verify, is_current=True, has_had_a_reply=True)
+        progress = Progress(self._verify, CatchUp.IN_FULL if cached.needs_full_read else first)
+        if progress.pending_read is CatchUp.IF_CHANGED and cached.end is self.just_read:
+            progress = Progress(self._verify, is_current=True, has_had_a_reply=True)
         self.just_read = None
-        call.has_start = cached.start_is_current
-        loop = WriteLoop(self.source, wanted, cached.end, call, batcher, distilled)
+        progress.has_start = cached.start_is_current
+        loop = WriteLoop(self.source, wanted, cached.end, progress, batcher, distilled)
         try:
             done = await loop.run()
         finally:
-            self.receipt, cached.needs_full_read = loop.receipt, call.pending_read is not None
-            cached.start_is_current = call.has_start and not (wanted.named or wanted.clears)
+            self.receipt, cached.needs_full_read = loop.receipt, progress.pending_read is not None
+            cached.start_is_current = progress.has_start and not (wanted.named or wanted.clears)
             listed = [] if wanted.only_appends else wanted.messages
             cached.keep(loop.copy, _rows_since(listed, loop.copy))
             self.source.keep()
         for message, row in done.present:
             if message.revision is not None and message.revision == row.revision:
                 continue
-            if call.standings[row] is Standing.SAME:
+            if progress.standings[row] is Standing.SAME:
                 self._note_stored(message, row, scopes)
-            elif message.id in call.appended:  # Another has changed it since.
+            elif message.id in progress.appended:  # Another has changed it since.
                 as_sent = Revision.of(as_stored(message), row.place, Mark(row.mark.life))
                 self._note_made(message, as_sent, scopes)
         await distilled.finish(loop.copy.next_index)
         self._warn(done.result)
-        return done, call
+        return done, progress
 
     def _note_stored(self, message: ChatMessage, row: Row, scopes: ThreadScopes) -> None:
         """Make what the row holds the basis of the caller's next change to the message."""
@@ -283,28 +287,28 @@ def _as_loaded(copy: Copy, transcript: list[ChatMessage]) -> LastList | None:
 
 
 def _repeated_part(cached: CachedThread, transcript: list[ChatMessage]) -> list[object]:
-    """Return what the list that was saved or loaded last said, if this one begins with it."""
+    """Return the fields of the list that was saved or loaded last, if this one begins with it."""
     cached.last_list = _as_loaded(cached.end, transcript) or cached.last_list
     if not (cached.last_list and last_list_is_intact(cached, cached.end)):
         return []
-    said = cached.last_list.said
+    prefix = cached.last_list.fields
     try:
         # Comparing checks identity first, which keeps a turn cheap on a long thread.
-        return said if list(map(compared_fields, transcript[: len(said)])) == said else []
+        return prefix if list(map(compared_fields, transcript[: len(prefix)])) == prefix else []
     except AttributeError:
         return []  # It is no message, which `distinct` reports.
 
 
-def _as_last_list(messages: list[ChatMessage], said: list[object], copy: Copy) -> LastList | None:
-    """Return a list that was just saved. `said` has the `compared_fields` of its first part."""
+def _as_last_list(messages: list[ChatMessage], prefix: list[object], copy: Copy) -> LastList | None:
+    """Return a list that was just saved. `prefix` has the `compared_fields` of its first part."""
     thread = copy.transcript
     first, last = thread.live.get(messages[0].id), thread.live.get(messages[-1].id)
     if not (first and last and keeps_its_place(messages[0]) and keeps_its_place(messages[-1])):
         return None
     rows = thread.rows[thread.rows.index(first) : thread.rows.index(last) + 1]
-    live, new = thread.live, messages[len(said) :]
+    live, new = thread.live, messages[len(prefix) :]
     own = [_out_of_reach(message, live.get(message.id)) for message in new]
-    return LastList(said + list(map(compared_fields, own)), rows) if rows else None
+    return LastList(prefix + list(map(compared_fields, own)), rows) if rows else None
 
 
 def _out_of_reach(message: ChatMessage, row: Row | None) -> ChatMessage:

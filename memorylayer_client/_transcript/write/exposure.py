@@ -26,15 +26,15 @@ async def prepare_to_delete(api: Api, thread_id: str, extract_memories: bool | N
         await Deletion(api, thread_id).prepare([(0, first.next_index)])
 
 
-def spans_of_deleted_text(now: Situation) -> Iterator[tuple[int, int]]:
+def spans_of_deleted_text(situation: Situation) -> Iterator[tuple[int, int]]:
     """Yield the first and last indexes of the rows whose exposed text the call takes out."""
-    if now.wanted.clears and any(row.is_exposed for row in now.copy.rows):
-        yield 0, max(now.copy.next_index - 1, *(row.index for row in now.copy.rows))
-    updates = {message.id: message for message, _ in now.updates}
-    for row in now.rewritten:
+    if situation.wanted.clears and any(row.is_exposed for row in situation.copy.rows):
+        yield 0, max(situation.copy.next_index - 1, *(row.index for row in situation.copy.rows))
+    updates = {message.id: message for message, _ in situation.updates}
+    for row in situation.rewritten:
         old, new = row.message, updates.get(row.message_id)
         is_regenerated = (
-            old and old.role != "user" and row.message_id in (now.wanted.replaces or ())
+            old and old.role != "user" and row.message_id in (situation.wanted.replaces or ())
         )
         is_kept = old and new and old.text in new.text
         if row.is_exposed and not (is_regenerated or is_kept):

@@ -66,7 +66,7 @@ class WriteLoop:
     source: Source
     wanted: Wanted
     copy: Copy
-    call: Progress
+    progress: Progress
     batcher: Batcher
     distilled: Deletion
     receipt: Receipt | None = None
@@ -103,13 +103,13 @@ class WriteLoop:
         while steps < _MAX_IDLE_STEPS * (1 + len(self._gains) - gains):
             steps += 1
             self._note_what_marks_did()
-            now = Situation(self.wanted, self.copy, self.call, self.source.cached)
+            situation = Situation(self.wanted, self.copy, self.progress, self.source.cached)
             try:
-                match step := next_step(now):
+                match step := next_step(situation):
                     case Done():
                         return step
                     case Append():
-                        await self._append(step, now)
+                        await self._append(step, situation)
                     case CatchUp() | Extend() | ReadStart():
                         await self._read(step)
                     case Commit():
@@ -120,8 +120,8 @@ class WriteLoop:
                         await self._drop_the_thread(step.orphan)
                     case Pause():
                         await anyio.sleep(PAUSE_SECONDS)
-                        self.call.waited_for.update(row.key for row in step.rows)
-                        self.call.require_read(CatchUp.IN_FULL)
+                        self.progress.waited_for.update(row.key for row in step.rows)
+                        self.progress.require_read(CatchUp.IN_FULL)
                     case Refuse():
                         raise step.error
             except MemoryLayerError as error:
@@ -133,7 +133,7 @@ class WriteLoop:
 
     async def _read(self, step: CatchUp | Extend | ReadStart) -> None:
         """A read takes several requests, so each is repeated alone, on the budget that is left."""
-        api, call, before = self.source.api, self.call, self.copy
+        api, progress, before = self.source.api, self.progress, self.copy
         policy = attrs.evolve(api.retry, attempts=max(api.retry.attempts - self._failures, 1))
         reader = Reader(attrs.evolve(api, retry=policy), self.source.thread_id)
         try:
@@ -141,7 +141,7 @@ class WriteLoop:
                 case ReadStart():
                     cached = self.source.cached
                     cached.start = (await read_start(reader, cached.start, before))[0]
-                    call.has_start = True
+                    progress.has_start = True
                     return
                 case Extend(size):
                     self.copy = await reader.extend(before, size)
@@ -153,7 +153,7 @@ class WriteLoop:
                     if not before.is_unread:
                         return
                 case CatchUp.IF_CHANGED:
-                    self.copy = await reader.poll(before)
+                    self.copy = await reader.catch_up_if_changed(before)
                 case _:
                     only_the_end = step is CatchUp.THE_END
                     self.copy = await reader.catch_up(
@@ -162,30 +162,34 @@ class WriteLoop:
         except MemoryLayerError as error:
             self._fatal_error = error
             raise
-        call.has_had_a_reply, call.pending_read, self._next_index = True, None, None
+        progress.has_had_a_reply, progress.pending_read, self._next_index = True, None, None
         self._drop_a_copy_that_lacks_our_rows()
-        call.durable.update(row.key for row in call.acknowledged.values())
+        progress.durable.update(row.key for row in progress.acknowledged.values())
         if step is not CatchUp.THE_END:
-            call.is_current = True
-            call.durable |= call.seen_before_commit
+            progress.is_current = True
+            progress.durable |= progress.seen_before_commit
         self._record_rows_left_by_a_refusal()
 
     def _note_what_marks_did(self) -> None:
         """Record which of the call's rows were dead on arrival, and who retired what it named."""
-        call, thread = self.call, self.copy.transcript
+        progress, thread = self.progress, self.copy.transcript
         orphans, cleared = {row.key for row in thread.orphans}, thread.cleared
-        for name, row in list(call.acknowledged.items()) if orphans or cleared else ():
+        for name, row in list(progress.acknowledged.items()) if orphans or cleared else ():
             came_after_a_clear = cleared and not cleared.includes(row.time, row.index + 1)
             if row.key in orphans or (cleared and came_after_a_clear and is_cleared(row, cleared)):
-                call.dead_on_arrival.add(row.key)
-                call.appended.discard(name)
-                del call.acknowledged[name]
+                progress.dead_on_arrival.add(row.key)
+                progress.appended.discard(name)
+                del progress.acknowledged[name]
         marks = (
-            sorted(self.copy.marked, key=attrgetter("time", "index")) if call.first_marks else []
+            sorted(self.copy.marked, key=attrgetter("time", "index"))
+            if progress.first_marks
+            else []
         )
-        for name, first in call.first_marks.items():
+        for name, first in progress.first_marks.items():
             if first is None and name in thread.retired:
-                call.first_marks[name] = next((r for r in marks if name in r.mark.retires), None)
+                progress.first_marks[name] = next(
+                    (r for r in marks if name in r.mark.retires), None
+                )
 
     def _drop_a_copy_that_lacks_our_rows(self) -> None:
         """Start again if acknowledged rows are missing: rolled back, or listed further down."""
@@ -223,25 +227,27 @@ class WriteLoop:
                     None, detail, "POST", f"/v1/threads/{thread_id}/messages"
                 )
                 raise self._fatal_error
-        self.call.has_read_the_record |= reads_the_record
-        self.call.seen_before_commit.update(row.key for row in self.copy.rows)
-        self.call.require_read(CatchUp.IN_FULL)
+        self.progress.has_read_the_record |= reads_the_record
+        self.progress.seen_before_commit.update(row.key for row in self.copy.rows)
+        self.progress.require_read(CatchUp.IN_FULL)
 
     async def _delete(self, step: Delete) -> None:
-        source, call = self.source, self.call
-        call.error = call.error or step.error
-        if undone := call.deleted_rows.keys() & {row.key for row in step.rows}:
-            call.deleted_rows = {
-                key: row for key, row in call.deleted_rows.items() if key not in undone
+        source, progress = self.source, self.progress
+        progress.error = progress.error or step.error
+        if undone := progress.deleted_rows.keys() & {row.key for row in step.rows}:
+            progress.deleted_rows = {
+                key: row for key, row in progress.deleted_rows.items() if key not in undone
             }
             raise TransportError(f"thread {source.thread_id!r}: the server undid a delete")
         try:
             for row in step.rows:
                 await self._delete_row(row)
         finally:
-            self.copy = self.copy.without(row for row in step.rows if row.key in call.deleted_rows)
-        if call.verifies:
-            call.require_read(CatchUp.IF_CHANGED)
+            self.copy = self.copy.without(
+                row for row in step.rows if row.key in progress.deleted_rows
+            )
+        if progress.verifies:
+            progress.require_read(CatchUp.IF_CHANGED)
 
     async def _delete_row(self, row: Row) -> None:
         try:
@@ -249,44 +255,46 @@ class WriteLoop:
         except BaseException as error:
             if not never_ran(error):
                 self.source.cached.note_doubtful_delete(row.id)
-            self.call.require_read(
+            self.progress.require_read(
                 CatchUp.IN_FULL
             )  # By the next try, a dead row's id may be a live one's.
             raise
-        self.call.deleted_rows[row.key] = row
+        self.progress.deleted_rows[row.key] = row
         self._gains.add(("deleted", row.key))
 
     async def _drop_the_thread(self, orphan: Row) -> None:
         """Delete the thread that an orphan made. A DELETE that may still land is not repeated."""
-        api, thread_id, call = self.source.api, self.source.thread_id, self.call
-        call.may_drop_the_thread = False
-        call.require_read(CatchUp.IN_FULL)
+        api, thread_id, progress = self.source.api, self.source.thread_id, self.progress
+        progress.may_drop_the_thread = False
+        progress.require_read(CatchUp.IN_FULL)
         once = attrs.evolve(api, retry=attrs.evolve(api.retry, attempts=1))
         record, seen = await get_thread(once, thread_id), orphan.mark.seen
         # A rollback or a restore can also set a thread's next index back to 0.
         if record and seen and record.created_at > seen.time:
             await drop_thread(api, thread_id)
-            call.may_drop_the_thread = True
+            progress.may_drop_the_thread = True
 
-    async def _append(self, step: Append, now: Situation) -> None:
-        call, new_rows = self.call, step.new_rows
-        call.first_change = now.first_change
-        call.first_marks |= dict.fromkeys(row.message_id for row in now.to_retire)
-        if not call.row_ids:
-            call.repairs_a_torn_batch = self.wanted.exclusive and now.lacks_only_a_torn_start
-            call.preceding = self.copy.rows[:OVERLAP_ROWS]
+    async def _append(self, step: Append, situation: Situation) -> None:
+        progress, new_rows = self.progress, step.new_rows
+        progress.first_change = situation.first_change
+        progress.first_marks |= dict.fromkeys(row.message_id for row in situation.to_retire)
+        if not progress.row_ids:
+            progress.repairs_a_torn_batch = (
+                self.wanted.exclusive and situation.lacks_only_a_torn_start
+            )
+            progress.preceding = self.copy.rows[:OVERLAP_ROWS]
         self.batcher.check(new_rows)  # All input is checked before the first write.
-        await self.distilled.prepare(spans_of_deleted_text(now))
+        await self.distilled.prepare(spans_of_deleted_text(situation))
         for new_row in new_rows:
-            call.verifies |= not new_row.mark.changes_nothing
-            call.cleared = call.cleared or new_row.mark.cleared
+            progress.verifies |= not new_row.mark.changes_nothing
+            progress.cleared = progress.cleared or new_row.mark.cleared
             if new_row.over and new_row.is_moved:
-                call.moving.add(new_row.over.key)
+                progress.moving.add(new_row.over.key)
         await self._pause_before_repeating(new_rows)
         new_rows = new_rows[: len(new_rows) - step.held_back]
-        for batch in self.batcher.batches(new_rows, now, lambda: self.copy):
+        for batch in self.batcher.batches(new_rows, situation, lambda: self.copy):
             if not await self._send(batch) or (
-                call.pending_read and not await self._confirm(batch)
+                progress.pending_read and not await self._confirm(batch)
             ):
                 break
 
@@ -294,18 +302,18 @@ class WriteLoop:
         """Read a batch back. Return True if nothing else has changed, so that the plan holds."""
         before = self.copy
         await self._read(CatchUp.THE_END)
-        rows = (self.call.acknowledged.get(row.new_row.message.id) for row in batch)
+        rows = (self.progress.acknowledged.get(row.new_row.message.id) for row in batch)
         stored = {row and row.key for row in rows}
         has_only_grown = len(self.copy.rows) == len(before.rows) + len(batch)
         return has_only_grown and {row.key for row in self.copy.rows[: len(batch)]} == stored
 
     async def _pause_before_repeating(self, new_rows: list[NewRow]) -> None:
         first, policy = new_rows[0], self.source.api.retry
-        refusals = self.call.refusals[first.message.id]
+        refusals = self.progress.refusals[first.message.id]
         if 0 < refusals <= SUSPICIOUS_REFUSALS:
             delay = min(policy.initial_delay * refusals, policy.max_delay)
             await anyio.sleep(delay * random.uniform(0.5, 1))
-        own = self.call.acknowledged.get(first.message.id)
+        own = self.progress.acknowledged.get(first.message.id)
         if own and (first.over is None or first.over.rank < own.rank):
             # The row was acknowledged and is gone. A smaller batch is less exposed to a rollback.
             # A racer's stays in one piece. If it cannot shrink, every few drops cost an attempt:
@@ -317,9 +325,9 @@ class WriteLoop:
 
     async def _send(self, batch: Batch) -> bool:
         """Send one batch, and return whether the server acknowledged it."""
-        call = self.call
+        progress = self.progress
         if batch[0].new_row.is_trial:
-            call.trial = batch[0].new_row
+            progress.trial = batch[0].new_row
         try:
             receipt = await append_rows(
                 self.source.api, self.source.thread_id, [row.body for row in batch]
@@ -331,7 +339,7 @@ class WriteLoop:
         except BaseException as error:
             if never_ran(error):
                 raise
-            call.require_read(CatchUp.IN_FULL)
+            progress.require_read(CatchUp.IN_FULL)
             if not is_refused_append(error):
                 self._record_as_sent(batch)
                 raise
@@ -339,7 +347,7 @@ class WriteLoop:
                 raise
             return False
         if len(receipt.rows) != len(batch):
-            call.require_read(CatchUp.IN_FULL)
+            progress.require_read(CatchUp.IN_FULL)
             raise TransportError("the server acknowledged messages without storing them")
         self._record_receipt(batch, receipt)
         return True
@@ -349,43 +357,45 @@ class WriteLoop:
 
         The first few do not, or a small retry policy would lock out a user whose ids are taken.
         """
-        call, first = self.call, batch[0].new_row
-        if call.trial and first.is_copy and first.name == call.trial.name:
-            call.trial, self.source.cached.plain_ids_are_taken = None, True
+        progress, first = self.progress, batch[0].new_row
+        if progress.trial and first.is_copy and first.name == progress.trial.name:
+            progress.trial, self.source.cached.plain_ids_are_taken = None, True
             return True
-        call.verifies, self._refused = True, batch
-        call.refusals[first.message.id] += 1
-        return call.refusals[first.message.id] <= SUSPICIOUS_REFUSALS
+        progress.verifies, self._refused = True, batch
+        progress.refusals[first.message.id] += 1
+        return progress.refusals[first.message.id] <= SUSPICIOUS_REFUSALS
 
     def _record_as_sent(self, batch: Batch) -> None:
         """Record that the batch is stored, or may be."""
         for new_row, row_id, _ in batch:
-            self.call.row_ids.add(row_id)
-            self.call.unanswered.setdefault(new_row.message.id, new_row.mark)
+            self.progress.row_ids.add(row_id)
+            self.progress.unanswered.setdefault(new_row.message.id, new_row.mark)
             if new_row.is_copy:
-                self.call.copied[row_id] = new_row.message
+                self.progress.copied[row_id] = new_row.message
             else:
-                (self.call.updated if new_row.over else self.call.appended).add(new_row.message.id)
+                (self.progress.updated if new_row.over else self.progress.appended).add(
+                    new_row.message.id
+                )
 
     def _record_receipt(self, batch: Batch, receipt: Receipt) -> None:
-        call, rows, first = self.call, receipt.rows, receipt.rows[0]
+        progress, rows, first = self.progress, receipt.rows, receipt.rows[0]
         copy = self.copy
         # Anything else shows another writer, a rollback, a slow clock or a thread made anew.
         is_as_expected = (first.index, receipt.next_index) == (
             copy.next_index,
             rows[-1].index + 1,
         ) and all(row.index < first.index and row.time < first.time for row in copy.rows[:1])
-        if is_as_expected and not call.verifies:
+        if is_as_expected and not progress.verifies:
             self.copy = copy.with_end(
                 rows[::-1], 0, receipt.next_index, copy.unverified + len(rows)
             )
         else:
             self._next_index = max(receipt.next_index, copy.next_index + len(rows))
             self._unseen += rows
-            call.require_read(CatchUp.THE_END)
-        self.receipt, call.has_had_a_reply = receipt, True
+            progress.require_read(CatchUp.THE_END)
+        self.receipt, progress.has_had_a_reply = receipt, True
         self._record_as_sent(batch)
         for row in rows:
-            call.acknowledged[row.message_id] = row
-            call.unanswered.pop(row.message_id, None)
+            progress.acknowledged[row.message_id] = row
+            progress.unanswered.pop(row.message_id, None)
         self._gains.add(("stored", rows[-1].message_id))

@@ -46,74 +46,77 @@ from .tidying import remove_orphans, stuck_rows, tidy
 from .verdicts import objection
 
 
-def next_step(now: Situation) -> Step:
+def next_step(situation: Situation) -> Step:
     """Ask each rule in turn, and return the first step that one of them calls for."""
     for decide in (_read, remove_orphans, search, _refuse, _append, tidy):
-        if (step := decide(now)) is not None:
+        if (step := decide(situation)) is not None:
             return step
-    return _finish(now)
+    return _finish(situation)
 
 
-def _read(now: Situation) -> Step | None:
+def _read(situation: Situation) -> Step | None:
     """Read a thread that the Store does not know, or make the read that the last step needs."""
-    wanted, call = now.wanted, now.call
-    if now.copy.is_unread:
-        size = len(call.acknowledged) if wanted.only_appends else len(wanted.messages)
+    wanted, progress = situation.wanted, situation.progress
+    if situation.copy.is_unread:
+        size = len(progress.acknowledged) if wanted.only_appends else len(wanted.messages)
         return Extend(min(size + len(wanted.named) + SPARE_ROWS, MAX_PAGE))
-    return call.pending_read
+    return progress.pending_read
 
 
-def _refuse(now: Situation) -> Step | None:
+def _refuse(situation: Situation) -> Step | None:
     """Raise if the call has been overtaken, after deleting any rows that it has added."""
-    if (error := now.call.error or objection(now)) is None:
+    if (error := situation.progress.error or objection(situation)) is None:
         return None
-    if not now.call.is_current:
+    if not situation.progress.is_current:
         return CatchUp.IN_FULL
-    call, live = now.call, now.own_rows
-    written = call.appended | call.updated
+    progress, live = situation.progress, situation.own_rows
+    written = progress.appended | progress.updated
     dead = [
         row
-        for row, _ in now.thread.dead
-        if row.key in call.dead_on_arrival or (row.id in call.row_ids and row.message_id in written)
+        for row, _ in situation.thread.dead
+        if row.key in progress.dead_on_arrival
+        or (row.id in progress.row_ids and row.message_id in written)
     ]
     if live or dead:
-        if rescue := keeping_marks(now, live):
+        if rescue := keeping_marks(situation, live):
             return Append(rescue)
-        is_safe = all(map(now.is_durable, keepers(now.thread, live).values()))
+        is_safe = all(map(situation.is_durable, keepers(situation.thread, live).values()))
         return Delete(dead + live[::-1], error) if is_safe else Commit()
     return Refuse(error)
 
 
-def _append(now: Situation) -> Step | None:
+def _append(situation: Situation) -> Step | None:
     """Send the rows that the thread lacks, once all that they depend on has been read."""
-    rival = unfinished_rival(now)
-    if rival and rival[0].key not in now.call.waited_for:
+    rival = unfinished_rival(situation)
+    if rival and rival[0].key not in situation.progress.waited_for:
         return Pause(rival)
-    call, planned = now.call, new_rows(now)
+    progress, planned = situation.progress, new_rows(situation)
     if not planned:
         return None
-    if not call.is_current and not all(new_row.mark.changes_nothing for new_row in planned):
+    if not progress.is_current and not all(new_row.mark.changes_nothing for new_row in planned):
         return CatchUp.IN_FULL
-    if step := see_every_version(now, [d.over for d in planned if d.over] + now.to_retire):
+    if step := see_every_version(
+        situation, [d.over for d in planned if d.over] + situation.to_retire
+    ):
         return step
-    suspicious = call.refusals[planned[0].message.id] >= SUSPICIOUS_REFUSALS
-    needs_owner = now.cached.owner is None and now.has_owned_ids
-    if (suspicious or needs_owner) and not call.has_read_the_record:
+    suspicious = progress.refusals[planned[0].message.id] >= SUSPICIOUS_REFUSALS
+    needs_owner = situation.cached.owner is None and situation.has_owned_ids
+    if (suspicious or needs_owner) and not progress.has_read_the_record:
         return Commit(reads_the_record=True)
-    if len(planned) > BATCH_ROWS and not now.wanted.races:
+    if len(planned) > BATCH_ROWS and not situation.wanted.races:
         return Append(planned, held_back=(len(planned) - 1) % BATCH_ROWS + 1)  # For a signpost.
-    return _with_a_signpost_if_needed(now, planned)
+    return _with_a_signpost_if_needed(situation, planned)
 
 
-def _with_a_signpost_if_needed(now: Situation, planned: list[NewRow]) -> Step:
+def _with_a_signpost_if_needed(situation: Situation, planned: list[NewRow]) -> Step:
     """Put a signpost on the last row if the recent rows have none.
 
     If the copy is too short to work one out, the call reads more, but only when the thread passes
     a multiple of `SIGNPOST_SPACING`.
     """
-    copy, next_index = now.copy, now.copy.next_index + len(planned)
+    copy, next_index = situation.copy, situation.copy.next_index + len(planned)
     recent = copy.rows[: SIGNPOST_SPACING - len(planned)]
-    going = {*now.to_retire, *(new_row.over for new_row in planned)}
+    going = {*situation.to_retire, *(new_row.over for new_row in planned)}
     if next_index < SIGNPOST_SPACING or any(
         row.mark.signpost and row not in going for row in recent
     ):
@@ -121,7 +124,7 @@ def _with_a_signpost_if_needed(now: Situation, planned: list[NewRow]) -> Step:
     if signpost := new_signpost(copy):
         last = planned[-1]
         return Append([*planned[:-1], last._replace(mark=last.mark._replace(signpost=signpost))])
-    sent = len(now.call.acknowledged) + len(planned)
+    sent = len(situation.progress.acknowledged) + len(planned)
     if sent < SIGNPOST_SPACING and next_index % SIGNPOST_SPACING >= len(planned):
         return Append(planned)
     if copy.unverified:
@@ -131,32 +134,44 @@ def _with_a_signpost_if_needed(now: Situation, planned: list[NewRow]) -> Step:
     return Extend(more) if more > 0 and not copy.is_whole else Append(planned)
 
 
-def _finish(now: Situation) -> Step:
+def _finish(situation: Situation) -> Step:
     """Make sure that no rollback can take what the call relies on, and report what it did."""
-    wanted, copy, call = now.wanted, now.copy, now.call
-    if not call.has_had_a_reply:
+    wanted, copy, progress = situation.wanted, situation.copy, situation.progress
+    if not progress.has_had_a_reply:
         return CatchUp.IN_FULL
     # A row from the next index on is of an append that is unfinished, or was refused part-way.
-    shared = now.shared_indexes if call.verifies and not now.thread.is_sequential else ()
-    at_risk = [row for _, row in now.present if row.index >= copy.next_index or row.index in shared]
-    at_risk += [*keepers(now.thread).values(), *now.thread.tombstones] if call.verifies else []
-    if not all(map(now.is_durable, at_risk)):
+    shared = (
+        situation.shared_indexes if progress.verifies and not situation.thread.is_sequential else ()
+    )
+    at_risk = [
+        row for _, row in situation.present if row.index >= copy.next_index or row.index in shared
+    ]
+    at_risk += (
+        [*keepers(situation.thread).values(), *situation.thread.tombstones]
+        if progress.verifies
+        else []
+    )
+    if not all(map(situation.is_durable, at_risk)):
         return Commit()
     unstored = Standing.DIFFERENT, Standing.CHANGED, Standing.CONFLICT
-    changed = [m.id for m, _, how in now.differing if how in unstored and not wanted.update]
+    changed = [m.id for m, _, how in situation.differing if how in unstored and not wanted.update]
     differs = set(changed)
     appended = [
         message.id
-        for message, row in now.present
-        if message.id in call.appended
+        for message, row in situation.present
+        if message.id in progress.appended
         and message.id not in differs
-        and (row.id in call.row_ids or row.mark.version)
+        and (row.id in progress.row_ids or row.mark.version)
     ]
     result = SaveResult(
         tuple(appended),
         tuple(changed),
-        tuple(m.id for m, _ in now.present if m.id in call.updated and m.id not in call.appended),
-        tuple(now.misplaced),
-        tuple(message.id for message in now.left_out),
+        tuple(
+            m.id
+            for m, _ in situation.present
+            if m.id in progress.updated and m.id not in progress.appended
+        ),
+        tuple(situation.misplaced),
+        tuple(message.id for message in situation.left_out),
     )
-    return Done(result, now.present, stuck_rows(now))
+    return Done(result, situation.present, stuck_rows(situation))

@@ -27,10 +27,14 @@ MARK_BYTES = 200_000
 _BYTES_BESIDE_AN_ID = 16
 
 
-def clearing(now: Situation) -> list[NewRow]:
+def clearing(situation: Situation) -> list[NewRow]:
     """Return a clear's tombstone, unless the thread shows that it has taken effect."""
-    thread, through = now.thread, _all_seen(now)
-    if thread.cleared and now.call.cleared and thread.cleared >= now.call.cleared:
+    thread, through = situation.thread, _all_seen(situation)
+    if (
+        thread.cleared
+        and situation.progress.cleared
+        and thread.cleared >= situation.progress.cleared
+    ):
         return []
     marks = (retirement.by for retirement in thread.retired.values())
     if any(is_cleared(row, through) for row in thread.rows) or any(
@@ -41,64 +45,72 @@ def clearing(now: Situation) -> list[NewRow]:
     return []
 
 
-def _all_seen(now: Situation) -> Seen:
+def _all_seen(situation: Situation) -> Seen:
     """Return what includes every row of a whole copy, and all that their writers had seen."""
-    points = [now.copy.seen]
-    for row in now.copy.rows:
+    points = [situation.copy.seen]
+    for row in situation.copy.rows:
         points += [Seen(max(row.time, row.place.time), row.index + 1), row.mark.seen or points[0]]
-    if earlier := now.thread.cleared:
+    if earlier := situation.thread.cleared:
         points.append(Seen(earlier.time, earlier.next_index + 1))
     return Seen(max(point.time for point in points), max(point.next_index for point in points))
 
 
-def stale_summaries(now: Situation) -> list[Row]:
+def stale_summaries(situation: Situation) -> list[Row]:
     """Return the summaries that cover a message which the call changes or takes out."""
-    if (first := now.first_change) is None:
+    if (first := situation.first_change) is None:
         return []
-    call, live = now.call, now.thread.live
-    written = call.appended.union(call.updated, (message.id for message, _ in now.updates))
+    progress, live = situation.progress, situation.thread.live
+    written = progress.appended.union(
+        progress.updated, (message.id for message, _ in situation.updates)
+    )
     found = []
-    for row in now.thread.rows:
+    for row in situation.thread.rows:
         if row.message and (name := covered_id(row.message)) and row.message_id not in written:
             if name in live:
                 found += [row] if live[name].place >= first else []
-            elif name in now.thread.retired and row.place > first:
+            elif name in situation.thread.retired and row.place > first:
                 found.append(row)
     return found
 
 
-def retiring(now: Situation, found: list[NewRow], to_retire: list[Row]) -> list[NewRow]:
+def retiring(situation: Situation, found: list[NewRow], to_retire: list[Row]) -> list[NewRow]:
     """Return the new rows with a mark for the victims, and for those that the victims had marked.
 
     It is on the last row if the call replaces, so that old messages go only once all new ones are
     stored. Otherwise it is on the first, so that no summary outlives a change.
     """
     retires = {row.message_id: (row.mark.life, row.position) for row in to_retire}
-    retires = {**retires, **unkept(now.thread, to_retire)}
+    retires = {**retires, **unkept(situation.thread, to_retire)}
     if not found:
         last = to_retire[-1]
-        return _carrying(now, None, retires, to_retire, ["retires", last.id, last.time.isoformat()])
-    at = len(found) - 1 if now.to_retire else 0
-    rows = _carrying(now, found[at], retires, to_retire, None)
+        return _carrying(
+            situation, None, retires, to_retire, ["retires", last.id, last.time.isoformat()]
+        )
+    at = len(found) - 1 if situation.to_retire else 0
+    rows = _carrying(situation, found[at], retires, to_retire, None)
     return found[:at] + rows + found[at + 1 :]
 
 
-def keeping_marks(now: Situation, going: Collection[Row] = ()) -> list[NewRow]:
+def keeping_marks(situation: Situation, going: Collection[Row] = ()) -> list[NewRow]:
     """Return rows for the marks that only dead rows have, or `going` ones, or small tombstones."""
-    if not now.thread.retired:
+    if not situation.thread.retired:
         return []
-    if retires := unkept(now.thread, going):
-        return _carrying(now, None, retires, going, None)
-    if going or not now.thread.tombstones or (survivor := _survivor(now, going)) is None:
+    if retires := unkept(situation.thread, going):
+        return _carrying(situation, None, retires, going, None)
+    if (
+        going
+        or not situation.thread.tombstones
+        or (survivor := _survivor(situation, going)) is None
+    ):
         return []
-    kept = keepers(now.thread)
-    for tombstone in now.thread.tombstones:
-        if survivor.over and not _stays_in_spite_of(now, survivor.over, tombstone):
+    kept = keepers(situation.thread)
+    for tombstone in situation.thread.tombstones:
+        if survivor.over and not _stays_in_spite_of(situation, survivor.over, tombstone):
             continue
         retires = {name: one for name, one in tombstone.mark.retires.items() if name in kept}
         retires = {name: one for name, one in retires.items() if kept[name] is tombstone}
         if retires and _size(retires) + _size(survivor.mark.retires) <= MARK_BYTES:
-            return _carrying(now, survivor, retires, going, None)
+            return _carrying(situation, survivor, retires, going, None)
     return []
 
 
@@ -111,8 +123,8 @@ def keepers(thread: Transcript, going: Collection[Row] = ()) -> dict[str, Row]:
     kept: dict[str, Row] = {}
     leaving = set(going)
     for row in sorted((row for row in rows if row.mark.retires), key=attrgetter("index", "time")):
-        for name, said in row.mark.retires.items():
-            if name in thread.retired and said == thread.retired[name][:2]:
+        for name, retirement in row.mark.retires.items():
+            if name in thread.retired and retirement == thread.retired[name][:2]:
                 if row not in leaving:
                     kept[name] = row
                 elif name in kept and kept[name].mark.is_tombstone:
@@ -126,36 +138,38 @@ def unkept(thread: Transcript, going: Collection[Row]) -> Retires:
     return {n: (one.life, one.position) for n, one in thread.retired.items() if n not in kept}
 
 
-def _survivor(now: Situation, going: Collection[Row]) -> NewRow | None:
+def _survivor(situation: Situation, going: Collection[Row]) -> NewRow | None:
     """Return the last message that stays, written again. The others' order then does not change."""
     leaving = set(going)
-    row = next((row for row in reversed(now.thread.rows) if row not in leaving), None)
+    row = next((row for row in reversed(situation.thread.rows) if row not in leaving), None)
     # A row that was not written through the spec is known to its writer by the row's own id.
     if row is None or row.message is None or row.size > MARK_BYTES or row.id == row.message_id:
         return None
     return (
-        None if _may_be_taken_back(now, row) else next_version(now, row, row.message, is_copy=True)
+        None
+        if _may_be_taken_back(situation, row)
+        else next_version(situation, row, row.message, is_copy=True)
     )
 
 
-def _may_be_taken_back(now: Situation, row: Row) -> bool:
+def _may_be_taken_back(situation: Situation, row: Row) -> bool:
     """Whether it is an exclusive save's or a replacement's, and another append slipped in first."""
     seen, first_index = row.mark.seen, row.index - row.mark.number
     if seen is None or seen.next_index == first_index or row.mark.version:
         return False
-    batch = (one for one in now.copy.rows[:OVERLAP_ROWS] if one.time == row.time)
+    batch = (one for one in situation.copy.rows[:OVERLAP_ROWS] if one.time == row.time)
     return any(one.id.startswith(("mlr2_", "mlo2_")) for one in batch)
 
 
-def _stays_in_spite_of(now: Situation, row: Row, tombstone: Row) -> bool:
+def _stays_in_spite_of(situation: Situation, row: Row, tombstone: Row) -> bool:
     """Whether the row's writer knows of the tombstone. If not, it may yet find its list stale."""
     seen = row.mark.seen
-    is_ours = row.id in now.call.row_ids and row.message_id in now.call.appended
+    is_ours = row.id in situation.progress.row_ids and row.message_id in situation.progress.appended
     return is_ours or seen is None or seen.includes(tombstone.time, tombstone.index + 1)
 
 
 def _carrying(
-    now: Situation,
+    situation: Situation,
     carrier: NewRow | None,
     retires: Retires,
     going: Collection[Row],
@@ -163,11 +177,11 @@ def _carrying(
 ) -> list[NewRow]:
     """Return the carrier, or else a survivor, with the marks, and tombstones for what is left."""
     pieces, found = list(_pieces(retires)), [carrier] if carrier else []
-    carrier = carrier or _survivor(now, going)
+    carrier = carrier or _survivor(situation, going)
     if carrier and _size(carrier.mark.retires) + _size(pieces[0]) <= MARK_BYTES:
         mark = carrier.mark._replace(retires={**carrier.mark.retires, **pieces.pop(0)})
         found = [carrier._replace(mark=mark)]
-    name = name or ["keeps", now.copy.seen.time.isoformat()]
+    name = name or ["keeps", situation.copy.seen.time.isoformat()]
     return found + [
         _tombstone("removed", [*name, digest(*piece)], Mark(retires=piece)) for piece in pieces
     ]
@@ -180,11 +194,11 @@ def _size(retires: Retires) -> int:
 def _pieces(retires: Retires) -> Iterator[Retires]:
     piece: dict[str, tuple[int, int]] = {}
     size = 0
-    for name, said in retires.items():
-        if (size := size + _size({name: said})) > MARK_BYTES and piece:
+    for name, retirement in retires.items():
+        if (size := size + _size({name: retirement})) > MARK_BYTES and piece:
             yield piece
-            piece, size = {}, _size({name: said})
-        piece[name] = said
+            piece, size = {}, _size({name: retirement})
+        piece[name] = retirement
     yield piece
 
 

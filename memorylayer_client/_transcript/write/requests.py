@@ -25,7 +25,9 @@ def _parse_receipt(reply: Any) -> Receipt:
 
 async def append_rows(api: Api, thread_id: str, rows: Iterable[bytes]) -> Receipt:
     body = b'{"messages":[%s]}' % b",".join(rows)
-    return await api.once(api.request("POST", MESSAGES_ROUTE, thread_id, body=body), _parse_receipt)
+    return await api.without_retries(
+        api.request("POST", MESSAGES_ROUTE, thread_id, body=body), _parse_receipt
+    )
 
 
 async def delete_row(api: Api, thread_id: str, row_id: str) -> None:
@@ -38,7 +40,7 @@ async def drop_thread(api: Api, thread_id: str) -> None:
 
 async def _delete(api: Api, request: Request) -> None:
     try:
-        await api.once(request, ignore)
+        await api.without_retries(request, ignore)
     except NotFoundError as error:
         if not (is_missing_row(error) or is_missing_thread(error)):
             raise

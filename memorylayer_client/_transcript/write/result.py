@@ -18,5 +18,6 @@ class SaveResult:
 
     A system prompt that you put in front of a stored history goes to the end of the thread.
     """
+    # It is left out of `==`, so that two saves that stored the same compare equal.
     replaced: tuple[str, ...] = attrs.field(default=(), eq=False)
-    """Not stored, because they were in the thread and have been taken out."""
+    """Not stored, because they were in the thread and have been removed or replaced."""

@@ -31,14 +31,14 @@ def last_list_is_intact(cached: CachedThread, copy: Copy) -> bool:
 
 @attrs.define(slots=False, eq=False, repr=False)
 class Situation:
-    """The plan's input, which is built afresh for each step. The rules call it `now`.
+    """The plan's input, which is built afresh for each step.
 
     Each of `messages` is in just one of `present`, `to_append` and `left_out`.
     """
 
     wanted: Wanted
     copy: Copy
-    call: Progress
+    progress: Progress
     cached: CachedThread
     thread: Transcript = attrs.field(init=False)  # The copy's rows, as messages in order.
     skipped: int = attrs.field(init=False)  # How many wanted messages are the intact `LastList`.
@@ -57,7 +57,7 @@ class Situation:
             # An exclusive save answers for the thread's end, and takes the rest as stored.
             first = next((n for n, m in enumerate(self.messages) if self.anchors(m)), 0)
             self.messages[:first] = filter(self._needs_comparing, self.messages[:first])
-        elif not self.copy.is_whole and self.call.has_start:
+        elif not self.copy.is_whole and self.progress.has_start:
             self.messages = self.messages[
                 len(list(takewhile(self._is_in_the_opening, self.messages))) :
             ]
@@ -98,20 +98,20 @@ class Situation:
         A list leaves out every message that was ever stored. Any other call stores it anew, unless
         it was this call's own row that was taken out.
         """
-        name, call = message.id, self.call
-        own, retirement = call.acknowledged.get(name), self.thread.retired.get(name)
+        name, progress = message.id, self.progress
+        own, retirement = progress.acknowledged.get(name), self.thread.retired.get(name)
         if own and self.thread.cleared and self.thread.cleared.includes(own.time, own.index + 1):
             return own.mark.cleared != self.thread.cleared
-        if self.wanted.is_a_list and name not in call.appended:
+        if self.wanted.is_a_list and name not in progress.appended:
             return bool(retirement or self.wanted.basis_of(message))
         if retirement is None:
             return False
         if self.wanted.only_appends and not retirement.is_removal:
             return True  # A job that is delivered twice must not undo a regenerate.
-        if sent := own.mark if own else call.unanswered.get(name):
+        if sent := own.mark if own else progress.unanswered.get(name):
             is_earlier = own and retirement.position != own.position and not self.wanted.is_a_list
             return sent.life <= retirement.life and not is_earlier
-        return bool(self.wanted.replaces and not self.to_retire and not call.appended)
+        return bool(self.wanted.replaces and not self.to_retire and not progress.appended)
 
     @functools.cached_property
     def _opening(self) -> set[str]:
@@ -121,7 +121,7 @@ class Situation:
     @property
     def continues_the_thread(self) -> bool:
         """Whether the thread still has part of the conversation that the list continues."""
-        stored = [row for message, row in self.present if message.id not in self.call.appended]
+        stored = [row for message, row in self.present if message.id not in self.progress.appended]
         if self.skipped or any(row.message_id not in self._opening for row in stored):
             return True
         if len(self._opening) == len(self.messages):
@@ -135,17 +135,17 @@ class Situation:
         basis = self.wanted.basis_of(message)
         if message.id not in self._opening or (basis and basis.is_loaded):
             return False
-        is_empty = self.copy.is_whole and self.thread.live.keys() <= self.call.appended
+        is_empty = self.copy.is_whole and self.thread.live.keys() <= self.progress.appended
         has_a_question = len(self._opening) < len(self.wanted.messages)
         if message.id in self.thread.retired:
-            return is_empty and has_a_question and message.id not in self.call.appended
+            return is_empty and has_a_question and message.id not in self.progress.appended
         return is_empty or (has_a_question and self.copy.is_whole)
 
     def anchors(self, message: ChatMessage) -> bool:
         """Whether all that follows this message in the thread is known."""
         if row := self.thread.live.get(edited_id(message) or covered_id(message) or message.id):
             # A row that this call has added may stand after messages that follow it.
-            was_held = message.id in self.thread.live and message.id not in self.call.appended
+            was_held = message.id in self.thread.live and message.id not in self.progress.appended
             return was_held and row.position >= self.copy.floor
         retirement = self.thread.retired.get(message.id)
         return retirement is not None and retirement.position >= self.copy.floor
@@ -168,9 +168,9 @@ class Situation:
         messages in a row that is just the first, so the others are removed by name.
         """
         cleared = self.thread.cleared
-        rows = [*self.call.acknowledged.values(), *self.thread.tombstones]
+        rows = [*self.progress.acknowledged.values(), *self.thread.tombstones]
         own = next((r for r in rows if r.mark.is_a_clear and r.mark.cleared == cleared), None)
-        if own is None or cleared != self.call.cleared:
+        if own is None or cleared != self.progress.cleared:
             return []
         earlier = (row for row in self.thread.rows if row.index < own.index and row.time < own.time)
         return [row for row in earlier if row.id and row.mark.cleared != cleared]
@@ -181,20 +181,20 @@ class Situation:
     @functools.cached_property
     def differing(self) -> list[tuple[ChatMessage, Row, Standing]]:
         """The present messages that the thread has in another form, unless written after ours."""
-        found, standings, same = [], self.call.standings, Standing.SAME
+        found, standings, same = [], self.progress.standings, Standing.SAME
         for message, row in self.present:
             if (how := standings.get(row)) is None:
                 is_equal = row.message and compared_fields(message) == compared_fields(row.message)
                 how = standings[row] = same if is_equal else self._standing(message, row)
             if how is not same:
-                own = self.call.acknowledged.get(message.id)
+                own = self.progress.acknowledged.get(message.id)
                 if not (own and row.rank > own.rank and row.time > own.time):
                     found.append((message, row, how))
         return found
 
     def _standing(self, message: ChatMessage, row: Row) -> Standing:
-        own = self.call.acknowledged.get(message.id)
-        is_ours = message.id in self.call.appended or (own and own.key == row.key)
+        own = self.progress.acknowledged.get(message.id)
+        is_ours = message.id in self.progress.appended or (own and own.key == row.key)
         return standing_of(message, row.message, None if is_ours else self.wanted.basis_of(message))
 
     @functools.cached_property
@@ -215,17 +215,17 @@ class Situation:
     def first_change(self) -> Place | None:
         """The earliest place of a row that is in `rewritten`, or was at an earlier step."""
         places = [row.place for row in self.rewritten]
-        return min(filter(None, [self.call.first_change, *places]), default=None)
+        return min(filter(None, [self.progress.first_change, *places]), default=None)
 
     @functools.cached_property
     def own_rows(self) -> list[Row]:
         """The live rows of the messages that this call is sure to have added."""
-        call, found = self.call, []
-        for message, row in self.present if call.appended else ():
-            own, sent = call.acknowledged.get(message.id), call.unanswered.get(message.id)
+        progress, found = self.progress, []
+        for message, row in self.present if progress.appended else ():
+            own, sent = progress.acknowledged.get(message.id), progress.unanswered.get(message.id)
             is_acknowledged = own is not None and own.place == row.place
-            has_landed = sent and row.id in call.row_ids and sent.seen == row.mark.seen
-            if message.id in call.appended and (is_acknowledged or has_landed):
+            has_landed = sent and row.id in progress.row_ids and sent.seen == row.mark.seen
+            if message.id in progress.appended and (is_acknowledged or has_landed):
                 found.append(row)
         return found
 
@@ -271,7 +271,7 @@ class Situation:
         it was another, overlapping append that raised it.
         """
         is_counted = row.index < self.copy.next_index and row.index not in self.shared_indexes
-        return is_counted or row.key in self.call.durable
+        return is_counted or row.key in self.progress.durable
 
     def is_removal(self, name: str) -> bool:
         """Whether a message that is retired, or about to be, is removed and not replaced."""

@@ -7,22 +7,28 @@ from .situation import Situation
 from .steps import NewRow
 
 
-def first_version(now: Situation, message: ChatMessage, place: Place | None, owned: bool) -> NewRow:
-    if retirement := now.thread.retired.get(message.id):
+def first_version(
+    situation: Situation, message: ChatMessage, place: Place | None, owned: bool
+) -> NewRow:
+    if retirement := situation.thread.retired.get(message.id):
         life, time = retirement.life, retirement.by.time.isoformat()
         return NewRow(message, ["revives", message.id, life, time], Mark(life + 1, place=place))
     return NewRow(message, message.id, Mark(place=place), owned=owned)
 
 
 def next_version(
-    now: Situation,
+    situation: Situation,
     row: Row,
     message: ChatMessage,
     place: Place | None = None,
     *,
     is_copy: bool = False,
 ) -> NewRow:
-    retires = {name: said for name, said in row.mark.retires.items() if name in now.thread.retired}
+    retires = {
+        name: retirement
+        for name, retirement in row.mark.retires.items()
+        if name in situation.thread.retired
+    }
     mark = Mark(row.mark.life, row.mark.version + 1, place or row.place, row.index, retires)
     old = row.message
     is_unedited = old is not None and (old.role, old.content) == (message.role, message.content)

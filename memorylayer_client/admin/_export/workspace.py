@@ -92,7 +92,7 @@ async def export_workspace(
 
 async def require_workspace(store: Store) -> None:
     """Raise `NotFoundError` for a misspelt workspace, which the server would list as empty."""
-    api = home_of(store).caller
+    api = home_of(store).given_api
     companions = [companion(api.workspace, kind) for kind in get_args(CompanionKind)]
     for name in dict.fromkeys([api.workspace, *companions, home_of(store).api.workspace]):
         if await _may_exist(attrs.evolve(api, workspace=name)):

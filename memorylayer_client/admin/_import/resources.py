@@ -122,7 +122,7 @@ async def restore_mcp_server(owners: Owners, tally: Tally, record: McpServerReco
     async def attempt() -> None:
         # The route has no idempotency key, so each attempt looks first.
         if await find() is None:
-            await api.once(request, ignore)
+            await api.without_retries(request, ignore)
             if await find() is None:
                 raise RolledBackError(request)
 

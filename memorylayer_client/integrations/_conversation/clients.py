@@ -26,14 +26,14 @@ def checkpoint_store(store: Store) -> Store:
 
     Erasure and backups include that workspace.
     """
-    workspace = companion(home_of(store).caller.workspace, "checkpoints")
+    workspace = companion(home_of(store).given_api.workspace, "checkpoints")
     hidden = with_options(store, ownership="workspace", extract_memories=False)
     return hidden.using(workspace=workspace)
 
 
 def named_memory(store: Store, name: str) -> RemoteMemory:
     """Return values that all of the workspace's users share."""
-    api = home_of(store).caller
+    api = home_of(store).given_api
     return RemoteMemory(
         api.transport, workspace=api.workspace, name=name, authority=api.authority, retry=api.retry
     )
