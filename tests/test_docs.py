@@ -6,7 +6,9 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import anyio
 import httpx
 import pytest
 
@@ -67,3 +69,42 @@ def test_a_pages_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+async def test_the_chat_backend_answers_a_double_click_once_and_a_further_question_in_turn(
+    store, transport
+):
+    async def slow_model(context):
+        yield "About "
+        if not is_answering.is_set():
+            is_answering.set()
+            await both_have_waited.wait()
+        yield context[-1].text
+
+    async def pause(seconds):
+        waiting.add(anyio.get_current_task().id)
+        if len(waiting) == 2:
+            both_have_waited.set()
+        await anyio.sleep(0.1)
+
+    async def ask(name):
+        streamed.append("".join([token async for token in names["ask"]("t", name, name)]))
+
+    is_answering, both_have_waited, waiting = anyio.Event(), anyio.Event(), set()
+    recipe = blocks("chat-backend.md", "python")[0]
+    names, streamed = {"transport": transport}, []
+    exec(recipe[: recipe.index("\nasync for")], names)
+    names |= {"store": store, "model": slow_model, "asyncio": SimpleNamespace(sleep=pause)}
+    with anyio.fail_after(120):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(ask, "q1")
+            await is_answering.wait()
+            tasks.start_soon(ask, "q1")
+            tasks.start_soon(ask, "q2")
+    assert sorted(streamed) == ["", "About q1", "About q2"]
+    assert [one.text for one in await store.load_history("t")] == [
+        "q1",
+        "About q1",
+        "q2",
+        "About q2",
+    ]

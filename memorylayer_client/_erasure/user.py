@@ -60,8 +60,8 @@ async def erase_user(store: Store) -> bool:
     ```
 
     What belongs to the workspace stays: notes, specifications, views, named memory, and the
-    memories and skills that have no owner. So does the claims view's note of the user's id, which
-    holds no text. An SQLite file keeps erased text in its free pages and search index until you
+    memories and skills that have no owner. So does the user's id, in bookkeeping that has none of
+    their text. An SQLite file keeps erased text in its free pages and search index until you
     stop the server and run this:
 
     ```sql

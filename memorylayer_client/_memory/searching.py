@@ -52,7 +52,7 @@ async def search(
     if strict and rows:
         # If all the memories are archived, only a hit can show which embedder the server has.
         rows = _without_chance_hits(query, rows, await embedder.counts_words(home, rows))
-    if not rows:
+    if not rows and not strict:  # For most turns, no memory bears on the question.
         embedder.explain_no_hits()
     found = [to_hit(raw, archived=await lineage.is_archived(raw)) for raw in rows]
     # A keyword match gets past the server's floor.

@@ -4,7 +4,7 @@ import pytest
 
 import memorylayer_client
 from memorylayer_client import formats
-from tests.test_public_api import SOURCE, imports
+from tests.test_layout import SOURCE, imports
 
 PACKAGE = "memorylayer_client.integrations"
 ADAPTERS = [
@@ -27,7 +27,7 @@ def is_public(name):
 @pytest.mark.parametrize("folder", ADAPTERS, ids=lambda folder: folder.name)
 def test_an_adapter_uses_only_public_names_and_the_core(folder):
     own = tuple(f"{PACKAGE}.{name}." for name in (folder.name, "_conversation", "_blocking"))
-    names = {name for path in folder.glob("*.py") for name in imports(path)}
+    names = {name for path, name in imports() if (SOURCE / path).parent == folder}
     ours = {name for name in names if name.startswith("memorylayer_client.")}
     assert ours
     assert [name for name in ours if not name.startswith(own) and not is_public(name)] == []

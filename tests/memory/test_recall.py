@@ -416,6 +416,7 @@ async def test_a_server_that_cannot_search_by_meaning_is_explained_once(recaller
     assert await recaller.recall("Which car?") == []
     await recaller.remember("Drives a Honda")
     assert await texts(recaller, "Which Honda?") == ["Drives a Honda"]
+    assert await recaller.context("Which car?", max_tokens=100) == ""
     assert not caplog.messages
     for one in (recaller, recaller.using(authority=None)):
         assert await one.recall("Which car?") == []

@@ -118,7 +118,7 @@ async def test_a_server_that_repeats_its_first_page_is_an_error(thread):
         await thread.reader.extend(copy, 1000)
 
 
-@pytest.mark.parametrize("operation", ["catch_up", "poll"])
+@pytest.mark.parametrize("operation", ["catch_up", "catch_up_if_changed"])
 async def test_a_short_copy_is_simply_read_again(thread, operation):
     thread.add(5)
     copy = await thread.read(10)

@@ -66,8 +66,10 @@ def select(
     through = numbers[summary[0].meta[SUMMARY_KEY]] if summary else -1
     shown, has_every_target = _with_edits(messages)
     fixed = [message for n, message in shown if n < len(opening)] + summary
-    body = [(n, m) for n, m in shown if n >= len(opening) and not (is_summary(m) or is_draft(m))]
-    blocks = _exchanges(body)
+    ordinary = [
+        (n, m) for n, m in shown if n >= len(opening) and not (is_summary(m) or is_draft(m))
+    ]
+    blocks = _exchanges(ordinary)
     covered = sum(block[-1][0] <= through for block in blocks)
     turns = [n for n, block in enumerate(blocks) if _is_users_turn(block[0][1])]
     spoken = [n for n, block in enumerate(blocks) if any(_is_users_turn(m) for _, m in block)]
