@@ -243,8 +243,8 @@ class Store(Client):
         `context` is what the model is given. Entering saves the new messages at its end, other than
         system messages, and an empty draft. It raises `StaleHistoryError` and stores nothing if the
         thread has moved on from `context`, or if another reply is being written, which can take a
-        few seconds to tell. The draft of a worker that has died is taken over and begun afresh, once
-        it has expired. That can take about 12 seconds.
+        few seconds to tell. The draft of a worker that has died is taken over and begun afresh,
+        once it has expired. That can take about 12 seconds.
 
         `replacing` has the ids of the messages to regenerate, which stay until the reply has some
         text. To edit a question, end `context` with the new one, and name the old one and all that
