@@ -33,8 +33,8 @@ class Reply:
     again. If the last save fails, the block raises that error, and `text` still has the text.
     """
 
-    def __init__(self, stream: ReplyStream, scope: anyio.CancelScope | CooperativeScope) -> None:
-        self._stream, self._scope = stream, scope
+    def __init__(self, block: "ReplyBlock") -> None:
+        self._stream, self._scope = block.stream, block.scope
 
     @property
     def id(self) -> str:
@@ -103,13 +103,13 @@ class ReplyBlock:
         self._in_generator = in_generator
 
     async def __aenter__(self) -> Reply:
-        scope = CooperativeScope() if self._in_generator else anyio.CancelScope()
-        self._stream = ReplyStream(self._thread, self._old_ids, on_stop=scope.cancel)
-        await self._stream.start(self._context)
+        self.scope = CooperativeScope() if self._in_generator else anyio.CancelScope()
+        self.stream = ReplyStream(self._thread, self._old_ids, on_stop=self.scope.cancel)
+        await self.stream.start(self._context)
         self._open = contextlib.ExitStack()
-        self._open.enter_context(if_this_task_is_cancelled(self._stream.cancel))
-        self._open.enter_context(scope)
-        return Reply(self._stream, scope)
+        self._open.enter_context(if_this_task_is_cancelled(self.stream.cancel))
+        self._open.enter_context(self.scope)
+        return Reply(self)
 
     async def __aexit__(
         self,
@@ -123,8 +123,8 @@ class ReplyBlock:
                 failure = None  # The reply was stopped.
         except BaseException as others:  # They were in one exception group with the stop.
             failure = others
-        await self._stream.close(failure)
-        if unsaved := self._stream.error:
+        await self.stream.close(failure)
+        if unsaved := self.stream.error:
             if failure is None:
                 raise unsaved
             failure.add_note(f"The reply's text was not saved either: {summary(unsaved)}")

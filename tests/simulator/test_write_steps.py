@@ -16,7 +16,7 @@ from tests.support import Killed, foreign_row, ids, is_append, numbered, reply
 
 pytestmark = pytest.mark.anyio
 
-# With no text open to the server's LLM, every request is about the thread's rows.
+# With no text open to the server's LLM, every counted request is about the thread's rows.
 ONLY_ROWS = {"workspace": "w", "extract_memories": False}
 
 
@@ -40,6 +40,8 @@ class Wire:
         return Store(self, **ONLY_ROWS, **options)
 
     async def send(self, request):
+        if request.path.startswith("/v1/threads/user/"):  # It asks who is calling, once.
+            return self.server.answer(request)
         self.requests.append(request)
         assert len(self.requests) < 500
         number = sum(one.method == request.method for one in self.requests)

@@ -150,7 +150,8 @@ async def test_each_request_is_one_client_span_with_no_content(transport, new_st
         await store.append_messages("secret-thread", numbered(1, text="secret"))
     *spans, _ = exporter.get_finished_spans()
     failed = [span.name for span in spans if span.status.status_code == StatusCode.ERROR]
-    assert failed == ["POST /v1/threads/{thread_id}/messages"]
+    # The first is the 401 that says that the server sees no user.
+    assert failed == ["GET /v1/threads/user/{user_id}", "POST /v1/threads/{thread_id}/messages"]
     for span, request in zip(spans, faulty.requests, strict=True):
         assert (span.kind, span.parent) == (SpanKind.CLIENT, parent.get_span_context())
         assert f"{span.context.span_id:016x}" in request.headers["traceparent"]
