@@ -13,8 +13,9 @@ from .servers import Sqlite
 from .tables import figure, print_table
 
 FOLLOWERS = 200
-# After this many seconds without a change, followers poll at their slowest.
-SETTLING_TIME = 4
+# The seconds until followers are idle. Each thread is read once more after its first load, and with
+# many threads that takes a whole sweep.
+SETTLING_TIME, SETTLING_TIME_OF_MANY = 4, 28
 
 
 async def _row(label: str, url: str, followed: Sequence[str], options: Options) -> list[str]:
@@ -43,7 +44,7 @@ async def _row(label: str, url: str, followed: Sequence[str], options: Options) 
                 await write(thread_id)
         followers = [tasks.create_task(follow(thread_id)) for thread_id in followed]
         await time_of_the_last(8 * len(followed))
-        await asyncio.sleep(SETTLING_TIME)
+        await asyncio.sleep(SETTLING_TIME_OF_MANY if len(set(followed)) > 1 else SETTLING_TIME)
         rates = await link.rates(options.scaled(10))
         for thread_id in chance.choices(followed, k=options.scaled(5)):
             await asyncio.sleep(chance.uniform(2, 3))

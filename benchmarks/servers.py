@@ -112,5 +112,9 @@ class Postgresql(Server):
         query = "SELECT id, created_at::text, message_index, metadata::text FROM messages"
         return _ids_in_order(self._stand_in.sql(query))
 
+    def index_messages(self) -> None:
+        """Add the index that docs/scale.md recommends, which the edition does not ship."""
+        self._stand_in.sql("CREATE INDEX ON messages (thread, created_at); ANALYZE messages")
+
 
 EDITIONS = {"sqlite": Sqlite, "postgresql": Postgresql}

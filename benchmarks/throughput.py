@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import multiprocessing
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
@@ -90,18 +90,22 @@ def _application(name: str, url: str, thread_ids: Sequence[str], seconds: float)
     return asyncio.run(main())
 
 
-async def _runs(server: Server, names: Sequence[str], options: Options) -> dict[str, Run]:
-    """The first of the clients writes the threads, and then each has them to itself for a run."""
-    thread_ids = [f"thread-{number}" for number in range(options.scaled(CONVERSATIONS))]
+async def _write_threads(server: Server, name: str, thread_ids: Sequence[str]) -> None:
     unwritten = iter(thread_ids)
 
     async def write(client: Client) -> None:
         for thread_id in unwritten:
             await write_long_thread(client, thread_id, in_bulk=range(THREAD_LENGTH))
 
-    async with connected(names[0], server.url) as client:
+    async with connected(name, server.url) as client:
         await asyncio.gather(write(client), write(client))  # Two keep the server busy.
-    runs, seconds = {}, options.scaled(SECONDS)
+
+
+async def _runs(
+    server: Server, names: Sequence[str], thread_ids: Sequence[str], seconds: float
+) -> dict[str, Run]:
+    """Each of the clients has the threads to itself for one run."""
+    runs = {}
     for name in names:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             running = process.submit(_application, name, server.url, thread_ids, seconds)
@@ -122,15 +126,22 @@ def _row(name: str, run: Run, official: Run, stored: Counter[str]) -> list[str]:
 
 
 async def measure(options: Options) -> None:
+    thread_ids = [f"thread-{number}" for number in range(options.scaled(CONVERSATIONS))]
+    seconds = options.scaled(SECONDS)
     for title, edition in SERVERS.items():
-        runs, stored = {}, Counter[str]()
+        tables, stored = defaultdict[str, dict[str, Run]](dict), Counter[str]()
         # Each SDK gets a new database, since on PostgreSQL every stored row slows every read.
         for names in ([OFFICIAL], [OURS, OURS_ON_AIOHTTP]):
             with edition(options.server_python) as server:
-                runs |= await _runs(server, names, options)
+                await _write_threads(server, names[0], thread_ids)
+                tables[f"On {title}"] |= await _runs(server, names, thread_ids, seconds)
+                if isinstance(server, Postgresql):
+                    server.index_messages()
+                    tables["With an index"] |= await _runs(server, names, thread_ids, seconds)
                 stored.update(server.message_ids())
         costs = ["Client CPU a turn, ms", "Server CPU a turn, ms"]
-        print_table(
-            [f"On {title}", "Turns a second", *costs, "Errors", "Lost or doubled"],
-            [_row(name, run, runs[OFFICIAL], stored) for name, run in runs.items()],
-        )
+        for heading, runs in tables.items():
+            print_table(
+                [heading, "Turns a second", *costs, "Errors", "Lost or doubled"],
+                [_row(name, run, runs[OFFICIAL], stored) for name, run in runs.items()],
+            )
