@@ -36,6 +36,10 @@ def _own_threads(api: "Api", **filters: object) -> Request:
     return api.request("GET", "/v1/threads/user/{user_id}", "-", query={"limit": 1, **filters})
 
 
+def _ownership(api: "Api") -> str:
+    return "user" if api.workspace == USER_HOME else "workspace"
+
+
 def _owners(reply: Any) -> list[str]:
     return [str(thread["user_id"]) for thread in reply["threads"]]
 
@@ -106,8 +110,7 @@ async def check_authority(api: "Api") -> None:
         async with _lock(api):
             if findings.needs_owner_check:
                 appends = findings.appends
-                ownership = "user" if api.workspace == USER_HOME else "workspace"
-                await _list_one_own_thread(api, ownership=ownership, include_hidden=True)
+                await _list_one_own_thread(api, ownership=_ownership(api), include_hidden=True)
                 findings.appends_at_last_check = appends
 
 
@@ -122,7 +125,7 @@ async def calling_user(api: "Api") -> str | None:
     if not await has_user(api) or api.user_id is not None:
         return api.user_id
     if api.caller.user_id is None:
-        listing = _own_threads(api, ownership="workspace", include_hidden=True)
+        listing = _own_threads(api, ownership=_ownership(api), include_hidden=True)
         owners = await api.call(listing, _owners)
         api.caller.user_id = owners[0] if owners else await _owner_of_a_new_thread(api)
     return api.caller.user_id
