@@ -513,7 +513,7 @@ class Store(Client):
 
         It makes one small request, with no retries, and changes nothing.
         """
-        once = attrs.evolve(self._home.api, retry=attrs.evolve(self._home.api.retry, attempts=1))
+        once = self._home.api.with_one_attempt()
         await listing.ThreadList(once).slice(0, 1)
 
 

@@ -126,6 +126,10 @@ class Api:
         label = f"{request.method} {request.path}"
         return retrying(self.retry, label, partial(self.without_retries, request, parse), when)
 
+    def with_one_attempt(self) -> "Api":
+        """Return a copy whose calls are not retried."""
+        return attrs.evolve(self, retry=attrs.evolve(self.retry, attempts=1))
+
 
 class Client:
     """The base of all clients. It borrows a transport, and does no I/O until a call is awaited."""

@@ -36,6 +36,14 @@ def _own_threads(api: "Api", **filters: object) -> Request:
     return api.request("GET", "/v1/threads/user/{user_id}", "-", query={"limit": 1, **filters})
 
 
+def api_for_threads(api: "Api", ownership: str) -> "Api":
+    """Return the `Api` of the workspace that holds a client's threads."""
+    if ownership not in ("workspace", "user"):
+        raise ValueError(f"ownership must be 'workspace' or 'user', not {ownership!r}")
+    # To the server, ownership is only a label. It is this workspace that follows a user around.
+    return attrs.evolve(api, workspace=USER_HOME) if ownership == "user" else api
+
+
 def _ownership(api: "Api") -> str:
     return "user" if api.workspace == USER_HOME else "workspace"
 

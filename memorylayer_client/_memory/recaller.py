@@ -5,10 +5,8 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Literal
 
-import attrs
-
 from .._core.api import Client
-from .._core.identity import USER_HOME, has_user
+from .._core.identity import api_for_threads, has_user
 from .._core.jsonable import jsonable
 from .._core.paging import DEFAULT_MAX_ITEMS, Pager, check_count
 from .._core.retry import DEFAULT_RETRY, Retry, retrying
@@ -81,8 +79,7 @@ class Recaller(Client):
         ownership: Literal["workspace", "user"] = "workspace",
     ) -> None:
         super().__init__(transport, workspace=workspace, authority=authority, retry=retry)
-        if ownership not in ("workspace", "user"):
-            raise ValueError(f"ownership must be 'workspace' or 'user', not {ownership!r}")
+        api_for_threads(self._api, ownership)  # It refuses an unknown ownership.
         self._ownership = ownership
         self._embedder = Embedder()
         self._knows_keyed_writes = False
@@ -412,8 +409,7 @@ class Recaller(Client):
         The server chooses the ids, so an unknown `thread_id` raises `NotFoundError`. A thread whose
         parent is not `parent_id` raises `ConflictError`.
         """
-        is_users = self._ownership == "user"
-        home = attrs.evolve(self._api, workspace=USER_HOME) if is_users else self._api
+        home = api_for_threads(self._api, self._ownership)
         if not thread_id:
             return await create_thread(home, title=title, parent_id=parent_id, metadata=None)
         thread = await threads.require_thread(home, thread_id)

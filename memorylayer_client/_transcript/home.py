@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Hashable
 import attrs
 
 from .._core.api import Api
-from .._core.identity import USER_HOME
+from .._core.identity import api_for_threads
 from .._core.retry import logger, summary
 from .._errors import MemoryLayerError
 from .._threads import records
@@ -40,11 +40,7 @@ class Home:
 
     @api.default
     def _api_of_the_threads(self) -> Api:
-        if self.ownership not in ("workspace", "user"):
-            raise ValueError(f"ownership must be 'workspace' or 'user', not {self.ownership!r}")
-        # To the server, ownership is only a label. It is this workspace that follows a user around.
-        is_users = self.ownership == "user"
-        return attrs.evolve(self.given_api, workspace=USER_HOME) if is_users else self.given_api
+        return api_for_threads(self.given_api, self.ownership)
 
     @snapshot.default
     def _callers_snapshot(self) -> Snapshot:

@@ -3,7 +3,6 @@
 from .._core.api import Api
 from .._core.offsets import json_pager
 from .._core.revisions import MAX_PAGE, Collection, Json
-from .._core.torn_writes import RepairingCollection
 from .._resources.refinement.kinds import KINDS
 
 MCP_SERVERS = "/v1/mcp-servers"
@@ -11,8 +10,7 @@ MCP_SERVERS = "/v1/mcp-servers"
 
 def editable(api: Api, kind: str) -> Collection:
     """Return the collection for a kind, which is named as the refinement editor names it."""
-    collection_type = RepairingCollection if kind in ("memory", "skill") else Collection
-    return collection_type(api, KINDS[kind].route, KINDS[kind].envelope)
+    return KINDS[kind].collection(api)
 
 
 def refinement_records(api: Api) -> Collection:

@@ -5,8 +5,7 @@ import re
 import attrs
 
 from ..._core.api import Client
-from ..._core.revisions import Collection, Json, Written, idempotency_key
-from ..._core.torn_writes import RepairingCollection
+from ..._core.revisions import Json, Written, idempotency_key
 from ..._memory.lineage import Lineage
 from ..ownership import writing_user
 from .changing import ResourceChange
@@ -36,7 +35,7 @@ class RefinementResourceEditor(Client):
         """
         rules = KINDS[check_choice("kind", kind, ResourceKind)]
         check_key("key", key)
-        collection = self._collection(rules)
+        collection = rules.collection(self._api)
         if rules.has_owner:
             head = await find_owned(collection, key, await writing_user(self._api))
         else:
@@ -67,7 +66,7 @@ class RefinementResourceEditor(Client):
         if edit.action == "create":
             before, written = None, await self._create(rules, edit, body or {}, operation)
         else:
-            change = ResourceChange(self._collection(rules), rules, edit, body, operation)
+            change = ResourceChange(rules.collection(self._api), rules, edit, body, operation)
             found, written = await change.run()
             before = await self._snapshot(rules, found)
         if body is None:  # A delete or a restore keeps the text that it found.
@@ -85,17 +84,13 @@ class RefinementResourceEditor(Client):
         )
         return Mutation(edit=done, before=before, after=after, replayed=written.replayed)
 
-    def _collection(self, rules: KindRules) -> Collection:
-        collection_type = RepairingCollection if rules.has_owner else Collection
-        return collection_type(self._api, rules.route, rules.envelope)
-
     async def _snapshot(self, rules: KindRules, raw: Json) -> ResourceSnapshot:
         """Return a snapshot without the text that the server has merged in from other memories."""
         is_memory = rules.envelope == "memory"
         return rules.snapshot(await Lineage(self._api).as_written(raw) if is_memory else raw)
 
     async def _create(self, rules: KindRules, edit: Edit, body: Json, operation: str) -> Written:
-        collection, key = self._collection(rules), edit.resource_key
+        collection, key = rules.collection(self._api), edit.resource_key
         check_key("resource_key", key)
         body[rules.key_field] = key
         if not rules.has_owner:

@@ -5,10 +5,12 @@ from typing import Any
 
 import attrs
 
+from ..._core.api import Api
 from ..._core.converter import decode
 from ..._core.create_mark import without_create_mark
 from ..._core.jsonable import jsonable
-from ..._core.revisions import Json
+from ..._core.revisions import Collection, Json
+from ..._core.torn_writes import RepairingCollection
 from ..specifications import why_unloadable
 from .models import Edit, ResourceSnapshot
 from .rules import check_numbers, check_schema_version, portable_content
@@ -31,6 +33,11 @@ class KindRules:
     replace_suffix: str = ""
     delete: tuple[str, str] = ("DELETE", "")
     has_owner: bool = False
+
+    def collection(self, api: Api) -> Collection:
+        """Return a workspace's resources of this kind."""
+        collection_type = RepairingCollection if self.has_owner else Collection
+        return collection_type(api, self.route, self.envelope)
 
     def body(self, edit: Edit) -> Json:
         """Return an edit's content as a request body, or raise `ValueError`."""

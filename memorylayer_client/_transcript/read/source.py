@@ -44,6 +44,7 @@ class Source:
         self.api, self.thread_id, self.cached = api, thread_id, cache.get(key)
         self.address = api.workspace, thread_id
         self._cache, self._key = cache, key
+        self._scopes: ThreadScopes | None = None
 
     async def read(self, need: Need, *, expects_no_change: bool = False) -> Copy:
         """Return the thread's end as it is now, as far back as `need` asks.
@@ -79,8 +80,11 @@ class Source:
 
     async def scopes(self) -> ThreadScopes:
         """With no authority, the first call asks the server whom it sees."""
-        user_id = self.api.user_id or await calling_user(self.api)
-        return ThreadScopes(self.scope, digest(self.api.workspace, user_id, self.thread_id))
+        if self._scopes is None:
+            user_id = self.api.user_id or await calling_user(self.api)
+            of_made = digest(self.api.workspace, user_id, self.thread_id)
+            self._scopes = ThreadScopes(self.scope, of_made)
+        return self._scopes
 
     async def messages_of(
         self, copy: Copy, rows: list[Row], *, skip_unreadable: bool = False

@@ -216,9 +216,7 @@ class WriteLoop:
         api, thread_id = self.source.api, self.source.thread_id
         if not reads_the_record:
             await delete_row(api, thread_id, "commit")  # There is no such row, so nothing changes.
-        elif record := await get_even_if_expired(
-            attrs.evolve(api, retry=attrs.evolve(api.retry, attempts=1)), thread_id
-        ):
+        elif record := await get_even_if_expired(api.with_one_attempt(), thread_id):
             self.source.cached.owner, expiry = (record.tenant_id, record.user_id), record.expires_at
             if expiry and expiry <= datetime.now(UTC):
                 detail = f"the thread expired at {expiry:%Y-%m-%d %H:%M} UTC; "
@@ -267,8 +265,7 @@ class WriteLoop:
         api, thread_id, progress = self.source.api, self.source.thread_id, self.progress
         progress.may_drop_the_thread = False
         progress.require_read(CatchUp.IN_FULL)
-        once = attrs.evolve(api, retry=attrs.evolve(api.retry, attempts=1))
-        record, seen = await get_thread(once, thread_id), orphan.mark.seen
+        record, seen = await get_thread(api.with_one_attempt(), thread_id), orphan.mark.seen
         # A rollback or a restore can also set a thread's next index back to 0.
         if record and seen and record.created_at > seen.time:
             await drop_thread(api, thread_id)
