@@ -8,7 +8,6 @@ import pytest
 from hypothesis import settings
 
 from memorylayer_client import Authority, HttpTransport, Store, TransportError
-from tests.cores import keep_to_one_core
 from tests.memory.helpers import known_to_proxy
 from tests.postgresql import cluster
 from tests.postgresql.stand_in import running_stand_in
@@ -32,8 +31,6 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "both_editions: runs on SQLite and on the stand-in")
     config.addinivalue_line("markers", "sqlite_only(reason): never runs on the stand-in")
-    if worker := getattr(config, "workerinput", None):
-        keep_to_one_core(int(worker["workerid"].removeprefix("gw")), worker["workercount"])
     # By default the collector runs every 700 allocations, which is several times in each request.
     gc.set_threshold(50_000)
 
